@@ -1,0 +1,104 @@
+// Values to and from the dispatcher's stack.
+//
+// torch's TORCH_BOX is not used: it leaks every string argument, and it throws on an unknown dtype
+// before the op can name the argument.
+#pragma once
+
+#include <torch/csrc/stable/c/shim.h>
+
+#include <bit>
+#include <optional>
+#include <vector>
+
+#include "core/tensor.h"
+
+namespace fusedops {
+
+// `take` assumes ownership of a stack slot; `make` returns a slot that owns a copy.
+template <class T>
+struct Box {
+  static T take(StableIValue slot) { return std::bit_cast<T>(slot); }
+  static StableIValue make(T value) { return std::bit_cast<StableIValue>(value); }
+};
+
+template <>
+struct Box<DType> {
+  static DType take(StableIValue slot) { return dtype_from_torch(static_cast<int32_t>(slot)); }
+  static StableIValue make(DType dtype) { return dtype_to_torch(dtype); }
+};
+
+template <>
+struct Box<Tensor> {
+  static Tensor take(StableIValue slot) { return Tensor(Box<AtenTensorHandle>::take(slot)); }
+  static StableIValue make(const Tensor& tensor) {
+    return Box<AtenTensorHandle>::make(tensor.new_handle());
+  }
+};
+
+template <>
+struct Box<std::string> {
+  static std::string take(StableIValue slot) {
+    const auto handle = Box<StringHandle>::take(slot);
+    size_t length = 0;
+    const char* characters = nullptr;
+    check_torch(torch_string_length(handle, &length));
+    check_torch(torch_string_c_str(handle, &characters));
+    std::string text(characters, length);
+    check_torch(torch_delete_string(handle));
+    return text;
+  }
+  static StableIValue make(const std::string& text) {
+    StringHandle handle = nullptr;
+    check_torch(torch_new_string_handle(text.data(), text.size(), &handle));
+    return Box<StringHandle>::make(handle);
+  }
+};
+
+template <class T>
+struct Box<std::optional<T>> {
+  static std::optional<T> take(StableIValue slot) {
+    if (slot == 0) return std::nullopt;
+    const std::unique_ptr<StableIValue> inner(Box<StableIValue*>::take(slot));
+    return Box<T>::take(*inner);
+  }
+  static StableIValue make(const std::optional<T>& value) {
+    return value ? Box<StableIValue*>::make(new StableIValue(Box<T>::make(*value))) : 0;
+  }
+};
+
+template <class T>
+struct Box<std::vector<T>> {
+  static std::vector<T> take(StableIValue slot) {
+    const auto list = Box<StableListHandle>::take(slot);
+    size_t size = 0;
+    check_torch(torch_list_size(list, &size));
+    std::vector<T> values;
+    values.reserve(size);
+    for (size_t index = 0; index < size; ++index) {
+      StableIValue item = 0;
+      check_torch(torch_list_get_item(list, index, &item));
+      values.push_back(Box<T>::take(item));
+    }
+    check_torch(torch_delete_list(list));
+    return values;
+  }
+  static StableIValue make(const std::vector<T>& values) {
+    StableListHandle list = nullptr;
+    check_torch(torch_new_list_reserve_size(values.size(), &list));
+    for (const T& value : values) check_torch(torch_list_push_back(list, Box<T>::make(value)));
+    return Box<StableListHandle>::make(list);
+  }
+};
+
+// Calls an op that Python defines in fusedops/runtime. Returns its result's slot, if it has one.
+template <class... Arguments>
+StableIValue call_python(std::string_view name, const Arguments&... arguments) {
+  StableIValue stack[] = {Box<Arguments>::make(arguments)...};
+  const std::string op = concat("_fusedops::", name);
+  if (torch_call_dispatcher(op.c_str(), "", stack, TORCH_ABI_VERSION) != AOTI_TORCH_SUCCESS) {
+    fail("the Python side of the call (", name, ") failed or was interrupted");
+  }
+  return stack[0];
+}
+
+}  // namespace fusedops

@@ -1,0 +1,110 @@
+#include "core/tensor.h"
+
+#include <torch/csrc/stable/c/shim.h>
+
+#include <algorithm>
+#include <array>
+
+namespace fusedops {
+namespace {
+
+const std::array<int32_t, kDTypeCount>& torch_codes() {
+  static const std::array<int32_t, kDTypeCount> codes = {
+      aoti_torch_dtype_bool(),
+      aoti_torch_dtype_uint8(),
+      aoti_torch_dtype_int8(),
+      aoti_torch_dtype_uint16(),
+      aoti_torch_dtype_int16(),
+      aoti_torch_dtype_uint32(),
+      aoti_torch_dtype_int32(),
+      aoti_torch_dtype_uint64(),
+      aoti_torch_dtype_int64(),
+      aoti_torch_dtype_float8_e4m3fn(),
+      aoti_torch_dtype_float8_e5m2(),
+      aoti_torch_dtype_float8_e4m3fnuz(),
+      aoti_torch_dtype_float8_e5m2fnuz(),
+      torch_dtype_float8_e8m0fnu(),
+      aoti_torch_dtype_float16(),
+      aoti_torch_dtype_bfloat16(),
+      aoti_torch_dtype_float32(),
+      aoti_torch_dtype_float64(),
+  };
+  return codes;
+}
+
+template <class Value>
+Value read(AOTITorchError (*getter)(AtenTensorHandle, Value*), AtenTensorHandle handle) {
+  Value value{};
+  check_torch(getter(handle, &value));
+  return value;
+}
+
+}  // namespace
+
+bool Device::is_cpu() const { return type == aoti_torch_device_type_cpu(); }
+
+std::string Device::name() const {
+  if (is_cpu()) return "cpu";
+  return type == aoti_torch_device_type_cuda() ? concat("cuda:", index) : "another device";
+}
+
+DType dtype_from_torch(int32_t code) {
+  return static_cast<DType>(std::ranges::find(torch_codes(), code) - torch_codes().begin());
+}
+
+int32_t dtype_to_torch(DType dtype) { return torch_codes()[code_of(dtype)]; }
+
+void check_torch(int32_t status) {
+  if (status != AOTI_TORCH_SUCCESS) fail("a call into PyTorch failed");
+}
+
+void Tensor::Deleter::operator()(AtenTensorOpaque* handle) const {
+  aoti_torch_delete_tensor_object(handle);
+}
+
+Tensor Tensor::allocate(Ints sizes, Ints strides, DType dtype, Device device) {
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_to_torch(dtype),
+                               device.type, device.index, &handle) != AOTI_TORCH_SUCCESS) {
+    // The stable ABI hides torch's exception. Callers that retry look for "CUDA out of memory."
+    fail(device.is_cpu() ? "CPU" : "CUDA", " out of memory. Could not allocate a ", name_of(dtype),
+         " result of shape ", sizes, " on ", device.name());
+  }
+  Tensor tensor(handle);
+  tensor.inspect("the result");
+  return tensor;
+}
+
+AtenTensorOpaque* Tensor::new_handle() const {
+  return read(aoti_torch_new_tensor_handle, handle());
+}
+
+void Tensor::inspect(std::string_view argument) {
+  name = argument;
+  if (!read(aoti_torch_is_defined, handle())) fail(name, " must be a tensor, but is None");
+  const size_t dimensions = read(aoti_torch_get_dim, handle());
+  sizes = {read(aoti_torch_get_sizes, handle()), dimensions};
+  strides = {read(aoti_torch_get_strides, handle()), dimensions};
+  numel = read(aoti_torch_get_numel, handle());
+  dtype = dtype_from_torch(read(aoti_torch_get_dtype, handle()));
+  device = {read(aoti_torch_get_device_type, handle()),
+            read(aoti_torch_get_device_index, handle())};
+  if (numel == 0) return;
+
+  const int width = width_of(dtype);
+  extent = width;
+  for (size_t axis = 0; axis < dimensions; ++axis) {
+    extent += (sizes[axis] - 1) * strides[axis] * width;
+  }
+  // Sharded training frees a storage and keeps the tensor.
+  const int64_t needed = read(aoti_torch_get_storage_offset, handle()) * width + extent;
+  const int64_t stored = read(aoti_torch_get_storage_size, handle());
+  if (stored < needed) fail(name, " needs ", needed, " bytes, but its storage has ", stored);
+  const void* address = nullptr;
+  if (torch_get_const_data_ptr(handle(), &address) != AOTI_TORCH_SUCCESS || !address) {
+    fail(name, " has no data");
+  }
+  data = static_cast<std::byte*>(const_cast<void*>(address));
+}
+
+}  // namespace fusedops

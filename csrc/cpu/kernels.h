@@ -1,0 +1,41 @@
+// The inner loops, built once per instruction set. All work on `count` contiguous elements at any
+// alignment, and no output may overlap an input.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace fusedops::cpu {
+
+using Convert = void (*)(const void* in, void* out, int64_t count);
+using Divide = void (*)(const void* in, void* out, int64_t count, int64_t divisor);
+using Lookup = void (*)(const void* in, void* out, int64_t count, const void* table);
+
+// Scales and zeros are in the compute type. The first pair serves `first_run` elements and each
+// later one `run`. A run of 1 is a pair per element.
+struct Parameters {
+  const void* scales;
+  const void* zeros;
+  int64_t first_run;
+  int64_t run;
+};
+using Affine = void (*)(const void* in, void* out, int64_t count, const Parameters& parameters);
+
+// Combinations that no caller needs are null.
+struct Kernels {
+  Convert convert[kDTypeCount][kDTypeCount];  // [from][to]; float64 to small floats rounds once
+  Divide floor_divide[kDTypeCount];
+  Lookup lookup[9];                         // bytes to entries, by the entry's width
+  Affine affine[kDTypeCount][kDTypeCount];  // [in][out]; in float64 only from and to float64
+};
+
+namespace portable {
+const Kernels& kernels();
+}
+namespace avx2 {
+const Kernels& kernels();
+}
+namespace avx512 {
+const Kernels& kernels();
+}
+
+}  // namespace fusedops::cpu

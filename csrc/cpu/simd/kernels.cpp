@@ -1,0 +1,58 @@
+// The table of kernels for the instruction set FUSEDOPS_ISA.
+#include "cpu/kernels.h"
+
+#include <utility>
+
+#include "cpu/simd/affine.h"
+#include "cpu/simd/convert.h"
+#include "cpu/simd/divide.h"
+#include "cpu/simd/lookup.h"
+
+namespace fusedops::cpu {
+namespace {
+
+// Other inputs are converted to float32 first.
+constexpr DTypeSet kFusedInputs{UInt8, Int8, UInt16,  Int16,    Int32,
+                                E4M3,  E5M2, Float16, BFloat16, Float32};
+constexpr DTypeSet kFloatResults{E4M3, E5M2, Float16, BFloat16, Float32};
+
+constexpr bool is_needed(DType from, DType to) {
+  if (to == Float32 || to == Float64) return true;
+  if (from == Float32 || from == Float64)
+    return kFloatResults.contains(to) || to == Int32 || to == Int64;
+  constexpr DTypeSet kIntegers{UInt8, Int8, UInt16, Int16, Int64};
+  return (from == Int32 && kIntegers.contains(to)) || (to == Int32 && kIntegers.contains(from));
+}
+
+template <int kFrom, int kTo>
+constexpr void add_pair(Kernels& table) {
+  constexpr DType kIn = DType(kFrom), kOut = DType(kTo);
+  if constexpr (is_needed(kIn, kOut)) table.convert[kFrom][kTo] = convert<kIn, kOut>;
+  if constexpr (kFusedInputs.contains(kIn) && kFloatResults.contains(kOut)) {
+    table.affine[kFrom][kTo] = affine_float32<kIn, kOut>;
+  }
+}
+
+template <int... kPair>
+constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
+  Kernels table{};
+  (add_pair<kPair / kDTypeCount, kPair % kDTypeCount>(table), ...);
+  table.affine[code_of(Float64)][code_of(Float64)] = affine_float64;
+  table.floor_divide[code_of(Int32)] = floor_divide_integers<uint32_t>;
+  table.floor_divide[code_of(Int64)] = floor_divide_integers<uint64_t>;
+  table.floor_divide[code_of(Float32)] = floor_divide_reals<float>;
+  table.floor_divide[code_of(Float64)] = floor_divide_reals<double>;
+  table.lookup[1] = lookup<uint8_t>;
+  table.lookup[2] = lookup<uint16_t>;
+  table.lookup[4] = lookup<uint32_t>;
+  table.lookup[8] = lookup<uint64_t>;
+  return table;
+}
+
+constexpr Kernels kTable = make_table(std::make_integer_sequence<int, kDTypeCount * kDTypeCount>());
+
+}  // namespace
+
+const Kernels& FUSEDOPS_ISA::kernels() { return kTable; }
+
+}  // namespace fusedops::cpu

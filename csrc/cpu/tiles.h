@@ -1,0 +1,71 @@
+// Cuts a plan into cache-sized tiles and shares them among torch's threads.
+#pragma once
+
+#include <functional>
+
+#include "core/layout.h"
+
+namespace fusedops::cpu {
+
+inline constexpr int64_t kTileElements = 4096;
+
+// Part of the two innermost dimensions: a piece of one long row, or several whole short ones.
+struct Tile {
+  int64_t row, rows;
+  int64_t column, columns;
+  std::array<int64_t, kRoleCount> outer;  // each operand's offset from the other dimensions
+
+  int64_t count() const { return rows * columns; }
+};
+
+// Room for a tile of the widest dtype.
+struct alignas(64) Buffer {
+  std::byte bytes[kTileElements * 8];
+};
+
+// One thread's share of the tiles.
+class TileWalk {
+ public:
+  TileWalk(const Plan& plan, int64_t begin, int64_t end);
+
+  bool next(Tile& tile);
+
+  // Scratch memory that belongs to this thread.
+  static constexpr int kBufferCount = 5;
+  std::byte* buffer(int index) const { return buffers_[index].bytes; }
+
+  int64_t offset(Role role, const Tile& tile) const;
+
+  // The tile's own memory if it is contiguous, else null.
+  std::byte* contiguous(Role role, const Tile& tile) const;
+
+  // The tile's elements in order, one per position: in place if possible, else copied to `staging`.
+  const std::byte* read(Role role, const Tile& tile, std::byte* staging) const;
+
+  // Copies a result that was staged because `contiguous` was null.
+  void write(const Tile& tile, const std::byte* staged) const;
+
+  const Plan& plan;
+  const Dim inner;
+  const Dim second;
+
+ private:
+  const int64_t columns_;  // per tile
+  const int64_t rows_;
+  const int64_t panel_;  // rows that are finished column by column
+  int64_t index_;
+  const int64_t end_;
+  int64_t rows_left_ = 0;
+  Tile current_{};
+  Buffer* buffers_;
+
+  friend void for_each_share(const Plan&, const std::function<void(TileWalk&)>&);
+};
+
+// Calls `work` once per thread. It must not throw.
+void for_each_share(const Plan& plan, const std::function<void(TileWalk&)>& work);
+
+// Copies `count` elements of `width` bytes that lie `stride` elements apart.
+void gather(const std::byte* source, int64_t stride, int width, int64_t count, std::byte* target);
+
+}  // namespace fusedops::cpu

@@ -1,0 +1,170 @@
+// Chooses among the kernels of triton_kernels/affine.py.
+#include <numeric>
+
+#include "cuda/geometry.h"
+#include "cuda/run.h"
+
+namespace fusedops::cuda {
+namespace {
+
+using enum DType;
+
+// The dtypes that one variant tells apart at run time; triton_kernels/signatures.py has the same.
+// Unsupported stands for a constant.
+constexpr DTypeSet kCommonScales{Float32, Float16, BFloat16, Float64, E8M0, Unsupported};
+constexpr DTypeSet kCommonZeros{Int8, UInt8, Int32, Int64, Float32, Float16, BFloat16, Unsupported};
+
+constexpr int64_t kEnoughPrograms = 1024;  // to keep a large GPU busy
+
+class AffineLauncher {
+ public:
+  AffineLauncher(const Plan& plan, bool in_float64, Launches& launches)
+      : plan_(plan),
+        in_float64_(in_float64),
+        launches_(launches),
+        widest_(std::max(width_of(dtype(kInput)), width_of(dtype(kOut)))),
+        lanes_(kVectorBytes / widest_) {}
+
+  void add_launches() {
+    int64_t done = vector_count(plan_, lanes_);
+    if (done > 0) {
+      if (has_long_runs()) {
+        add_runs("runs", kVectorRank, 0, done);
+      } else if (const int64_t lanes = paired_lanes()) {
+        done = plan_.count() / lanes * lanes;
+        add_paired(done);
+      } else {
+        add_columns(done);
+      }
+    }
+    if (done < plan_.count()) add_runs("strided", strided_rank(plan_), done, plan_.count());
+  }
+
+ private:
+  DType dtype(Role role) const { return plan_.operands[role].dtype; }
+
+  Launch* add(const char* layout, const char* scale, const char* zero, int64_t rank, int64_t begin,
+              int64_t end) {
+    Launch* launch = launches_.add(concat("affine-", layout, "-", name_of(dtype(kInput)), "-",
+                                          name_of(dtype(kOut)), "-", scale, "-", zero, "-", rank));
+    if (launch) add_geometry(*launch, plan_, rank, begin, end);
+    return launch;
+  }
+
+  Launch* add_with_parameters(const char* layout, int64_t rank, int64_t begin, int64_t end) {
+    Launch* launch = add(
+        layout, kCommonScales.contains(dtype(kScale)) ? "common" : name_of(dtype(kScale)),
+        kCommonZeros.contains(dtype(kZero)) ? "common" : name_of(dtype(kZero)), rank, begin, end);
+    if (!launch) return nullptr;
+    for (Role role : {kScale, kZero}) {
+      const Operand& operand = plan_.operands[role];
+      launch->add(operand.data, code_of(operand.dtype));
+      in_float64_ ? launch->add(operand.constant)
+                  : launch->add(static_cast<float>(operand.constant));
+    }
+    return launch;
+  }
+
+  // Whether no vector meets more than two runs.
+  bool has_long_runs() const {
+    const Dim& inner = plan_.dims[0];
+    const int64_t last = inner.size % inner.run();
+    return inner.run() >= lanes_ && (last == 0 || last >= lanes_ - 1 || plan_.dims.size() == 1);
+  }
+
+  void add_runs(const char* layout, int64_t rank, int64_t begin, int64_t end) {
+    const Dim& inner = plan_.dims[0];
+    const bool straddles = (inner.varies() && inner.block % lanes_ != 0) ||
+                           (plan_.dims.size() > 1 && inner.size % lanes_ != 0);
+    if (Launch* launch = add_with_parameters(layout, rank, begin, end))
+      launch->add(int32_t{straddles});
+  }
+
+  // The dimension along which the same scales recur most often, or 0 if they never do.
+  size_t repeating_axis() const {
+    size_t best = 0;
+    for (size_t axis = 1; axis < plan_.dims.size(); ++axis) {
+      if (rows_sharing(axis) > (best ? rows_sharing(best) : 1)) best = axis;
+    }
+    return best;
+  }
+
+  // Rows of `axis` share scales in bands of this many, counted through all outer dimensions.
+  int64_t rows_sharing(size_t axis) const {
+    const Dim& dim = plan_.dims[axis];
+    return axis + 1 == plan_.dims.size() ? dim.run() : std::gcd(dim.run(), dim.size);
+  }
+
+  // The lanes of the paired kernel if it suits the problem, else 0. It is for products of floats,
+  // in the combinations that the wheel has.
+  int64_t paired_lanes() const {
+    const DType input = dtype(kInput);
+    if (!DTypeSet(Float16, BFloat16, Float32).contains(input) || dtype(kOut) != input) return 0;
+    if (!DTypeSet(input, Float32).contains(dtype(kScale)) || repeating_axis() != 0) return 0;
+    const int64_t lanes = kVectorBytes / std::max(widest_, width_of(dtype(kScale)));
+    return has_vectors(plan_, kScale, lanes) ? lanes : 0;
+  }
+
+  void add_paired(int64_t end) {
+    if (Launch* launch = add("paired", name_of(dtype(kScale)), "none", kVectorRank, 0, end)) {
+      launch->add(plan_.operands[kScale].data);
+    }
+  }
+
+  void add_columns(int64_t end) {
+    Launch* launch = add_with_parameters("columns", kVectorRank, 0, end);
+    if (!launch) return;
+    const Repetition repetition = plan_repetition(launch->kernel, end);
+    for (int64_t value :
+         {repetition.period, repetition.repeats, repetition.out_step, repetition.input_step}) {
+      launch->add(static_cast<int32_t>(value));
+    }
+    launch->programs = ceil_div(repetition.period, launch->kernel.tile_elements) *
+                       ceil_div(end, repetition.period * repetition.repeats);
+  }
+
+  struct Repetition {
+    int64_t period, repeats, out_step, input_step;
+  };
+
+  Repetition plan_repetition(const Kernel& kernel, int64_t end) const {
+    const Repetition none{end, 1, 0, 0};
+    const size_t axis = repeating_axis();
+    if (axis == 0) return none;
+    const Dim& dim = plan_.dims[axis];
+    int64_t row = 1;
+    for (size_t inner = 0; inner < axis; ++inner) row *= plan_.dims[inner].size;
+
+    // A period takes several rows to become aligned, and more if it would leave a tile half empty.
+    const int64_t band = rows_sharing(axis);
+    const bool one_band = axis + 1 == plan_.dims.size() && band == dim.size;
+    const auto fits = [&](int64_t rows) { return one_band ? rows <= band : band % rows == 0; };
+    const int64_t tile = kernel.tile_elements;
+    int64_t rows = lanes_ / std::gcd(row, lanes_);
+    if (!fits(rows)) return none;
+    while (rows * row % tile != 0 && rows * row < 8 * tile && fits(2 * rows)) rows *= 2;
+
+    const int64_t wanted = std::max<int64_t>(end / (tile * kEnoughPrograms), 4);
+    int64_t repeats = std::min({kernel.repeats, wanted, band / rows});
+    while (!fits(rows * repeats)) --repeats;
+    return {rows * row, repeats, rows * dim.strides[kOut], rows * dim.strides[kInput]};
+  }
+
+  const Plan& plan_;
+  const bool in_float64_;
+  Launches& launches_;
+  const int widest_;
+  const int64_t lanes_;
+};
+
+}  // namespace
+
+bool run(const AffineProblem& problem, int device) {
+  Launches launches(device);
+  for_each_piece(problem.plan, [&](const Plan& piece) {
+    AffineLauncher(piece, problem.in_float64(), launches).add_launches();
+  });
+  return launches.start();
+}
+
+}  // namespace fusedops::cuda

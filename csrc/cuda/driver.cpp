@@ -1,0 +1,137 @@
+#include "cuda/driver.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <atomic>
+
+#include "core/tensor.h"
+
+namespace fusedops::cuda {
+namespace {
+
+constexpr int kMajorAttribute = 75;
+constexpr int kMinorAttribute = 76;
+constexpr int kMaxDynamicSharedAttribute = 8;
+constexpr int kDefaultSharedLimit = 48 * 1024;
+constexpr int kRelaxedCapture = 2;
+
+// Null where a library or a symbol is missing.
+template <class... Parameters>
+struct Symbol {
+  Symbol(void* library, const char* name)
+      : call(library ? reinterpret_cast<int (*)(Parameters...)>(dlsym(library, name)) : nullptr) {}
+  int operator()(Parameters... parameters) const { return call(parameters...); }
+  int (*call)(Parameters...);
+};
+
+struct Driver {
+  void* torch = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+  void* cuda = torch ? dlopen("libcuda.so.1", RTLD_NOW) : nullptr;
+
+  Symbol<int32_t, void**> current_stream{torch, "aoti_torch_get_current_cuda_stream"};
+  Symbol<int, const char**> error_string{cuda, "cuGetErrorString"};
+  Symbol<int*, int> get_device{cuda, "cuDeviceGet"};
+  Symbol<int*, int, int> device_attribute{cuda, "cuDeviceGetAttribute"};
+  Symbol<void**, int> retain_primary_context{cuda, "cuDevicePrimaryCtxRetain"};
+  Symbol<void**> current_context{cuda, "cuCtxGetCurrent"};
+  Symbol<void*> push_context{cuda, "cuCtxPushCurrent_v2"};
+  Symbol<void**> pop_context{cuda, "cuCtxPopCurrent_v2"};
+  Symbol<int*> exchange_capture_mode{cuda, "cuThreadExchangeStreamCaptureMode"};
+  Symbol<void**, const void*> load_module{cuda, "cuModuleLoadData"};
+  Symbol<void**, void*, const char*> get_function{cuda, "cuModuleGetFunction"};
+  Symbol<void*, int, int> set_function_attribute{cuda, "cuFuncSetAttribute"};
+  Symbol<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
+         void**>
+      launch{cuda, "cuLaunchKernel"};
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+std::string describe(int status) {
+  const char* text = nullptr;
+  driver().error_string(status, &text);
+  return concat("CUDA error ", status, ": ", text ? text : "unknown");
+}
+
+void check(int status) {
+  if (status != 0) fail(describe(status));
+}
+
+int handle_of(int device) {
+  int handle = 0;
+  check(driver().get_device(&handle, device));
+  return handle;
+}
+
+void* primary_context(int device) {
+  static std::array<std::atomic<void*>, 128> contexts{};  // torch's device index is a signed byte
+  void* context = contexts.at(device).load(std::memory_order_acquire);
+  if (!context) {
+    check(driver().retain_primary_context(&context, handle_of(device)));
+    contexts[device].store(context, std::memory_order_release);
+  }
+  return context;
+}
+
+// A new thread has no context, and the current device may not be the tensor's.
+class ContextScope {
+ public:
+  explicit ContextScope(int device) {
+    void* wanted = primary_context(device);
+    void* current = nullptr;
+    check(driver().current_context(&current));
+    pushed_ = current != wanted;
+    if (pushed_) check(driver().push_context(wanted));
+  }
+  ContextScope(const ContextScope&) = delete;
+  ~ContextScope() {
+    void* popped = nullptr;
+    if (pushed_) driver().pop_context(&popped);
+  }
+
+ private:
+  bool pushed_;
+};
+
+}  // namespace
+
+int architecture_of(int device) {
+  if (!driver().launch.call || !driver().current_stream.call) return 0;
+  int major = 0, minor = 0;
+  check(driver().device_attribute(&major, kMajorAttribute, handle_of(device)));
+  check(driver().device_attribute(&minor, kMinorAttribute, handle_of(device)));
+  return 10 * major + minor;
+}
+
+void* load_function(int device, const void* cubin, const std::string& entry, int shared_bytes,
+                    std::string& reason) {
+  const ContextScope scope(device);
+  // Loading allocates, which would otherwise spoil a graph capture in progress.
+  int capture_mode = kRelaxedCapture;
+  driver().exchange_capture_mode(&capture_mode);
+  void *module = nullptr, *function = nullptr;
+  int status = driver().load_module(&module, cubin);
+  if (status == 0) status = driver().get_function(&function, module, entry.c_str());
+  if (status == 0 && shared_bytes > kDefaultSharedLimit) {
+    status = driver().set_function_attribute(function, kMaxDynamicSharedAttribute, shared_bytes);
+  }
+  driver().exchange_capture_mode(&capture_mode);
+  if (status == 0) return function;
+  reason = "the driver refused its binary (" + describe(status) + ")";
+  return nullptr;
+}
+
+void launch_function(int device, void* function, uint32_t programs, int threads, int shared_bytes,
+                     void** parameters) {
+  const ContextScope scope(device);
+  void* stream = nullptr;
+  check_torch(driver().current_stream(device, &stream));
+  check(driver().launch(function, programs, 1, 1, threads, 1, 1, shared_bytes, stream, parameters,
+                        nullptr));
+}
+
+}  // namespace fusedops::cuda

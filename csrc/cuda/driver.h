@@ -1,0 +1,20 @@
+// The CUDA driver, found at run time: the library links nothing from CUDA.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace fusedops::cuda {
+
+// Major and minor as one number, such as 90. Zero where the device is not NVIDIA's (ROCm).
+int architecture_of(int device);
+
+// A function of a binary, loaded for good on one device. Null, with the reason, if it is refused.
+void* load_function(int device, const void* cubin, const std::string& entry, int shared_bytes,
+                    std::string& reason);
+
+// Launches on torch's current stream.
+void launch_function(int device, void* function, uint32_t programs, int threads, int shared_bytes,
+                     void** parameters);
+
+}  // namespace fusedops::cuda

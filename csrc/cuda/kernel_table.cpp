@@ -1,0 +1,124 @@
+#include "cuda/kernel_table.h"
+
+#include <deque>
+#include <fstream>
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+#include <sstream>
+#include <unordered_map>
+
+#include "core/boxing.h"
+#include "cuda/driver.h"
+
+namespace fusedops::cuda {
+namespace {
+
+struct Table {
+  std::shared_mutex mutex;
+  std::string folder;
+  // By device and forced path, then by variant. A null kernel records that there is none.
+  std::map<std::pair<int, Path>, std::unordered_map<std::string, const Kernel*>> found;
+  std::deque<Kernel> kernels;  // never freed: a launch or a CUDA graph may still use one
+};
+
+Table& table() {
+  static Table& instance = *new Table;  // other threads may outlive static destructors
+  return instance;
+}
+
+std::optional<Kernel> load_image(const std::string& image, const std::string& variant, Path path,
+                                 int device, std::string& reason) {
+  Kernel kernel{};
+  kernel.variant = variant;
+  kernel.path = path;
+  const size_t line_end = image.find('\n');
+  std::istringstream line(image.substr(0, line_end));
+  std::string magic, entry;
+  size_t size = 0;
+  line >> magic >> entry >> kernel.threads >> kernel.shared_bytes >> kernel.tile_elements >>
+      kernel.repeats >> kernel.parameter_widths >> size;
+  if (!line || magic != "fusedops" || image.size() - line_end - 1 != size) {
+    reason = "its file is damaged";
+    return std::nullopt;
+  }
+  if (path == Path::Interpreter) return kernel;
+  const std::string cubin = image.substr(line_end + 1);  // a copy is aligned
+  kernel.function = load_function(device, cubin.data(), entry, kernel.shared_bytes, reason);
+  return kernel.function ? std::optional(kernel) : std::nullopt;
+}
+
+std::optional<Kernel> load_precompiled(const std::string& variant, int device, int architecture,
+                                       std::string& reason) {
+  std::shared_lock lock(table().mutex);
+  const std::string folder = table().folder;
+  lock.unlock();
+  reason = concat("the wheel does not have it for sm_", architecture);
+  // Binaries for sm_80 run on all of 8.x. Triton builds those for 9.0 and later for one chip alone.
+  const int built_for = architecture / 10 == 8 ? 80 : architecture;
+  std::ifstream file(concat(folder, "/sm_", built_for, "/", variant), std::ios::binary);
+  if (!file) return std::nullopt;
+  std::ostringstream image;
+  image << file.rdbuf();
+  return load_image(image.str(), variant, Path::Precompiled, device, reason);
+}
+
+// Python answers with an image, or with "error: " and the reason.
+std::optional<Kernel> load_compiled(const std::string& variant, Path path, int device,
+                                    int64_t architecture, std::string& reason) {
+  const char* op = path == Path::Interpreter ? "interpreter_image" : "compile";
+  Tensor bytes = Box<Tensor>::take(call_python(op, variant, architecture));
+  bytes.inspect("the compiled kernel");
+  const std::string image(reinterpret_cast<const char*>(bytes.data), bytes.numel);
+  if (!image.starts_with("error: ")) return load_image(image, variant, path, device, reason);
+  reason = image.substr(7);
+  return std::nullopt;
+}
+
+std::optional<Kernel> obtain(const std::string& variant, int device, Path forced) {
+  std::optional<Kernel> kernel;
+  std::string reason = "this build of PyTorch does not use NVIDIA's driver";
+  if (forced == Path::Interpreter && device < 0) {
+    kernel = load_compiled(variant, forced, device, 0, reason);
+  } else if (forced >= Path::Avx512) {
+    fail("the path is forced to ", name_of(forced), ", which cannot run a CUDA tensor");
+  } else if (const int architecture = architecture_of(device)) {
+    if (forced != Path::Jit) kernel = load_precompiled(variant, device, architecture, reason);
+    if (!kernel && forced != Path::Precompiled) {
+      kernel = load_compiled(variant, Path::Jit, device, architecture, reason);
+    }
+  }
+  if (kernel) return kernel;
+  if (forced != Path::Automatic) {
+    fail("the path is forced to ", name_of(forced), ", which cannot run ", variant, ": ", reason);
+  }
+  call_python("warn_of_reference", variant, reason);
+  return std::nullopt;
+}
+
+}  // namespace
+
+const Kernel* find_kernel(const std::string& variant, int device) {
+  const std::pair scope(device, forced_path());
+  {
+    const std::shared_lock lock(table().mutex);
+    if (const auto known = table().found.find(scope); known != table().found.end()) {
+      if (const auto entry = known->second.find(variant); entry != known->second.end())
+        return entry->second;
+    }
+  }
+  // No lock is held here: Python needs the GIL, whose holder may be waiting for the table. Threads
+  // that race each load a copy, and the first one is kept.
+  std::optional<Kernel> kernel = obtain(variant, device, scope.second);
+  const std::unique_lock lock(table().mutex);
+  const Kernel* loaded = kernel ? &table().kernels.emplace_back(std::move(*kernel)) : nullptr;
+  return table().found[scope].try_emplace(variant, loaded).first->second;
+}
+
+void reset_kernels(const std::string& folder) {
+  const std::unique_lock lock(table().mutex);
+  table().folder = folder;
+  table().found.clear();
+}
+
+}  // namespace fusedops::cuda

@@ -1,0 +1,30 @@
+// Finds a variant's kernel: already loaded, in the wheel, or compiled by Python.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/path.h"
+
+namespace fusedops::cuda {
+
+// The fields of an image's first line, written by triton_kernels/compiler.py, and what was loaded.
+struct Kernel {
+  std::string variant;
+  Path path;
+  int threads;
+  int shared_bytes;
+  int64_t tile_elements;
+  int64_t repeats;
+  std::string parameter_widths;  // one digit each, in bytes
+  void* function;
+};
+
+// Null if the reference has to run, which Python has then warned about. Throws instead if a path is
+// forced.
+const Kernel* find_kernel(const std::string& variant, int device);
+
+// Forgets every kernel, and names the folder of precompiled ones.
+void reset_kernels(const std::string& folder);
+
+}  // namespace fusedops::cuda

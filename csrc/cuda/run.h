@@ -1,0 +1,13 @@
+// The CUDA back end. Plans are simplified and not empty.
+#pragma once
+
+#include "core/affine.h"
+#include "core/chain.h"
+
+namespace fusedops::cuda {
+
+// False, with nothing written, if a kernel is neither in the wheel nor compilable.
+bool run(const AffineProblem& problem, int device);
+bool run(const ChainProblem& problem, int device);
+
+}  // namespace fusedops::cuda

@@ -1,0 +1,59 @@
+#include "ops/call.h"
+
+#include <algorithm>
+
+#include "cpu/huge_pages.h"
+
+namespace fusedops {
+
+void Call::inspect_out() {
+  if (out_) out_->inspect("out");
+}
+
+void Call::input(Tensor& tensor, std::string_view name, DTypeSet dtypes) {
+  parameter(tensor, name, dtypes);
+  check_same_device(tensor, *inputs_[0]);
+}
+
+void Call::parameter(Tensor& tensor, std::string_view name, DTypeSet dtypes) {
+  tensor.inspect(name);
+  check_dtype(name, tensor.dtype, dtypes);
+  inputs_.at(input_count_++) = &tensor;
+  if (tensor.rank() != 0 || !tensor.device.is_cpu()) check_same_device(tensor, *inputs_[0]);
+}
+
+DType Call::result_dtype(std::optional<DType> out_dtype, DType fallback, DTypeSet allowed) const {
+  const DType dtype = out_dtype.value_or(out_ ? out_->dtype : fallback);
+  check_dtype(out_dtype ? "out_dtype" : "out", dtype, allowed);
+  return dtype;
+}
+
+void Call::prepare_output(Ints shape, DType dtype, size_t leaders) {
+  if (out_) return claim_out(shape, dtype);
+  const Device device = inputs_[0]->device;
+  out_ = Tensor::allocate(shape, result_strides(shape, {inputs_.data(), leaders}), dtype, device);
+  if (device.is_cpu()) cpu::prefer_huge_pages(out_->data, out_->extent);
+}
+
+void Call::claim_out(Ints shape, DType dtype) {
+  Tensor& out = *out_;
+  check_same_device(out, *inputs_[0]);
+  if (out.dtype != dtype) {
+    fail("out is ", name_of(out.dtype), ", but the result is ", name_of(dtype));
+  }
+  if (!std::ranges::equal(out.sizes, shape)) {
+    fail("out has shape ", out.sizes, ", but the result has shape ", shape);
+  }
+  // A mutable pointer detaches a copy-on-write storage, so overlap is judged after it.
+  void* data = nullptr;
+  check_torch(torch_get_mutable_data_ptr(out.handle(), &data));
+  out.data = static_cast<std::byte*>(data);
+  check_no_self_overlap(out);
+  for (size_t index = 0; index < input_count_; ++index) check_no_overlap(out, *inputs_[index]);
+  // Copying a tensor onto itself moves no data, but tells autograd that it was written.
+  if (aoti_torch_copy_(out.handle(), out.handle(), 0) != AOTI_TORCH_SUCCESS) {
+    fail("out cannot be written: it requires a gradient, or was made in inference mode");
+  }
+}
+
+}  // namespace fusedops

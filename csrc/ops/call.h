@@ -1,0 +1,100 @@
+// What every op does around its own checks: get the output, pick a back end, talk to the
+// dispatcher.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include <tuple>
+
+#include "core/boxing.h"
+#include "core/checks.h"
+#include "core/layout.h"
+#include "core/path.h"
+#include "cpu/run.h"
+#include "cuda/run.h"
+
+namespace fusedops {
+
+class Call {
+ public:
+  explicit Call(std::optional<Tensor> out) : out_(std::move(out)) {}
+
+  // Registers a tensor argument. The first one decides the device and leads the result's strides.
+  void input(Tensor& tensor, std::string_view name, DTypeSet dtypes);
+
+  // The same for a scale or zero point, which may also be a 0-dim CPU tensor, as in eager.
+  void parameter(Tensor& tensor, std::string_view name, DTypeSet dtypes);
+
+  // `out_dtype` if given, else the dtype of `out`, else the fallback.
+  DType result_dtype(std::optional<DType> out_dtype, DType fallback, DTypeSet allowed) const;
+
+  // Checks `out` or allocates the result, and fills it. Its strides follow the first `leaders`
+  // inputs.
+  template <class Problem>
+  void run(Problem&& problem, Ints shape, DType dtype, size_t leaders = 1) {
+    prepare_output(shape, dtype, leaders);
+    if (out_->numel == 0) return;
+    problem.plan.bind(kOut, *out_);
+    problem.plan.bind(kInput, *inputs_[0]);
+    problem.plan.simplify();
+    const Path path = forced_path();
+    if (path == Path::Reference) {
+      needs_reference_ = true;
+    } else if (out_->device.is_cpu() && path != Path::Interpreter) {
+      cpu::run(problem);
+    } else {
+      needs_reference_ = !cuda::run(problem, out_->device.index);
+    }
+  }
+
+  void inspect_out();
+  bool needs_reference() const { return needs_reference_; }
+  Tensor& out() { return *out_; }
+
+ private:
+  void prepare_output(Ints shape, DType dtype, size_t leaders);
+  void claim_out(Ints shape, DType dtype);
+
+  std::optional<Tensor> out_;
+  std::array<const Tensor*, kRoleCount> inputs_{};
+  size_t input_count_ = 0;
+  bool needs_reference_ = false;
+};
+
+template <size_t kLength>
+struct OpName {
+  constexpr OpName(const char (&name)[kLength]) { std::copy_n(name, kLength, text); }
+  char text[kLength];
+};
+
+template <class... Arguments>
+void run_op(const char* name, void (*op)(Call&, Arguments&...), StableIValue* stack, bool has_out) {
+  StableIValue* slot = stack;
+  std::tuple<Arguments...> arguments{Box<Arguments>::take(*slot++)...};
+  Call call(has_out ? std::optional(Box<Tensor>::take(*slot)) : std::nullopt);
+  try {
+    call.inspect_out();
+    std::apply([&](Arguments&... values) { op(call, values...); }, arguments);
+    if (call.needs_reference()) {
+      record(Path::Reference, name);
+      std::apply([&](Arguments&... values) { call_python(name, values..., call.out()); },
+                 arguments);
+    }
+  } catch (const Error& error) {
+    throw std::runtime_error(concat(name, ": ", error.what()));
+  }
+  stack[0] = Box<AtenTensorHandle>::make(call.out().release());
+}
+
+// Registers both overloads of an op whose schema fusedops/ops defines.
+template <OpName kName, auto kOp>
+void register_op(torch::stable::detail::StableLibrary& library) {
+  library.impl(kName.text, [](StableIValue* stack, uint64_t, uint64_t) {
+    run_op(kName.text, kOp, stack, false);
+  });
+  library.impl(concat(kName.text, ".out").c_str(), [](StableIValue* stack, uint64_t, uint64_t) {
+    run_op(kName.text, kOp, stack, true);
+  });
+}
+
+}  // namespace fusedops

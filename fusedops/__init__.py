@@ -1,0 +1,25 @@
+"""Prebuilt fused PyTorch ops for quantized models.
+
+The public interface is `torch.ops.fusedops.*` and the names in `__all__`. Submodules are private.
+"""
+
+from .ops.chain import cast_floordiv
+from .ops.dequantize import dequantize_per_block, dequantize_per_channel, dequantize_per_tensor
+from .ops.scale import scale_mul, scale_mul_tensor
+from .runtime.jit import FallbackWarning
+from .runtime.paths import Explanation, explain, force_path
+from .version import __version__
+
+__all__ = [
+    "Explanation",
+    "FallbackWarning",
+    "__version__",
+    "cast_floordiv",
+    "dequantize_per_block",
+    "dequantize_per_channel",
+    "dequantize_per_tensor",
+    "explain",
+    "force_path",
+    "scale_mul",
+    "scale_mul_tensor",
+]

@@ -1,0 +1,79 @@
+"""Argument checks for fake tensors and other devices. csrc/ has the same for CPU and CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .dtypes import REAL, name_of
+
+
+class BadArgument(Exception):
+    """Becomes a RuntimeError that starts with the op's name."""
+
+
+class Result(NamedTuple):
+    """What a valid call returns."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    leaders: tuple[Tensor, ...]  # the inputs whose strides it follows
+
+
+def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        given = name_of(dtype) if dtype in REAL else "a complex, quantized or packed dtype"
+        raise BadArgument(f"{name} is {given}, but must be one of {names_of(allowed)}")
+
+
+def names_of(dtypes: Sequence[torch.dtype]) -> str:
+    return ", ".join(map(name_of, dtypes))
+
+
+def check_tensor(name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype]) -> None:
+    if tensor is None:
+        raise BadArgument(f"{name} must be a tensor, but is None")
+    if tensor.layout != torch.strided:
+        raise BadArgument(f"{name} must be a dense tensor, but has layout {tensor.layout}")
+    check_dtype(name, tensor.dtype, dtypes)
+
+
+def check_device(name: str, tensor: Tensor, leader_name: str, leader: Tensor) -> None:
+    if tensor.device != leader.device:
+        raise BadArgument(f"{name} is on {tensor.device}, but {leader_name} is on {leader.device}")
+
+
+def is_host_scalar(tensor: Tensor) -> bool:
+    """As in eager, a 0-dim CPU tensor goes with tensors on any device."""
+    return tensor.dim() == 0 and tensor.device.type == "cpu"
+
+
+def _byte_range(tensor: Tensor) -> range:
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    first = int(tensor.storage_offset())
+    return range(first * tensor.itemsize, (first + reach + 1) * tensor.itemsize)
+
+
+def check_out(out: Tensor, result: Result, inputs: dict[str, Tensor]) -> None:
+    check_device("out", out, *next(iter(inputs.items())))
+    if out.dtype != result.dtype:
+        raise BadArgument(f"out is {name_of(out.dtype)}, but the result is {name_of(result.dtype)}")
+    shape = list(out.shape)
+    if shape != list(result.shape):
+        raise BadArgument(f"out has shape {shape}, but the result has shape {list(result.shape)}")
+    if out.numel() == 0:
+        return
+    reach = 0
+    for stride, size in sorted(zip(out.stride(), shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise BadArgument(f"out overlaps itself (shape {shape}, strides {list(out.stride())})")
+        reach += (size - 1) * stride
+    for name, tensor in inputs.items():
+        # Views with gaps may interleave. They pass: the reference reads everything before it writes.
+        if torch._C._is_alias_of(out, tensor) and out.is_contiguous() and tensor.is_contiguous():
+            written, read = _byte_range(out), _byte_range(tensor)
+            if written.start < read.stop and read.start < written.stop:
+                raise BadArgument(f"out overlaps {name}; pass separate memory")

@@ -1,0 +1,1 @@
+"""One module per family of ops. Each adds its rows to the registry."""

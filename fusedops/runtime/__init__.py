@@ -1,0 +1,1 @@
+"""Loading the binary, compiling missing kernels, and reporting what ran."""

@@ -1,0 +1,106 @@
+"""Compiles the GPU kernels that the wheel does not have, when C++ asks for one."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from . import disk_cache
+from .native import callbacks
+
+if TYPE_CHECKING:
+    from fusedops.triton_kernels.tiles import Tile
+    from fusedops.triton_kernels.variants import Variant
+
+_compiling = threading.Lock()
+_reasons_given: dict[str, object] = {}
+
+
+class FallbackWarning(RuntimeWarning):
+    """A GPU call is served by the slow plain-PyTorch reference. The result is the same."""
+
+
+def _replace_lock() -> None:
+    global _compiling
+    _compiling = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_replace_lock)
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    """Everything but the variant that decides a binary. Found without importing Triton."""
+    from fusedops import triton_kernels
+
+    sources = sorted(Path(triton_kernels.__file__).parent.glob("*.py"))
+    return b"".join(path.read_bytes() for path in sources) + triton_version().encode()
+
+
+def triton_version() -> str:
+    import importlib.metadata
+
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _compile(variant: Variant, tile: Tile, architecture: int) -> bytes:
+    import tempfile
+
+    import triton
+
+    from fusedops.triton_kernels.compiler import compile_image
+
+    try:
+        return compile_image(variant, tile, architecture)
+    except OSError:  # Triton insists on writing its own cache, by default in the home folder
+        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder
+            return compile_image(variant, tile, architecture)
+
+
+def image_of(name: str, architecture: int) -> bytes:
+    """A variant's launchable image, from the disk cache or from Triton."""
+    from fusedops.triton_kernels import tiles, variants
+
+    variant = variants.parse(name)
+    tile = tiles.tile_of(variant)
+    entry = disk_cache.entry_path(f"{name}-sm_{architecture}", _toolchain() + repr(tile).encode())
+    with _compiling:  # threads that want the same kernel then find it on disk
+        image = disk_cache.read(entry)
+        if image is None:
+            image = _compile(variant, tile, architecture)
+            disk_cache.write(entry, image)
+    return image
+
+
+def _answer_request(name: str, architecture: int) -> torch.Tensor:
+    # The stable ABI drops an exception's text, so the reason travels in the answer.
+    try:
+        answer = image_of(name, architecture)
+    except ImportError as error:
+        answer = f"error: Triton 3.6 or later cannot be imported ({error})".encode()
+    except Exception as error:
+        answer = f"error: Triton could not compile it ({type(error).__name__}: {error})".encode()
+    return torch.frombuffer(bytearray(answer), dtype=torch.uint8)
+
+
+def _warn_of_reference(name: str, reason: str) -> None:
+    token = object()
+    if _reasons_given.setdefault(reason.partition("(")[0], token) is token:
+        message = f"fusedops runs its slow reference in place of the kernel {name}: {reason}"
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+callbacks.define("compile(str variant, int architecture) -> Tensor")
+callbacks.impl("compile", _answer_request, "CompositeExplicitAutograd")
+callbacks.define("warn_of_reference(str variant, str reason) -> ()")
+callbacks.impl("warn_of_reference", _warn_of_reference, "CompositeExplicitAutograd")

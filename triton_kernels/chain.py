@@ -1,0 +1,137 @@
+"""The kernel behind cast_floordiv: it interprets the program of csrc/core/chain.h.
+
+Interpreting lets one binary serve every chain of divisors and dtypes. A value lives in an unsigned
+word of 32 or 64 bits, as the bits of its current dtype. An instruction is (header, operand); the
+header's bytes are the source dtype, the target dtype, a shift and the divisor's sign. Equal dtypes
+mean a floor division, different ones a conversion.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from .conversions import bits_type, code_of, decode, encode
+from .indexing import INPUT, OUT, divide, offset_of, vector_pointers
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.constexpr_function
+def _is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+@triton.jit
+def _floor_divide_integer(word: tl.tensor, header: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
+    """Negative quotients are divided as their complement, which turns truncation into floor."""
+    signed = word.to(tl.int64 if word.dtype == tl.uint64 else tl.int32, bitcast=True)
+    if header >> 24:
+        below_zero = signed > 0
+        word = 0 - word
+    else:
+        below_zero = signed < 0
+    flip = 0 - below_zero.to(word.dtype)
+    return divide(word ^ flip, multiplier, (header >> 16 & 0xFF).to(word.dtype)) ^ flip
+
+
+@triton.jit
+def _floor_divide_float(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Python's algorithm, for a divisor of magnitude one or more."""
+    b = tl.broadcast_to(b, a.shape)
+    # Triton's own % is inexact on a GPU, and the interpreter has no libdevice.
+    remainder = a % b if _INTERPRETED else libdevice.fmod(a, b)
+    remainder = tl.where(tl.abs(a) < tl.abs(b), a, remainder)  # libdevice flushes subnormals
+    whole = a - remainder
+    quotient = whole / b if a.dtype == tl.float64 else tl.div_rn(whole, b)
+    quotient = tl.where((remainder != 0) & ((b < 0) != (remainder < 0)), quotient - 1, quotient)
+    floored = tl.floor(quotient)
+    floored = tl.where(quotient - floored > 0.5, floored + 1, floored)
+    return tl.where(quotient == 0, a * 0 * b, floored)
+
+
+@triton.jit
+def _execute_if_named(
+    word: tl.tensor,
+    header: tl.tensor,
+    operand: tl.tensor,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    NATIVE_BF16: tl.constexpr,
+) -> tl.tensor:
+    if header & 0xFFFF == code_of(SOURCE) + 256 * code_of(TARGET):
+        bits = word.to(bits_type(SOURCE))
+        value = decode(bits, SOURCE)
+        if SOURCE == TARGET:
+            if _is_float(SOURCE):
+                value = _floor_divide_float(value, decode(operand.to(bits.dtype), SOURCE))
+                result = value.to(bits.dtype, bitcast=True)
+            else:
+                result = _floor_divide_integer(bits, header, operand)
+        elif TARGET == "int32":
+            result = value.to(tl.int32).to(tl.uint32, bitcast=True)
+        elif TARGET == "int64":
+            result = value.to(tl.int64).to(tl.uint64, bitcast=True)
+        elif TARGET == "float64":
+            result = value.to(tl.float64).to(tl.uint64, bitcast=True)
+        else:
+            result = encode(value.to(tl.float32), TARGET, NATIVE_BF16)
+        word = result.to(word.dtype)
+    return word
+
+
+@triton.jit
+def _run_program(
+    word: tl.tensor,
+    length: tl.tensor,
+    program: tl.tuple,
+    SOURCES: tl.constexpr,
+    TARGETS: tl.constexpr,
+    NATIVE_BF16: tl.constexpr,
+) -> tl.tensor:
+    step = length * 0
+    while step < length:
+        header, operand = program[0]
+        for slot in tl.static_range(1, len(program)):  # arguments cannot be indexed at run time
+            header = tl.where(step == slot, program[slot][0], header)
+            operand = tl.where(step == slot, program[slot][1], operand)
+        for choice in tl.static_range(len(SOURCES)):
+            word = _execute_if_named(
+                word,
+                header,
+                operand,
+                tl.constexpr(SOURCES[choice]),
+                tl.constexpr(TARGETS[choice]),
+                NATIVE_BF16,
+            )
+        step += 1
+    return word
+
+
+@triton.jit
+def chain(
+    out: tl.tensor,
+    x: tl.tensor,
+    dims: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
+    length: tl.tensor,
+    program: tl.tuple,
+    SOURCES: tl.constexpr,
+    TARGETS: tl.constexpr,
+    LANES: tl.constexpr,
+    VECTORS: tl.constexpr,
+    NATIVE_BF16: tl.constexpr,
+) -> None:
+    """For bytes, run the program on the 256 possible values and look each element up."""
+    wanted = begin + (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)) * LANES
+    index = tl.minimum(wanted, end - LANES)
+    bits = tl.load(vector_pointers(x, offset_of(index, dims, INPUT), LANES))
+    word = tl.arange(0, 256) if bits.dtype == tl.uint8 else bits
+    word = word.to(program[0][1].dtype)
+    word = _run_program(word, length, program, SOURCES, TARGETS, NATIVE_BF16)
+    result = word.to(out.dtype.element_ty)
+    if bits.dtype == tl.uint8:
+        entries = tl.reshape(bits, (VECTORS * LANES,)).to(tl.int32)
+        result = tl.reshape(tl.gather(result, entries, 0), (VECTORS, LANES))
+    targets = vector_pointers(out, offset_of(index, dims, OUT), LANES)
+    tl.store(targets, result, mask=(wanted < end)[:, None])

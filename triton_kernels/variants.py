@@ -1,0 +1,80 @@
+"""Variant names, and the flat list of those that ship in the wheel.
+
+A name is the layout followed by its options, joined by hyphens. csrc/cuda builds the same names.
+"""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import NamedTuple
+
+from .dtypes import WIDTHS
+
+ARCHITECTURES = (75, 80, 90, 100, 120)
+
+
+class Affine(NamedTuple):
+    layout: str  # runs, columns, paired or strided
+    x: str
+    out: str
+    scale: str = "common"  # one dtype, or any of the common ones
+    zero: str = "common"
+    rank: int = 3
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Bytes per element of each operand that is accessed in vectors."""
+        scale = (WIDTHS[self.scale],) if self.layout == "paired" else ()
+        return (WIDTHS[self.x], WIDTHS[self.out], *scale)
+
+
+class Chain(NamedTuple):
+    layout: str  # vector or strided
+    x_bits: int
+    out_bits: int
+    values: str  # what the program needs: int32, int64, any32 or any64
+    slots: int = 16
+    rank: int = 3
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.x_bits // 8, self.out_bits // 8)
+
+
+Variant = Affine | Chain
+_FAMILIES: dict[str, type[Variant]] = {"affine": Affine, "chain": Chain}
+
+
+def name_of(variant: Variant) -> str:
+    return "-".join([type(variant).__name__.lower(), *map(str, variant)])
+
+
+def parse(name: str) -> Variant:
+    family, *fields = name.split("-")
+    return _FAMILIES[family]._make(int(field) if field.isdigit() else field for field in fields)
+
+
+def lanes_of(variant: Variant) -> int:
+    return 1 if variant.layout == "strided" else 16 // max(variant.widths)
+
+
+_FLOATS = ("float16", "bfloat16", "float32")
+_BYTES = ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")
+_AFFINE_DTYPES = list(product(_BYTES + _FLOATS, _FLOATS))
+_CHAINS = [
+    *((8, out, "any32") for out in (8, 16, 32)),
+    *((x, out, values) for x, out, values in product((16, 32), (8, 16, 32), ("int32", "any32"))),
+    (8, 8, "int64"),
+    (8, 64, "int64"),
+    (64, 32, "int64"),
+    (64, 64, "int64"),
+]
+
+PRECOMPILED: list[Variant] = [
+    *(Affine(layout, x, out) for layout in ("runs", "columns") for x, out in _AFFINE_DTYPES),
+    *(Affine("strided", x, out, rank=4) for x, out in _AFFINE_DTYPES),
+    *(Affine("paired", x, x, x, "none") for x in _FLOATS),
+    *(Affine("paired", x, x, "float32", "none") for x in _FLOATS[:2]),
+    *(Chain("vector", *chain) for chain in _CHAINS),
+    *(Chain("strided", *chain, rank=4) for chain in _CHAINS),
+]
