@@ -72,7 +72,7 @@ def check_out(out: Tensor, result: Result, inputs: dict[str, Tensor]) -> None:
             raise BadArgument(f"out overlaps itself (shape {shape}, strides {list(out.stride())})")
         reach += (size - 1) * stride
     for name, tensor in inputs.items():
-        # Views with gaps may interleave. They pass: the reference reads everything before it writes.
+        # Views with gaps may interleave. They pass, as the reference reads before it writes.
         if torch._C._is_alias_of(out, tensor) and out.is_contiguous() and tensor.is_contiguous():
             written, read = _byte_range(out), _byte_range(tensor)
             if written.start < read.stop and read.start < written.stop:

@@ -1,4 +1,4 @@
-"""Tile configurations: the flat list of candidates, and the winners that benchmarks/tune.py chose."""
+"""Tile configurations: the flat list of candidates, and the winners of benchmarks/tune.py."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from .variants import Variant
+from .variants import Chain, Variant
 
 
 class Tile(NamedTuple):
@@ -45,8 +45,9 @@ def kernel_of(variant: Variant) -> str:
 
 
 def tuning_key(variant: Variant) -> str:
-    """Variants that move the same bytes share a tile."""
-    return "-".join([kernel_of(variant), *map(str, variant.widths)])
+    """Variants that move the same bytes with about the same arithmetic share a tile."""
+    values = [variant.values] if isinstance(variant, Chain) else []
+    return "-".join([kernel_of(variant), *map(str, variant.widths), *values])
 
 
 def tile_of(variant: Variant) -> Tile:

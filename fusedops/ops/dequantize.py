@@ -173,7 +173,8 @@ register(
 register(
     Op(
         "dequantize_per_block",
-        "Tensor q, Tensor scales, Tensor? zero_points, int[] block_size, ScalarType? out_dtype=None",
+        "Tensor q, Tensor scales, Tensor? zero_points, int[] block_size, "
+        "ScalarType? out_dtype=None",
         _check_per_block,
         _reference_per_block,
         lambda shape, device: (

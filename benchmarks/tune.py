@@ -1,0 +1,130 @@
+"""Time every candidate tile on this GPU and record the winners. Rebuild afterwards to ship them.
+
+Kernels are compiled by the JIT and launched by C++, exactly as a user's call would be.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cases
+import timing
+import torch
+
+import fusedops
+from fusedops.ops.samples import random_int8, random_scales
+from fusedops.registry import bytes_moved
+from fusedops.runtime import jit, native
+from fusedops.triton_kernels import tiles, variants
+
+ROWS, COLUMNS = cases.large_shape("cuda")
+Problem = tuple[Callable[..., torch.Tensor], tuple[Any, ...]]
+
+
+def random_input(variant: variants.Variant, dtype: str, shape: tuple[int, int]) -> torch.Tensor:
+    offset = variant.layout == "strided"  # a misaligned start rules out vectors
+    values = random_int8([shape[0] * shape[1] + offset], "cuda").to(getattr(torch, dtype))
+    return values[offset:].view(shape)
+
+
+def affine_problems(variant: variants.Affine) -> Iterator[Problem]:
+    out = getattr(torch, variant.out)
+    for shape in ((ROWS, COLUMNS), (ROWS - 1, COLUMNS - 1)):
+        x = random_input(variant, variant.x, shape)
+        if variant.layout == "paired":
+            yield fusedops.scale_mul, (x, random_input(variant, variant.scale, shape), out)
+            continue
+        columns = variant.layout == "columns"
+        if x.dtype != torch.int8:
+            scales = random_scales([shape[1]] if columns else [shape[0], 1], "cuda")
+            yield fusedops.scale_mul, (x, scales, out)
+            continue
+        for block in (
+            [(shape[0], 1), (1, 128)] if columns else [(1, shape[1]), (1, 128), (128, 128)]
+        ):
+            counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]
+            q = x.view(shape[::-1]).T if columns and block == (1, 128) else x
+            parameters = (random_scales(counts, "cuda"), random_int8(counts, "cuda"))
+            yield fusedops.dequantize_per_block, (q, *parameters, block, out)
+
+
+def chain_problems(variant: variants.Chain) -> Iterator[Problem]:
+    kind = "float" if variant.values.startswith("any") and variant.x_bits > 8 else "int"
+    x = random_input(variant, f"{kind}{variant.x_bits}", (ROWS, COLUMNS))
+    middle = "int64" if variant.values.endswith("64") else "int32"
+    yield fusedops.cast_floordiv, (x, [3, 7], [middle, f"int{variant.out_bits}"])
+
+
+def compile_ahead(variant: variants.Variant, tile: tiles.Tile, architecture: int) -> None:
+    tiles.winners[tiles.tuning_key(variant)] = tile
+    jit.image_of(variants.name_of(variant), architecture)
+
+
+def floor_fraction(problem: Problem, variant: variants.Variant) -> float:
+    op, args = problem
+    ran = fusedops.explain(op, *args)
+    if ran.variant != variants.name_of(variant):
+        raise RuntimeError(f"a problem meant for {variants.name_of(variant)} ran {ran.variant}")
+    seconds = timing.median(timing.graph_time(partial(op, *args, out=ran.result), calls=4), 3)
+    return bytes_moved(args, ran.result) / timing.copy_rate("cuda") / seconds
+
+
+def best_tile(variant: variants.Variant, candidates: list[tiles.Tile]) -> tiles.Tile:
+    key = tiles.tuning_key(variant)
+    make = (
+        affine_problems(variant)
+        if isinstance(variant, variants.Affine)
+        else chain_problems(variant)
+    )
+    problems, scores = list(make), {}
+    for tile in candidates:
+        tiles.winners[key] = tile
+        native.reset_kernels()
+        fractions = [floor_fraction(problem, variant) for problem in problems]
+        scores[tile] = statistics.harmonic_mean(fractions)
+        print(
+            f"{key:<28}{tuple(tile)!s:<12}", *(f"{value:6.1%}" for value in fractions), flush=True
+        )
+    tiles.winners[key] = max(scores, key=scores.__getitem__)
+    return tiles.winners[key]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    source = Path(__file__).parent.parent / "triton_kernels/tiles.json"
+    parser.add_argument("--output", type=Path, default=source)
+    parser.add_argument("keys", nargs="*", default=[""], help="only keys that start like these")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("tuning needs a CUDA device")
+
+    # The first variant of each key stands for the others.
+    by_key = {tiles.tuning_key(variant): variant for variant in reversed(variants.PRECOMPILED)}
+    candidates = {
+        variant: [tile for kernel, tile in tiles.CANDIDATES if kernel == tiles.kernel_of(variant)]
+        for key, variant in sorted(by_key.items())
+        if key.startswith(tuple(options.keys))
+    }
+    major, minor = torch.cuda.get_device_capability()
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        pairs = [(variant, tile) for variant, some in candidates.items() for tile in some]
+        for job in [pool.submit(compile_ahead, *pair, 10 * major + minor) for pair in pairs]:
+            job.result()
+
+    with fusedops.force_path("jit"):
+        for variant, some in candidates.items():
+            print("winner:", best_tile(variant, some), flush=True)
+    lines = [f"  {json.dumps(key)}: {list(tile)}" for key, tile in sorted(tiles.winners.items())]
+    options.output.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()

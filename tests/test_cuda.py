@@ -1,0 +1,183 @@
+"""Streams, graphs, threads, and where a GPU kernel comes from."""
+
+import oracle
+import pytest
+import torch
+from backends import TRITON, needs_gpu, run_python
+from oracle import assert_same_bits, random_values
+
+import fusedops
+from fusedops.registry import OPS
+from fusedops.runtime import native
+from fusedops.triton_kernels import variants
+
+pytestmark = needs_gpu
+
+PRELUDE = """
+import sys, threading, warnings, torch, fusedops
+x = torch.arange(4096., device="cuda")
+expected = (x * 3).tolist()
+"""
+
+
+def call_for(variant):
+    """A call that the variant serves, on data that spans several tiles."""
+
+    def data(dtype, seed=0):
+        values = random_values((72 * 1040 + 1,), getattr(torch, dtype), seed)
+        return (values[1:] if variant.layout == "strided" else values[:-1]).view(72, 1040)
+
+    if isinstance(variant, variants.Chain):
+        kind = "float" if variant.values.startswith("any") and variant.x_bits > 8 else "int"
+        steps = [f"int{variant.values[-2:]}", f"int{variant.out_bits}"]
+        return "cast_floordiv", data(f"{kind}{variant.x_bits}"), [3, -7], steps
+    if variant.layout == "paired":
+        scale = data(variant.scale, seed=1)
+    else:
+        scale = random_values((1040,) if variant.layout == "columns" else (72, 1), torch.float32)
+    return "scale_mul_tensor", data(variant.x), scale, getattr(torch, variant.out)
+
+
+@pytest.mark.parametrize("variant", variants.PRECOMPILED, ids=variants.name_of)
+def test_every_precompiled_variant(variant):
+    ran = TRITON.check(*call_for(variant))
+    assert ran.kernels == (("precompiled", variants.name_of(variant)),)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_jit_gives_the_same_bits(name):
+    args = OPS[name].sample((40, 520), "cuda")
+    with fusedops.force_path("jit"):
+        ran = fusedops.explain(name, *args)
+    assert ran.path == "jit"
+    assert_same_bits(ran.result, getattr(oracle, name)(*args))
+
+
+def test_a_forced_path_that_cannot_run_leaves_out_alone():
+    x, out = torch.ones(8, device="cuda").double(), torch.zeros(8, device="cuda").double()
+    for path, reason in [("precompiled", "the wheel does not have it"), ("avx2", "a CUDA tensor")]:
+        with fusedops.force_path(path), pytest.raises(RuntimeError, match=f"{path}.*{reason}"):
+            fusedops.scale_mul(x, 2.0, out=out)
+    assert not out.any()
+
+
+@pytest.mark.parametrize("damage", ["missing", "truncated", "refused"])
+def test_jit_stands_in_for_an_unusable_binary(tmp_path, damage):
+    x = torch.ones(64, device="cuda")
+    name = fusedops.explain("scale_mul", x, 2.0).variant
+    for shipped in native.KERNEL_FOLDER.glob(f"*/{name}"):
+        copy = tmp_path / shipped.parent.name / name
+        copy.parent.mkdir()
+        if damage == "truncated":
+            copy.write_bytes(shipped.read_bytes()[:-100])
+        elif damage == "refused":  # built for another generation of GPU
+            other = "sm_75" if shipped.parent.name != "sm_75" else "sm_90"
+            copy.write_bytes((native.KERNEL_FOLDER / other / name).read_bytes())
+    native.reset_kernels(tmp_path)
+    try:
+        ran = fusedops.explain("scale_mul", x, 2.0)
+    finally:
+        native.reset_kernels()
+    assert (ran.path, ran.result.tolist()) == ("jit", [2] * 64)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_runs_on_the_current_stream(name):
+    first, *rest = OPS[name].sample((64, 256), "cuda")
+    late = torch.zeros_like(first)
+    OPS[name].overloads(late, *rest)  # loading a kernel may wait for the device
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        late.copy_(first)
+        result = OPS[name].overloads(late, *rest)
+    torch.cuda.synchronize()
+    assert_same_bits(result, getattr(oracle, name)(first, *rest))
+
+
+@pytest.mark.parametrize("path", ["precompiled", "jit", "reference"])
+@pytest.mark.parametrize("name", OPS)
+def test_graph_capture_as_the_first_call(name, path):
+    first, *rest = OPS[name].sample((64, 256), "cuda")
+    static, graph = torch.zeros_like(first), torch.cuda.CUDAGraph()
+    native.reset_kernels()
+    with fusedops.force_path(path), torch.cuda.graph(graph):
+        result = OPS[name].overloads(static, *rest)
+    static.copy_(first)
+    graph.replay()
+    assert_same_bits(result, getattr(oracle, name)(first, *rest))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_allocates_the_result_and_nothing_else(name):
+    first, *rest = OPS[name].sample((512, 1024), "cuda")
+    first = first.T.contiguous().T
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    result = OPS[name].overloads(first, *rest)
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == result.nbytes
+
+
+def test_the_first_call_can_be_captured_and_imports_no_triton():
+    code = """
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    ran = fusedops.explain("scale_mul", x, 3.0)
+graph.replay()
+print(ran.path, ran.result.tolist() == expected, "triton" in sys.modules)
+"""
+    assert run_python(PRELUDE + code) == "precompiled True False"
+
+
+@pytest.mark.parametrize("path", ["precompiled", "jit"])
+def test_new_threads_race_to_load_one_kernel(path, tmp_path):
+    code = """
+outs, barrier = [torch.zeros_like(x) for _ in range(8)], threading.Barrier(8)
+def work(out):
+    barrier.wait()
+    fusedops.scale_mul(x, 3.0, out=out)
+threads = [threading.Thread(target=work, args=(out,)) for out in outs]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+print(all(out.tolist() == expected for out in outs))
+"""
+    assert run_python(PRELUDE + code, FUSEDOPS_PATH=path, FUSEDOPS_CACHE_DIR=tmp_path) == "True"
+
+
+def test_a_forked_child_can_use_cuda():
+    code = """
+        import os, torch, fusedops
+        fusedops.scale_mul(torch.ones(4), 2.0)
+        if os.fork() == 0:
+            print(fusedops.scale_mul(torch.ones(4, device="cuda"), 2.0).sum().item(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_python(code) == "8.0"
+
+
+def test_without_triton_the_reference_runs_with_one_warning(tmp_path):
+    code = """
+sys.modules["triton"] = None
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for source in (x.double(), x.double(), x.int()):
+        ran = fusedops.explain("scale_mul", source, 3.0)
+        assert (ran.path, ran.result.tolist()) == ("reference", expected)
+assert fusedops.explain("scale_mul", x, 3.0).path == "precompiled"
+(warning,) = caught
+print(warning.category.__name__, warning.message)
+"""
+    printed = run_python(PRELUDE + code, FUSEDOPS_CACHE_DIR=tmp_path)
+    assert printed.startswith("FallbackWarning")
+    assert "Triton 3.6 or later cannot be imported" in printed
+
+
+def test_jit_needs_no_c_compiler_and_no_writable_home():
+    code = """
+ran = fusedops.explain("scale_mul", x.double(), 3.0)
+print(ran.path, ran.result.tolist() == expected)
+"""
+    nowhere = dict.fromkeys(
+        ("HOME", "FUSEDOPS_CACHE_DIR", "TRITON_CACHE_DIR", "CC", "PATH"), "/dev/null/x"
+    )
+    assert run_python(PRELUDE + code, **nowhere) == "jit True"

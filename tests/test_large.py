@@ -1,0 +1,67 @@
+"""Past 32-bit indices."""
+
+import oracle
+import pytest
+import torch
+from backends import TRITON
+from oracle import assert_same_bits, random_bits, random_values
+
+import fusedops
+
+# One at a time: each takes up to 7 GB.
+pytestmark = pytest.mark.xdist_group("large")
+
+COUNT = 2**31 + 5
+PERIOD = 1021  # a prime, so that an index which wrapped reads another value
+
+
+def repeating(pattern, count, device):
+    return pattern.to(device).repeat(count // len(pattern) + 1)[:count]
+
+
+def places(count):
+    """Around both ends and every 2^28, which is where the work may be cut."""
+    centres = torch.arange(0, count + 1, 2**28)[:, None]
+    return (centres + torch.arange(-5000, 5000)).flatten().clamp(0, count - 1)
+
+
+def test_a_long_vector(device):
+    q, at = repeating(random_bits((PERIOD,), torch.int8), COUNT, device), places(COUNT)
+    some = q[at].cpu()
+
+    result = fusedops.cast_floordiv(q, [3], ["int8"])[at]
+    assert_same_bits(result, oracle.cast_floordiv(some, [3], ["int8"]))
+
+    result = fusedops.scale_mul(q, 0.3, torch.float16)[at]
+    assert_same_bits(result, oracle.scale_mul(some, 0.3, torch.float16))
+
+    scales = random_values((COUNT // 1000 + 1,), torch.float32)
+    result = fusedops.dequantize_per_block(q, scales.to(device), None, [1000], torch.float16)[at]
+    assert_same_bits(result, oracle.scale_mul(some, scales[at // 1000], torch.float16))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_large_matrix(device, axis):
+    shape = (65539, 32771)
+    count = shape[0] * shape[1]
+    q, at = repeating(random_bits((PERIOD,), torch.int8), count, device), places(count)
+    at = torch.cat([at, torch.arange(count - 100, count)])
+    scales = random_values((shape[axis],), torch.float32)
+    result = fusedops.dequantize_per_channel(
+        q.view(shape), scales.to(device), None, axis, torch.float16
+    )
+    channels = at // shape[1] if axis == 0 else at % shape[1]
+    expected = oracle.scale_mul(q[at].cpu(), scales[channels], torch.float16)
+    assert_same_bits(result.view(-1)[at], expected)
+
+
+@pytest.mark.parametrize("block", [(1, 16), (2, 64), (5, 1), (3, 5)])
+def test_rows_that_lie_far_apart(block):
+    """Few elements, so that the interpreter can check how the GPU launcher cuts the work."""
+    stride = 2**30 + 16
+    memory = torch.empty(4 * stride + 64, dtype=torch.int8, device=TRITON.device)
+    q = memory.as_strided((5, 64), (stride, 1)).copy_(random_bits((5, 64), torch.int8))
+    counts = [-(-size // step) for size, step in zip(q.shape, block, strict=True)]
+    scales, zeros = random_values(counts, torch.float32), random_bits(counts, torch.int8)
+    ran = TRITON.check("dequantize_per_block", q, scales, zeros, block)
+    assert len(ran.kernels) > 1

@@ -1,0 +1,153 @@
+"""The installed package: importing it, its binary, its commands and its example."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from backends import HAS_GPU, output_of, run_python, start_python
+from safetensors.torch import save_file
+
+import fusedops
+from fusedops import cli, workloads
+from fusedops.runtime import native, paths
+from fusedops.triton_kernels import variants
+
+ROOT = Path(__file__).parent.parent
+BEST_PATH = "precompiled" if HAS_GPU else paths.best_cpu_path()
+
+
+def errors_of(process):
+    _, errors = process.communicate(timeout=120)
+    assert process.returncode != 0
+    return errors
+
+
+def test_importing_loads_nothing_heavy():
+    code = """
+        import sys, torch
+        before = set(sys.modules)
+        import fusedops
+        fusedops.scale_mul(torch.ones(4), 2.0)
+        added = {name.split(".")[0] for name in set(sys.modules) - before}
+        print(sorted(added - sys.stdlib_module_names), torch.cuda.is_initialized())
+    """
+    assert run_python(code) == "['fusedops'] False"
+
+
+def test_an_old_torch_gets_a_message():
+    process = start_python("import torch; torch.__version__ = '2.10.0+cpu'; import fusedops")
+    assert "needs torch 2.11 or later, but found 2.10.0" in errors_of(process)
+
+
+def test_an_unbuilt_tree_says_what_to_do(tmp_path):
+    shutil.copytree(
+        ROOT / "fusedops", tmp_path / "fusedops", ignore=shutil.ignore_patterns("_built")
+    )
+    process = start_python("import fusedops", PYTHONPATH=tmp_path)
+    assert "not built. Run `pip install -e .`" in errors_of(process)
+
+
+def test_the_binary_needs_only_the_stable_abi():
+    listing = subprocess.check_output(
+        ["readelf", "-dW", "--dyn-syms", native.library._name], text=True
+    )
+    libraries = re.findall(r"Shared library: \[(.*)\]", listing)
+    assert [name for name in libraries if re.search("torch|c10|cu|python", name)] == [
+        "libtorch_cpu.so"
+    ]
+    # Symbols of the C and C++ run times carry a version; torch's do not.
+    unversioned = re.findall(r"GLOBAL +DEFAULT +UND ([^@\s]+)$", listing, re.MULTILINE)
+    assert unversioned
+    assert [name for name in unversioned if not re.match("(aoti_)?torch_", name)] == []
+
+
+@pytest.mark.parametrize("architecture", variants.ARCHITECTURES)
+def test_every_listed_variant_ships(architecture):
+    shipped = {path.name for path in (native.KERNEL_FOLDER / f"sm_{architecture}").iterdir()}
+    assert shipped == set(map(variants.name_of, variants.PRECOMPILED))
+
+
+def test_explain_takes_any_form_of_an_op():
+    x, op = torch.ones(4), torch.ops.fusedops.scale_mul
+    for form in ("scale_mul", fusedops.scale_mul, op, op.default):
+        assert (
+            str(fusedops.explain(form, x, 2.0))
+            == f"{paths.best_cpu_path()}: affine-float32-float32"
+        )
+    assert fusedops.explain(op, x[:0], 2.0).path == "none"
+    with pytest.raises(ValueError, match="'scale', but fusedops has no such op"):
+        fusedops.explain("scale", x, 2.0)
+
+
+def test_forcing_a_path():
+    x = torch.ones(4)
+    with fusedops.force_path("portable"):
+        for path in ["precompiled", "jit"] + ["avx512"] * (paths.best_cpu_path() != "avx512"):
+            with fusedops.force_path(path), pytest.raises(RuntimeError, match=f"forced to {path}"):
+                fusedops.scale_mul(x, 2.0)
+        assert fusedops.explain("scale_mul", x, 2.0).path == "portable"
+    assert fusedops.explain("scale_mul", x, 2.0).path == paths.best_cpu_path()
+    with pytest.raises(ValueError, match="path is 'fast', but must be one of auto"):
+        fusedops.force_path("fast")
+
+
+def test_forcing_a_path_from_the_environment():
+    code = "import torch, fusedops; print(fusedops.explain('scale_mul', torch.ones(1), 2.0).path)"
+    assert run_python(code, FUSEDOPS_PATH="reference") == "reference"
+    assert "FUSEDOPS_PATH: path is 'fast'" in errors_of(start_python(code, FUSEDOPS_PATH="fast"))
+
+
+def test_calls_leak_no_memory():
+    code = """
+        import torch, fusedops
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * 4096
+        q, one = torch.ones(8, dtype=torch.int8), torch.ones(1)
+        def work(calls):
+            for _ in range(calls):
+                fusedops.cast_floordiv(q, [1, 2], ["int16", "uint8"])
+                fusedops.dequantize_per_block(q, one, one, [8], torch.float16)
+        work(1000)
+        before = resident()
+        work(50_000)
+        print(resident() - before)
+    """
+    assert int(run_python(code)) < 500_000  # the smallest leak, 32 bytes a call, would be 1.6 MB
+
+
+def test_info(capsys):
+    assert cli.main(["info", "--kernels"]) == 0
+    printed = capsys.readouterr().out
+    for fact in (fusedops.__version__, torch.__version__, paths.best_cpu_path(), "sm_90"):
+        assert fact in printed
+    assert variants.name_of(variants.PRECOMPILED[0]) in printed
+
+
+def test_demo_checks_each_workload(capsys, monkeypatch):
+    real = workloads.scale
+
+    def wrong(shape, device):
+        work = real(shape, device)
+        return workloads.Workload(work.op, work.args, lambda x, factor: x * 3.0001)
+
+    monkeypatch.setattr(workloads, "scale", wrong)
+    assert cli.main(["demo"]) == 1
+    verdicts = [line.split()[-2:] for line in capsys.readouterr().out.splitlines()[3:]]
+    expected = ["identical"] * 4 + ["DIFFER"] * 2 + ["identical"] * 2
+    assert verdicts == [[verdict, BEST_PATH] for verdict in expected]
+
+
+def test_the_example_on_a_local_file(tmp_path):
+    def example(file):
+        script = ROOT / "examples/dequantize_weights.py"
+        return start_python(f"import runpy; runpy.run_path('{script}', run_name='__main__')", file)
+
+    tensors = {"a": torch.randn(48, 100), "b": torch.zeros(8, 8).bfloat16(), "bias": torch.randn(8)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    printed = output_of(example(tmp_path / "model.safetensors"))
+    assert "bit for bit: 2 of 2" in printed
+    assert BEST_PATH in printed
+    assert "cannot read" in errors_of(example(tmp_path / "absent.safetensors"))
