@@ -4,10 +4,12 @@ So CI checks the real choice of kernel and the real arguments, not a Python copy
 TRITON_INTERPRET=1 must be set before this is imported.
 """
 
+import io
+
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime import interpreter
 
 from fusedops.runtime.native import callbacks
 from fusedops.triton_kernels import compiler, signatures, tiles, variants
@@ -15,11 +17,29 @@ from fusedops.triton_kernels import compiler, signatures, tiles, variants
 _NUMPY_TYPES = {"i32": "i4", "u32": "u4", "u64": "u8", "fp32": "f4", "fp64": "f8"}
 
 
+def _fused_multiply_add(builder, a, b, c):
+    """The interpreter rounds the product. float64 holds a product of two float32 exactly."""
+    result = a.data.astype(np.float64) * b.data + c.data
+    return interpreter.TensorHandle(result.astype(c.data.dtype), c.dtype.scalar)
+
+
+def _patch_once_per_launch(function, patch=interpreter._patch_lang):
+    """The interpreter patches all of triton.language on every nested call: most of its time."""
+    if function.__module__ not in _patches:
+        _patches[function.__module__] = patch(function)
+    return _patches[function.__module__]
+
+
+_patches = {}
+interpreter._patch_lang = _patch_once_per_launch
+interpreter.InterpreterBuilder.create_fma = _fused_multiply_add
+
+
 def _signature(name):
     variant = variants.parse(name)
     tile = tiles.tile_of(variant)
-    # The interpreter's own cast to bfloat16 does not round to nearest even.
-    return signatures.signature_of(variant, tile, native_bf16=False), tile
+    # The oldest architecture converts in software. The interpreter's own casts round wrongly.
+    return signatures.signature_of(variant, tile, architecture=75), tile
 
 
 def _numpy_type(kind):
@@ -30,12 +50,14 @@ def _widths(kind):
     return str(_numpy_type(kind).itemsize) if isinstance(kind, str) else "".join(map(_widths, kind))
 
 
-def _argument(kind, slots):
+def _argument(kind, buffer):
     if isinstance(kind, tuple):
-        return tuple(_argument(part, slots) for part in kind)
-    data = np.array([next(slots)], np.int64).view(_numpy_type(kind))[:1]
+        return tuple(_argument(part, buffer) for part in kind)
+    width = _numpy_type(kind).itemsize
+    buffer.read(-buffer.tell() % width)
+    data = np.frombuffer(buffer.read(width), _numpy_type(kind))
     triton_type = tl.str_to_ty(kind, None)
-    return tl.tensor(TensorHandle(data, triton_type), triton_type)
+    return tl.tensor(interpreter.TensorHandle(data, triton_type), triton_type)
 
 
 def _image(name, architecture):
@@ -46,8 +68,9 @@ def _image(name, architecture):
 
 def _interpret(name, programs, values):
     signature, _ = _signature(name)
-    slots = iter(values)
-    arguments = {key: _argument(kind, slots) for key, kind in signature.types.items()}
+    buffer = io.BytesIO(bytes(values))
+    arguments = {key: _argument(kind, buffer) for key, kind in signature.types.items()}
+    _patches.clear()
     with np.errstate(all="ignore"):
         signature.function[(programs,)](**arguments, **signature.constants)
 

@@ -76,7 +76,7 @@ def test_vector_kernels_move_16_bytes_and_fuse_no_arithmetic(architecture):
         for name in sys.argv[2:]:
             variant = variants.parse(name)
             tile = tiles.tile_of(variant)
-            signature = signatures.signature_of(variant, tile, int(sys.argv[1]) >= 80)
+            signature = signatures.signature_of(variant, tile, int(sys.argv[1]))
             ptx = compiler.compile_kernel(signature, tile, int(sys.argv[1])).asm["ptx"]
             assert set(re.findall(r"st\\.global\\S*", ptx)) == {"st.global.v4.b32"}, name
             assert not re.search(r"\\bfma\\.|\\.ftz\\.", ptx), name

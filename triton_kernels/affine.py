@@ -10,17 +10,19 @@ import triton
 import triton.language as tl
 
 from .conversions import bits_type, code_of, decode, encode
-from .indexing import INPUT, OUT, SCALE, ZERO, left_in_block, offset_of, vector_pointers
+from .indexing import locate, vector_pointers
 
 
 @triton.jit
-def _load_parameter(parameter: tl.tuple, offsets: tl.tensor, DTYPES: tl.constexpr) -> tl.tensor:
+def _load_parameter(
+    parameter: tl.tuple, offsets: tl.tensor, DTYPES: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
     address, code, constant = parameter
     values = tl.broadcast_to(constant, offsets.shape)
     for choice in tl.static_range(len(DTYPES)):
         if code == code_of(DTYPES[choice]):
             bits = tl.load(address.to(tl.pointer_type(bits_type(DTYPES[choice]))) + offsets)
-            values = decode(bits, tl.constexpr(DTYPES[choice])).to(constant.dtype)
+            values = decode(bits, tl.constexpr(DTYPES[choice]), ARCH).to(constant.dtype)
     return values
 
 
@@ -31,9 +33,9 @@ def _apply(
     zeros: tl.tensor,
     X: tl.constexpr,
     RESULT: tl.constexpr,
-    NATIVE_BF16: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> tl.tensor:
-    return encode((decode(bits, X).to(scales.dtype) - zeros) * scales, RESULT, NATIVE_BF16)
+    return encode((decode(bits, X, ARCH).to(scales.dtype) - zeros) * scales, RESULT, ARCH)
 
 
 @triton.jit
@@ -52,7 +54,7 @@ def affine_runs(
     ZEROS: tl.constexpr,
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
-    NATIVE_BF16: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     """One scale per run of elements. With `straddles`, a run may end inside a vector.
 
@@ -60,21 +62,27 @@ def affine_runs(
     """
     wanted = begin + (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)) * LANES
     index = tl.minimum(wanted, end - LANES)  # keeps every load in bounds without a mask
-    bits = tl.load(vector_pointers(x, offset_of(index, dims, INPUT), LANES))
-    scales = _load_parameter(scale, offset_of(index, dims, SCALE), SCALES)[:, None]
-    zeros = _load_parameter(zero, offset_of(index, dims, ZERO), ZEROS)[:, None]
-    targets = vector_pointers(out, offset_of(index, dims, OUT), LANES)
+    out_at, x_at, scale_at, zero_at, left_in_run = locate(index, dims)
+    bits = tl.load(vector_pointers(x, x_at, LANES))
+    scales = _load_parameter(scale, scale_at, SCALES, ARCH)[:, None]
+    zeros = _load_parameter(zero, zero_at, ZEROS, ARCH)[:, None]
+    targets = vector_pointers(out, out_at, LANES)
     inside = (wanted < end)[:, None]
     if LANES > 1 and straddles:
-        last = index + (LANES - 1)
-        next_scales = _load_parameter(scale, offset_of(last, dims, SCALE), SCALES)[:, None]
-        next_zeros = _load_parameter(zero, offset_of(last, dims, ZERO), ZEROS)[:, None]
-        in_first_run = tl.arange(0, LANES)[None, :] < left_in_block(index, dims)[:, None]
+        _, _, scale_at, zero_at, _ = locate(index + (LANES - 1), dims)
+        next_scales = _load_parameter(scale, scale_at, SCALES, ARCH)[:, None]
+        next_zeros = _load_parameter(zero, zero_at, ZEROS, ARCH)[:, None]
+        in_first_run = tl.arange(0, LANES)[None, :] < left_in_run[:, None]
         each_scale = tl.where(in_first_run, scales, next_scales)
         each_zero = tl.where(in_first_run, zeros, next_zeros)
-        tl.store(targets, _apply(bits, each_scale, each_zero, X, RESULT, NATIVE_BF16), mask=inside)
+        tl.store(targets, _apply(bits, each_scale, each_zero, X, RESULT, ARCH), mask=inside)
     else:
-        tl.store(targets, _apply(bits, scales, zeros, X, RESULT, NATIVE_BF16), mask=inside)
+        tl.store(targets, _apply(bits, scales, zeros, X, RESULT, ARCH), mask=inside)
+
+
+@triton.jit
+def _for_each_row(values: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return tl.broadcast_to(values[None, :], (ROWS, values.shape[0])).reshape(ROWS * values.shape[0])
 
 
 @triton.jit
@@ -97,41 +105,30 @@ def affine_columns(
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
     ROWS: tl.constexpr,
-    NATIVE_BF16: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     """A scale per element, loaded once and used on `repeats` rows that lie `period` apart.
 
     A period may span several rows of the tensor, which is what aligns rows of odd length.
     """
     tiles_per_period = tl.cdiv(period, VECTORS * LANES)
-    band = tl.program_id(0) // tiles_per_period
-    column = (tl.program_id(0) % tiles_per_period * VECTORS + tl.arange(0, VECTORS)) * LANES
-    band_begin = begin + band * repeats * period
+    band_begin = begin + tl.program_id(0) // tiles_per_period * repeats * period
+    first_column = tl.program_id(0) % tiles_per_period * (VECTORS * LANES)
+    column = first_column + tl.arange(0, VECTORS) * LANES
     wanted = tl.where(column < period, band_begin + column, end)
-    index = tl.minimum(wanted, end - LANES)
-    x_offsets = offset_of(index, dims, INPUT)
-    out_offsets = offset_of(index, dims, OUT)
+    out_at, x_at, _, _, _ = locate(tl.minimum(wanted, end - LANES), dims)
 
-    elements = band_begin + tl.program_id(0) % tiles_per_period * (VECTORS * LANES)
-    elements = tl.minimum(elements + tl.arange(0, VECTORS * LANES), end - 1)
-    scales = _load_parameter(scale, offset_of(elements, dims, SCALE), SCALES)
-    zeros = _load_parameter(zero, offset_of(elements, dims, ZERO), ZEROS)
-    scales = tl.reshape(scales, (VECTORS, LANES))
-    zeros = tl.reshape(zeros, (VECTORS, LANES))
+    # Rows and vectors share an axis, so that Triton gives neighbouring vectors to a warp.
+    row = tl.arange(0, ROWS * VECTORS) // VECTORS
+    inside = ((row < repeats) & (row * period < _for_each_row(end - wanted, ROWS)))[:, None]
+    bits = tl.load(vector_pointers(x, _for_each_row(x_at, ROWS) + row * x_step, LANES), mask=inside)
 
-    done = repeats * 0
-    while done < repeats:
-        loaded = ()
-        for ahead in tl.static_range(ROWS):  # every load is issued before the first is used
-            row = done + ahead
-            inside = ((row < repeats) & (row * period < end - wanted))[:, None]
-            bits = tl.load(vector_pointers(x, x_offsets + row * x_step, LANES), mask=inside)
-            loaded += ((bits, inside),)
-        for ahead in tl.static_range(ROWS):
-            bits, inside = loaded[ahead]
-            targets = vector_pointers(out, out_offsets + (done + ahead) * out_step, LANES)
-            tl.store(targets, _apply(bits, scales, zeros, X, RESULT, NATIVE_BF16), mask=inside)
-        done += ROWS
+    elements = tl.minimum(band_begin + first_column + tl.arange(0, VECTORS * LANES), end - 1)
+    _, _, scale_at, zero_at, _ = locate(elements, dims)
+    scales = _for_each_row(_load_parameter(scale, scale_at, SCALES, ARCH), ROWS).reshape(bits.shape)
+    zeros = _for_each_row(_load_parameter(zero, zero_at, ZEROS, ARCH), ROWS).reshape(bits.shape)
+    targets = vector_pointers(out, _for_each_row(out_at, ROWS) + row * out_step, LANES)
+    tl.store(targets, _apply(bits, scales, zeros, X, RESULT, ARCH), mask=inside)
 
 
 @triton.jit
@@ -148,13 +145,14 @@ def affine_paired(
     COMPUTE: tl.constexpr,
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
-    NATIVE_BF16: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     """A scale tensor that is as much traffic as `x`, and so is read in vectors too."""
     wanted = begin + (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)) * LANES
     index = tl.minimum(wanted, end - LANES)
-    bits = tl.load(vector_pointers(x, offset_of(index, dims, INPUT), LANES))
-    scale_bits = tl.load(vector_pointers(scale, offset_of(index, dims, SCALE), LANES))
-    result = decode(bits, X).to(COMPUTE) * decode(scale_bits, SCALE_DTYPE).to(COMPUTE)
-    targets = vector_pointers(out, offset_of(index, dims, OUT), LANES)
-    tl.store(targets, encode(result, RESULT, NATIVE_BF16), mask=(wanted < end)[:, None])
+    out_at, x_at, scale_at, _, _ = locate(index, dims)
+    bits = tl.load(vector_pointers(x, x_at, LANES))
+    scale_bits = tl.load(vector_pointers(scale, scale_at, LANES))
+    result = decode(bits, X, ARCH).to(COMPUTE) * decode(scale_bits, SCALE_DTYPE, ARCH).to(COMPUTE)
+    targets = vector_pointers(out, out_at, LANES)
+    tl.store(targets, encode(result, RESULT, ARCH), mask=(wanted < end)[:, None])

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from .conversions import bits_type, code_of, decode, encode
-from .indexing import INPUT, OUT, divide, offset_of, vector_pointers
+from .indexing import divide, locate, vector_pointers
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -35,7 +35,7 @@ def _floor_divide_integer(word: tl.tensor, header: tl.tensor, multiplier: tl.ten
 
 
 @triton.jit
-def _floor_divide_float(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def _floor_divide_like_python(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Python's algorithm, for a divisor of magnitude one or more."""
     b = tl.broadcast_to(b, a.shape)
     # Triton's own % is inexact on a GPU, and the interpreter has no libdevice.
@@ -50,20 +50,33 @@ def _floor_divide_float(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _floor_divide_float(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Below 2^20 Python's algorithm gives the true floor, which has a much shorter route."""
+    estimate = a * (1 / b)
+    if a.dtype == tl.float64 or tl.max(tl.where(tl.abs(estimate) < 2.0**20, 0, 1)):
+        quotient = _floor_divide_like_python(a, b)
+    else:
+        nearest = (estimate + 1.5 * 2.0**23) - 1.5 * 2.0**23
+        overshoots = tl.fma(-nearest, b, a) * tl.where(b < 0, -1.0, 1.0) < 0
+        quotient = tl.where(a == 0, estimate, tl.where(overshoots, nearest - 1, nearest))
+    return quotient
+
+
+@triton.jit
 def _execute_if_named(
     word: tl.tensor,
     header: tl.tensor,
     operand: tl.tensor,
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
-    NATIVE_BF16: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> tl.tensor:
     if header & 0xFFFF == code_of(SOURCE) + 256 * code_of(TARGET):
         bits = word.to(bits_type(SOURCE))
-        value = decode(bits, SOURCE)
+        value = decode(bits, SOURCE, ARCH)
         if SOURCE == TARGET:
             if _is_float(SOURCE):
-                value = _floor_divide_float(value, decode(operand.to(bits.dtype), SOURCE))
+                value = _floor_divide_float(value, decode(operand.to(bits.dtype), SOURCE, ARCH))
                 result = value.to(bits.dtype, bitcast=True)
             else:
                 result = _floor_divide_integer(bits, header, operand)
@@ -74,7 +87,7 @@ def _execute_if_named(
         elif TARGET == "float64":
             result = value.to(tl.float64).to(tl.uint64, bitcast=True)
         else:
-            result = encode(value.to(tl.float32), TARGET, NATIVE_BF16)
+            result = encode(value.to(tl.float32), TARGET, ARCH)
         word = result.to(word.dtype)
     return word
 
@@ -86,7 +99,7 @@ def _run_program(
     program: tl.tuple,
     SOURCES: tl.constexpr,
     TARGETS: tl.constexpr,
-    NATIVE_BF16: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> tl.tensor:
     step = length * 0
     while step < length:
@@ -101,7 +114,7 @@ def _run_program(
                 operand,
                 tl.constexpr(SOURCES[choice]),
                 tl.constexpr(TARGETS[choice]),
-                NATIVE_BF16,
+                ARCH,
             )
         step += 1
     return word
@@ -120,18 +133,19 @@ def chain(
     TARGETS: tl.constexpr,
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
-    NATIVE_BF16: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     """For bytes, run the program on the 256 possible values and look each element up."""
     wanted = begin + (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)) * LANES
     index = tl.minimum(wanted, end - LANES)
-    bits = tl.load(vector_pointers(x, offset_of(index, dims, INPUT), LANES))
+    out_at, x_at, _, _, _ = locate(index, dims)
+    bits = tl.load(vector_pointers(x, x_at, LANES))
     word = tl.arange(0, 256) if bits.dtype == tl.uint8 else bits
     word = word.to(program[0][1].dtype)
-    word = _run_program(word, length, program, SOURCES, TARGETS, NATIVE_BF16)
+    word = _run_program(word, length, program, SOURCES, TARGETS, ARCH)
     result = word.to(out.dtype.element_ty)
     if bits.dtype == tl.uint8:
         entries = tl.reshape(bits, (VECTORS * LANES,)).to(tl.int32)
         result = tl.reshape(tl.gather(result, entries, 0), (VECTORS, LANES))
-    targets = vector_pointers(out, offset_of(index, dims, OUT), LANES)
+    targets = vector_pointers(out, out_at, LANES)
     tl.store(targets, result, mask=(wanted < end)[:, None])

@@ -56,7 +56,7 @@ def pack_image(
 
 
 def compile_image(variant: Variant, tile: Tile, architecture: int) -> bytes:
-    signature = signature_of(variant, tile, native_bf16=architecture >= 80)
+    signature = signature_of(variant, tile, architecture)
     kernel = compile_kernel(signature, tile, architecture)
     built = kernel.metadata
     if built.num_warps != tile.warps or built.global_scratch_size or built.profile_scratch_size:

@@ -1,7 +1,7 @@
 """Conversions between stored bits and numbers.
 
-Kernels move unsigned integers and convert here. FP8 is done with integer arithmetic, so one code
-path serves GPUs with and without FP8 hardware.
+Kernels move unsigned integers and convert here. Where the architecture ARCH has no instruction for
+a conversion, integer arithmetic gives the same bits.
 """
 
 import triton
@@ -40,12 +40,14 @@ def _finite_float8(bits: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr) 
 
 
 @triton.jit
-def decode(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def decode(bits: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     """The exact value of `bits`, in a type that Triton can compute with."""
     if DTYPE == "bfloat16":
         value = _float32(bits.to(tl.uint32) << 16)
     elif DTYPE == "float8_e5m2":
         value = (bits.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    elif DTYPE == "float8_e4m3fn" and ARCH >= 89:
+        value = bits.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     elif DTYPE == "float8_e4m3fn":
         value = _finite_float8(bits, 3, 7)
         value = tl.where(tl.abs(value) > 448.0, float("nan"), value)
@@ -89,7 +91,7 @@ def _narrow_to_odd(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode(value: tl.tensor, DTYPE: tl.constexpr, NATIVE_BF16: tl.constexpr) -> tl.tensor:
+def encode(value: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     """The bits of a float32 or float64 `value`, rounded once to the float type DTYPE."""
     if value.dtype == tl.float64 and DTYPE != "float64" and DTYPE != "float32":
         value = _narrow_to_odd(value)
@@ -98,7 +100,7 @@ def encode(value: tl.tensor, DTYPE: tl.constexpr, NATIVE_BF16: tl.constexpr) -> 
     elif DTYPE == "float8_e5m2":
         bits = _encode_float8(value, 2, 15, 57344.0)
     elif DTYPE == "bfloat16":
-        if NATIVE_BF16:
+        if ARCH >= 80:
             bits = value.to(tl.bfloat16).to(tl.uint16, bitcast=True)
         else:
             rounded = _round_off(value.to(tl.uint32, bitcast=True), 16)

@@ -28,26 +28,28 @@ def _divide_by_field(index: tl.tensor, dim: tl.tuple, FIELD: tl.constexpr) -> tl
 
 
 @triton.jit
-def offset_of(index: tl.tensor, dims: tl.tuple, OPERAND: tl.constexpr) -> tl.tensor:
-    """The element offset in one operand. The compiler shares the divisions between operands."""
-    offset = index * 0
+def locate(index: tl.tensor, dims: tl.tuple) -> tuple[tl.tensor, ...]:
+    """The offsets in out, x, scale and zero, and how many elements are left in the innermost block.
+
+    Division is slow even by multiplying, so the dimensions that only pad `dims` are branched over.
+    The compiler drops whatever the caller does not use.
+    """
+    out, x, scale, zero, left = index * 0, index * 0, index * 0, index * 0, index * 0
     for axis in tl.static_range(len(dims)):
-        position = index
-        if axis < len(dims) - 1:
-            index = _divide_by_field(index, dims[axis], SIZE)
-            position -= index * dims[axis][SIZE]
-        if OPERAND >= SCALE:
-            position = _divide_by_field(position, dims[axis], BLOCK)
-        offset += position * dims[axis][OPERAND]
-    return offset
-
-
-@triton.jit
-def left_in_block(index: tl.tensor, dims: tl.tuple) -> tl.tensor:
-    """How many elements from `index` on share its innermost block."""
-    position = index - _divide_by_field(index, dims[0], SIZE) * dims[0][SIZE]
-    block_end = (_divide_by_field(position, dims[0], BLOCK) + 1) * dims[0][BLOCK]
-    return tl.minimum(block_end, dims[0][SIZE]) - position
+        dim = dims[axis]
+        if axis == 0 or dim[SIZE] > 1:
+            position = index
+            if axis + 1 < len(dims) and dims[(axis + 1) % len(dims)][SIZE] > 1:
+                index = _divide_by_field(index, dim, SIZE)
+                position -= index * dim[SIZE]
+            block = _divide_by_field(position, dim, BLOCK)
+            out += position * dim[OUT]
+            x += position * dim[INPUT]
+            scale += block * dim[SCALE]
+            zero += block * dim[ZERO]
+            if axis == 0:
+                left = tl.minimum((block + 1) * dim[BLOCK], dim[SIZE]) - position
+    return out, x, scale, zero, left
 
 
 @triton.jit

@@ -44,7 +44,7 @@ def _affine(variant: Affine, tile: Tile) -> tuple[Any, dict[str, Any], dict[str,
     constants["ZEROS"] = _COMMON_ZEROS if variant.zero == "common" else (variant.zero,)
     if variant.layout == "columns":
         types |= dict.fromkeys(("period", "repeats", "out_step", "x_step"), "i32")
-        constants |= {"VECTORS": 32 * tile.warps, "ROWS": tile.depth}
+        constants |= {"VECTORS": 32 * tile.warps * tile.depth // tile.repeats, "ROWS": tile.repeats}
         return affine.affine_columns, types, constants
     return affine.affine_runs, types | {"straddles": "i32"}, constants
 
@@ -63,7 +63,7 @@ def _chain(variant: Chain) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     return chain.chain, types, {"SOURCES": sources, "TARGETS": targets}
 
 
-def signature_of(variant: Variant, tile: Tile, native_bf16: bool) -> Signature:
+def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
     function, types, constants = (
         _affine(variant, tile) if isinstance(variant, Affine) else _chain(variant)
     )
@@ -75,7 +75,7 @@ def signature_of(variant: Variant, tile: Tile, native_bf16: bool) -> Signature:
         "begin": "i32",
         "end": "i32",
     }
-    shape = {"LANES": lanes, "VECTORS": 32 * tile.warps * tile.depth, "NATIVE_BF16": native_bf16}
+    shape = {"LANES": lanes, "VECTORS": 32 * tile.warps * tile.depth, "ARCH": architecture}
     alignments = {
         name: lanes * width
         for name, width in zip(("x", "out", "scale"), variant.widths, strict=False)

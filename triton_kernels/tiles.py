@@ -24,8 +24,8 @@ CANDIDATES: list[tuple[str, Tile]] = [
     ),
     *(
         ("affine-columns", Tile(warps, depth, repeats))
-        for warps in (2, 4)
-        for depth in (4, 8)
+        for warps in (4, 8)
+        for depth in (2, 4, 8)
         for repeats in (8, 16, 32, 64)
     ),
     *(

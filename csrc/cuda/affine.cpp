@@ -14,8 +14,6 @@ using enum DType;
 constexpr DTypeSet kCommonScales{Float32, Float16, BFloat16, Float64, E8M0, Unsupported};
 constexpr DTypeSet kCommonZeros{Int8, UInt8, Int32, Int64, Float32, Float16, BFloat16, Unsupported};
 
-constexpr int64_t kEnoughPrograms = 1024;  // to keep a large GPU busy
-
 class AffineLauncher {
  public:
   AffineLauncher(const Plan& plan, bool in_float64, Launches& launches)
@@ -33,8 +31,10 @@ class AffineLauncher {
       } else if (const int64_t lanes = paired_lanes()) {
         done = plan_.count() / lanes * lanes;
         add_paired(done);
+      } else if (const size_t axis = repeating_axis()) {
+        add_columns(axis, done);
       } else {
-        add_columns(done);
+        done = 0;
       }
     }
     if (done < plan_.count()) add_runs("strided", strided_rank(plan_), done, plan_.count());
@@ -80,13 +80,29 @@ class AffineLauncher {
       launch->add(int32_t{straddles});
   }
 
-  // The dimension along which the same scales recur most often, or 0 if they never do.
+  // The dimension along which the same scales recur most often in aligned places. 0 if none does.
   size_t repeating_axis() const {
     size_t best = 0;
+    int64_t most = 1;
     for (size_t axis = 1; axis < plan_.dims.size(); ++axis) {
-      if (rows_sharing(axis) > (best ? rows_sharing(best) : 1)) best = axis;
+      const int64_t rows = rows_to_align(axis), repeats = rows_sharing(axis) / rows;
+      if (repeats > most && fits_band(axis, rows)) best = axis, most = repeats;
     }
     return best;
+  }
+
+  int64_t row_length(size_t axis) const {
+    int64_t length = 1;
+    for (size_t inner = 0; inner < axis; ++inner) length *= plan_.dims[inner].size;
+    return length;
+  }
+
+  int64_t rows_to_align(size_t axis) const { return lanes_ / std::gcd(row_length(axis), lanes_); }
+
+  // Whether groups of `rows` rows never cross from one band into the next.
+  bool fits_band(size_t axis, int64_t rows) const {
+    const int64_t band = rows_sharing(axis);
+    return band * row_length(axis) == plan_.count() ? rows <= band : band % rows == 0;
   }
 
   // Rows of `axis` share scales in bands of this many, counted through all outer dimensions.
@@ -111,43 +127,25 @@ class AffineLauncher {
     }
   }
 
-  void add_columns(int64_t end) {
+  void add_columns(size_t axis, int64_t end) {
     Launch* launch = add_with_parameters("columns", kVectorRank, 0, end);
     if (!launch) return;
-    const Repetition repetition = plan_repetition(launch->kernel, end);
-    for (int64_t value :
-         {repetition.period, repetition.repeats, repetition.out_step, repetition.input_step}) {
+    const int64_t tile = launch->kernel.tile_elements, length = row_length(axis);
+    // A period takes several rows to become aligned, and more while it leaves tiles half empty.
+    int64_t rows = rows_to_align(axis);
+    while (rows * length % tile != 0 && rows * length < 8 * tile &&
+           fits_band(axis, 2 * rows * launch->kernel.repeats)) {
+      rows *= 2;
+    }
+    int64_t repeats = launch->kernel.repeats;
+    while (!fits_band(axis, rows * repeats)) --repeats;
+
+    const int64_t period = rows * length;
+    const auto& strides = plan_.dims[axis].strides;
+    for (int64_t value : {period, repeats, rows * strides[kOut], rows * strides[kInput]}) {
       launch->add(static_cast<int32_t>(value));
     }
-    launch->programs = ceil_div(repetition.period, launch->kernel.tile_elements) *
-                       ceil_div(end, repetition.period * repetition.repeats);
-  }
-
-  struct Repetition {
-    int64_t period, repeats, out_step, input_step;
-  };
-
-  Repetition plan_repetition(const Kernel& kernel, int64_t end) const {
-    const Repetition none{end, 1, 0, 0};
-    const size_t axis = repeating_axis();
-    if (axis == 0) return none;
-    const Dim& dim = plan_.dims[axis];
-    int64_t row = 1;
-    for (size_t inner = 0; inner < axis; ++inner) row *= plan_.dims[inner].size;
-
-    // A period takes several rows to become aligned, and more if it would leave a tile half empty.
-    const int64_t band = rows_sharing(axis);
-    const bool one_band = axis + 1 == plan_.dims.size() && band == dim.size;
-    const auto fits = [&](int64_t rows) { return one_band ? rows <= band : band % rows == 0; };
-    const int64_t tile = kernel.tile_elements;
-    int64_t rows = lanes_ / std::gcd(row, lanes_);
-    if (!fits(rows)) return none;
-    while (rows * row % tile != 0 && rows * row < 8 * tile && fits(2 * rows)) rows *= 2;
-
-    const int64_t wanted = std::max<int64_t>(end / (tile * kEnoughPrograms), 4);
-    int64_t repeats = std::min({kernel.repeats, wanted, band / rows});
-    while (!fits(rows * repeats)) --repeats;
-    return {rows * row, repeats, rows * dim.strides[kOut], rows * dim.strides[kInput]};
+    launch->programs = ceil_div(period, tile) * ceil_div(end, period * repeats);
   }
 
   const Plan& plan_;

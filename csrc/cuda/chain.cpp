@@ -1,4 +1,6 @@
 // Encodes a program for triton_kernels/chain.py.
+#include <bit>
+
 #include "core/divider.h"
 #include "cuda/geometry.h"
 #include "cuda/run.h"

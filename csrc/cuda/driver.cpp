@@ -126,12 +126,16 @@ void* load_function(int device, const void* cubin, const std::string& entry, int
 }
 
 void launch_function(int device, void* function, uint32_t programs, int threads, int shared_bytes,
-                     void** parameters) {
+                     std::span<uint8_t> parameters) {
   const ContextScope scope(device);
   void* stream = nullptr;
   check_torch(driver().current_stream(device, &stream));
-  check(driver().launch(function, programs, 1, 1, threads, 1, 1, shared_bytes, stream, parameters,
-                        nullptr));
+  // One packed buffer is quicker than a pointer per parameter. 1 and 2 tag the buffer and its size.
+  size_t size = parameters.size();
+  void* packed[] = {reinterpret_cast<void*>(1), parameters.data(), reinterpret_cast<void*>(2),
+                    &size, nullptr};
+  check(driver().launch(function, programs, 1, 1, threads, 1, 1, shared_bytes, stream, nullptr,
+                        packed));
 }
 
 }  // namespace fusedops::cuda

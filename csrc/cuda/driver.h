@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 
 namespace fusedops::cuda {
@@ -15,6 +16,6 @@ void* load_function(int device, const void* cubin, const std::string& entry, int
 
 // Launches on torch's current stream.
 void launch_function(int device, void* function, uint32_t programs, int threads, int shared_bytes,
-                     void** parameters);
+                     std::span<uint8_t> parameters);
 
 }  // namespace fusedops::cuda

@@ -42,6 +42,9 @@ std::optional<Kernel> load_image(const std::string& image, const std::string& va
     reason = "its file is damaged";
     return std::nullopt;
   }
+  for (char digit : kernel.parameter_widths) {
+    kernel.parameter_bytes = place_after(kernel.parameter_bytes, digit - '0');
+  }
   if (path == Path::Interpreter) return kernel;
   const std::string cubin = image.substr(line_end + 1);  // a copy is aligned
   kernel.function = load_function(device, cubin.data(), entry, kernel.shared_bytes, reason);

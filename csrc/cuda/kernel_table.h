@@ -17,8 +17,12 @@ struct Kernel {
   int64_t tile_elements;
   int64_t repeats;
   std::string parameter_widths;  // one digit each, in bytes
+  size_t parameter_bytes;
   void* function;
 };
+
+// Where a parameter ends that follows `used` bytes. Each is aligned to its own width.
+constexpr size_t place_after(size_t used, size_t width) { return (used + 2 * width - 1) & -width; }
 
 // Null if the reference has to run, which Python has then warned about. Throws instead if a path is
 // forced.

@@ -5,26 +5,23 @@
 
 namespace fusedops::cuda {
 
-Launch::Launch(const Kernel& kernel) : kernel(kernel) {
-  slots_.reserve(kernel.parameter_widths.size());
-}
+// Triton's scratch pointers come last, and stay null.
+Launch::Launch(const Kernel& kernel) : kernel(kernel), buffer_(kernel.parameter_bytes) {}
 
 void Launch::fail_mismatch() const {
-  fail("parameter ", slots_.size(), " of the kernel ", kernel.variant,
+  fail("parameter ", count_, " of the kernel ", kernel.variant,
        " is not what the library passes; reinstall fusedops");
 }
 
 void Launch::start(int device) {
   record(kernel.path, kernel.variant);
   if (kernel.path == Path::Interpreter) {
-    call_python("interpret", kernel.variant, programs, slots_);
-    return;
+    call_python("interpret", kernel.variant, programs,
+                std::vector<int64_t>(buffer_.begin(), buffer_.end()));
+  } else {
+    launch_function(device, kernel.function, programs, kernel.threads, kernel.shared_bytes,
+                    buffer_);
   }
-  slots_.resize(kernel.parameter_widths.size());  // Triton's scratch pointers, which stay null
-  std::vector<void*> parameters(slots_.size());
-  for (size_t index = 0; index < slots_.size(); ++index) parameters[index] = &slots_[index];
-  launch_function(device, kernel.function, programs, kernel.threads, kernel.shared_bytes,
-                  parameters.data());
 }
 
 Launch* Launches::add(const std::string& variant) {

@@ -1,7 +1,7 @@
 // Kernel launches, collected first so that a missing kernel leaves the output untouched.
 #pragma once
 
-#include <bit>
+#include <cstring>
 #include <vector>
 
 #include "cuda/kernel_table.h"
@@ -15,7 +15,7 @@ class Launch {
   // Arguments in the kernel's order. Each type's size must be the compiled parameter's.
   template <class... Values>
   void add(Values... values) {
-    (add_slot(bits_of(values), sizeof values), ...);
+    (add_bytes(&values, sizeof values), ...);
   }
 
   void start(int device);
@@ -24,22 +24,18 @@ class Launch {
   int64_t programs = 0;
 
  private:
-  template <class Value>
-  static int64_t bits_of(Value value) {
-    return std::bit_cast<std::conditional_t<sizeof value == 4, uint32_t, int64_t>>(value);
-  }
-
-  void add_slot(int64_t bits, size_t width) {
-    if (slots_.size() >= kernel.parameter_widths.size() ||
-        kernel.parameter_widths[slots_.size()] != static_cast<char>('0' + width)) {
-      fail_mismatch();
-    }
-    slots_.push_back(bits);
+  void add_bytes(const void* value, size_t width) {
+    if (kernel.parameter_widths[count_] != static_cast<char>('0' + width)) fail_mismatch();
+    ++count_;
+    used_ = place_after(used_, width);
+    std::memcpy(buffer_.data() + used_ - width, value, width);
   }
 
   [[noreturn]] void fail_mismatch() const;
 
-  std::vector<int64_t> slots_;
+  std::vector<uint8_t> buffer_;  // laid out as the GPU reads it
+  size_t count_ = 0;
+  size_t used_ = 0;
 };
 
 class Launches {
