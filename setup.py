@@ -13,11 +13,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import ninja
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+
+Writer: Any = ninja.Writer  # its type stubs do not match its code
 
 ROOT = Path(__file__).resolve().parent
 COMPILER = os.environ.get("CXX", "c++")
@@ -42,7 +45,7 @@ def package_folder(name: str) -> Path:
     return Path(spec.origin).parent
 
 
-def add_library(writer: ninja.Writer) -> None:
+def add_library(writer: Writer) -> None:
     torch = package_folder("torch")
     includes = ["-I", str(ROOT / "csrc"), "-isystem", str(torch / "include")]
     flags = f"{shlex.join(COMPILE_FLAGS + includes)} {os.environ.get('CXXFLAGS', '')}"
@@ -53,7 +56,7 @@ def add_library(writer: ninja.Writer) -> None:
     libraries += " " + os.environ.get("LDFLAGS", "-s")
     writer.rule("link", f"{COMPILER} -shared $in {ninja.escape(libraries)} -o $out", "$out")
 
-    objects = []
+    objects: list[str] = []
     for source in sorted(ROOT.glob("csrc/*/*.cpp")):
         objects += writer.build(f"{source.parent.name}/{source.stem}.o", "compile", str(source))
     machine = subprocess.check_output([*shlex.split(COMPILER), "-dumpmachine"], text=True)
@@ -65,7 +68,7 @@ def add_library(writer: ninja.Writer) -> None:
     writer.build("built/libfusedops.so", "link", objects)
 
 
-def add_kernels(writer: ninja.Writer, folder: Path) -> None:
+def add_kernels(writer: Writer, folder: Path) -> None:
     arguments = [sys.executable, "-m", "triton_kernels.precompile", str(folder / "built/kernels")]
     architectures = os.environ.get("FUSEDOPS_ARCHITECTURES")
     if architectures is not None:
@@ -83,7 +86,7 @@ class BuildWithNinja(build_ext):
         folder = ROOT / "build/ninja"
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / "build.ninja", "w") as file:
-            writer = ninja.Writer(file)
+            writer = Writer(file)
             add_library(writer)
             add_kernels(writer, folder)
         subprocess.run([os.path.join(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)

@@ -65,6 +65,7 @@ def report(benchmark, device):
     return run
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter):
     row = "{:<38}{:<22}{:>11}{:>8}{:>10}{:>13}".format
     terminalreporter.section("bandwidth")

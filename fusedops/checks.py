@@ -73,7 +73,8 @@ def check_out(out: Tensor, result: Result, inputs: dict[str, Tensor]) -> None:
         reach += (size - 1) * stride
     for name, tensor in inputs.items():
         # Views with gaps may interleave. They pass, as the reference reads before it writes.
-        if torch._C._is_alias_of(out, tensor) and out.is_contiguous() and tensor.is_contiguous():
+        shares_storage = out.untyped_storage() is tensor.untyped_storage()
+        if shares_storage and out.is_contiguous() and tensor.is_contiguous():
             written, read = _byte_range(out), _byte_range(tensor)
             if written.start < read.stop and read.start < written.stop:
                 raise BadArgument(f"out overlaps {name}; pass separate memory")

@@ -81,6 +81,26 @@ def test_jit_stands_in_for_an_unusable_binary(tmp_path, damage):
     assert (ran.path, ran.result.tolist()) == ("jit", [2] * 64)
 
 
+def test_the_conversions_for_older_gpus(monkeypatch, tmp_path):
+    """Code for GPUs without FP8 or bfloat16 instructions, compiled for this one."""
+    from fusedops.triton_kernels import compiler, signatures
+
+    monkeypatch.setenv("FUSEDOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        compiler, "signature_of", lambda v, tile, _: signatures.signature_of(v, tile, 75)
+    )
+    native.reset_kernels()
+    try:
+        for dtype in (torch.float8_e4m3fn, torch.float16):
+            x = oracle.every_value(dtype)
+            with fusedops.force_path("jit"):
+                result = fusedops.scale_mul(x.cuda(), 0.3, torch.bfloat16)
+            assert_same_bits(result, oracle.scale_mul(x, 0.3, torch.bfloat16))
+    finally:
+        native.reset_kernels()
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 @pytest.mark.parametrize("name", OPS)
 def test_runs_on_the_current_stream(name):
     first, *rest = OPS[name].sample((64, 256), "cuda")

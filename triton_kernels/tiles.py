@@ -31,8 +31,8 @@ CANDIDATES: list[tuple[str, Tile]] = [
     *(
         (kernel, Tile(warps, depth))
         for kernel in ("affine-strided", "chain-strided")
-        for warps in (4, 8)
-        for depth in (2, 4, 8)
+        for warps in (2, 4)
+        for depth in (4, 8, 16, 32)
     ),
 ]
 
