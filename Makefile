@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/fusedops demo
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 -q $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup -q $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/pytest benchmarks -q $(ARGS)

@@ -26,6 +26,7 @@ ROOT = Path(__file__).resolve().parent
 COMPILER = os.environ.get("CXX", "c++")
 COMPILE_FLAGS = [
     *("-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi"),
+    "-fno-plt",  # a call asks torch dozens of small questions
     "-ffp-contract=off",  # a fused multiply-add would change the bits
     *("-fno-math-errno", "-fno-trapping-math"),  # lets floor and fma vectorize; values are the same
     "-DTORCH_TARGET_VERSION=0x020B000000000000",  # only what torch 2.11 has

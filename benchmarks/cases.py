@@ -95,6 +95,7 @@ def _quantized_decomposed(work: Workload) -> Callable[[], Any] | None:
     if _block_size(work) is None or work.args[0].dtype != torch.int8:
         return None
     q, scales, zero_points, where, dtype = work.args
+    zero_points = zero_points.int()  # it subtracts in the operands' dtype, and int8 would wrap
     peer = torch.ops.quantized_decomposed
     if isinstance(where, int):
         leading = (q, scales, zero_points, where, -128, 127, q.dtype)

@@ -48,7 +48,7 @@ def affine_problems(variant: variants.Affine) -> Iterator[Problem]:
             yield fusedops.scale_mul, (x, scales, out)
             continue
         for block in (
-            [(shape[0], 1), (1, 128)] if columns else [(1, shape[1]), (1, 128), (128, 128)]
+            [(shape[0], 1), (1, 128)] if columns else [shape, (1, shape[1]), (1, 128), (128, 128)]
         ):
             counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]
             q = x.view(shape[::-1]).T if columns and block == (1, 128) else x

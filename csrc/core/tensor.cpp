@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 namespace fusedops {
 namespace {
@@ -49,7 +50,8 @@ std::string Device::name() const {
 }
 
 DType dtype_from_torch(int32_t code) {
-  return static_cast<DType>(std::ranges::find(torch_codes(), code) - torch_codes().begin());
+  const auto& codes = torch_codes();
+  return static_cast<DType>(std::ranges::find(codes, code) - codes.begin());
 }
 
 int32_t dtype_to_torch(DType dtype) { return torch_codes()[code_of(dtype)]; }
@@ -71,7 +73,14 @@ Tensor Tensor::allocate(Ints sizes, Ints strides, DType dtype, Device device) {
          " result of shape ", sizes, " on ", device.name());
   }
   Tensor tensor(handle);
-  tensor.inspect("the result");
+  // Everything else is known, and each question to torch adds to the cost of a call.
+  tensor.sizes = sizes;
+  tensor.strides = {read(aoti_torch_get_strides, handle), sizes.size()};
+  tensor.numel = std::reduce(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
+  tensor.extent = tensor.numel * width_of(dtype);
+  tensor.dtype = dtype;
+  tensor.device = device;
+  tensor.data = static_cast<std::byte*>(read(torch_get_mutable_data_ptr, handle));
   return tensor;
 }
 

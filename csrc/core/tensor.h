@@ -31,6 +31,7 @@ class Tensor {
   // Owns the handle. Nothing is read until `inspect`, so that taking ownership cannot throw.
   explicit Tensor(AtenTensorOpaque* handle) : handle_(handle) {}
 
+  // The strides must be dense. `sizes` must outlive any use of the fields.
   static Tensor allocate(Ints sizes, Ints strides, DType dtype, Device device);
 
   // Fills the fields, and refuses a tensor whose elements cannot safely be addressed.

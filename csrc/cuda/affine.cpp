@@ -45,8 +45,8 @@ class AffineLauncher {
 
   Launch* add(const char* layout, const char* scale, const char* zero, int64_t rank, int64_t begin,
               int64_t end) {
-    Launch* launch = launches_.add(concat("affine-", layout, "-", name_of(dtype(kInput)), "-",
-                                          name_of(dtype(kOut)), "-", scale, "-", zero, "-", rank));
+    Launch* launch = launches_.add(
+        {{"affine", layout, name_of(dtype(kInput)), name_of(dtype(kOut)), scale, zero, rank}});
     if (launch) add_geometry(*launch, plan_, rank, begin, end);
     return launch;
   }

@@ -64,10 +64,10 @@ void add_launch(Launches& launches, const Program& program, const Plan& plan, co
                 int64_t rank, int64_t begin, int64_t end) {
   const size_t length = program.instructions.size();
   const size_t slots = std::bit_ceil(std::max(length, kFewestSlots));
-  Launch* launch =
-      launches.add(concat("chain-", layout, "-", 8 * width_of(plan.operands[kInput].dtype), "-",
-                          8 * width_of(plan.operands[kOut].dtype), program.floats ? "-any" : "-int",
-                          program.wide ? "64-" : "32-", slots, "-", rank));
+  const char* const values[2][2] = {{"int32", "int64"}, {"any32", "any64"}};
+  Launch* launch = launches.add({{"chain", layout, 8 * width_of(plan.operands[kInput].dtype),
+                                  8 * width_of(plan.operands[kOut].dtype),
+                                  values[program.floats][program.wide], slots, rank}});
   if (!launch) return;
   add_geometry(*launch, plan, rank, begin, end);
   launch->add(static_cast<int32_t>(length));

@@ -20,9 +20,12 @@ int64_t reach_of(const Dim& dim) {
   return reach;
 }
 
-void add_divisor(Launch& launch, int64_t divisor) {
-  const Divider<uint32_t> divider(divisor);
-  launch.add(static_cast<int32_t>(divisor), divider.multiplier, divider.shift);
+void add_dim(Launch& launch, const Dim& dim) {
+  const Divider<uint32_t> size(dim.size), run(dim.run());
+  const auto narrow = [](int64_t value) { return static_cast<int32_t>(value); };
+  launch.add(narrow(dim.size), size.multiplier, size.shift, narrow(dim.run()), run.multiplier,
+             run.shift, narrow(dim.strides[kOut]), narrow(dim.strides[kInput]),
+             narrow(dim.strides[kScale]), narrow(dim.strides[kZero]));
 }
 
 }  // namespace
@@ -81,10 +84,7 @@ int64_t vector_count(const Plan& plan, int64_t lanes) {
 void add_geometry(Launch& launch, const Plan& plan, int64_t rank, int64_t begin, int64_t end) {
   launch.add(plan.operands[kOut].data, plan.operands[kInput].data);
   for (int64_t axis = 0; axis < rank; ++axis) {
-    const Dim dim = axis < std::ssize(plan.dims) ? plan.dims[axis] : Dim{};
-    add_divisor(launch, dim.size);
-    add_divisor(launch, dim.run());
-    for (int64_t stride : dim.strides) launch.add(static_cast<int32_t>(stride));
+    add_dim(launch, axis < std::ssize(plan.dims) ? plan.dims[axis] : Dim{});
   }
   launch.add(static_cast<int32_t>(begin), static_cast<int32_t>(end));
   launch.programs = ceil_div(end - begin, launch.kernel.tile_elements);

@@ -2,7 +2,6 @@
 
 #include <deque>
 #include <fstream>
-#include <map>
 #include <mutex>
 #include <shared_mutex>
 #include <sstream>
@@ -14,11 +13,24 @@
 namespace fusedops::cuda {
 namespace {
 
+struct Request {
+  Variant variant;
+  int device;
+  Path forced;
+
+  bool operator==(const Request&) const = default;
+};
+
+struct RequestHash {
+  size_t operator()(const Request& request) const {
+    return request.variant.hash() + request.device;
+  }
+};
+
 struct Table {
   std::shared_mutex mutex;
   std::string folder;
-  // By device and forced path, then by variant. A null kernel records that there is none.
-  std::map<std::pair<int, Path>, std::unordered_map<std::string, const Kernel*>> found;
+  std::unordered_map<Request, const Kernel*, RequestHash> found;  // null where there is none
   std::deque<Kernel> kernels;  // never freed: a launch or a CUDA graph may still use one
 };
 
@@ -101,21 +113,19 @@ std::optional<Kernel> obtain(const std::string& variant, int device, Path forced
 
 }  // namespace
 
-const Kernel* find_kernel(const std::string& variant, int device) {
-  const std::pair scope(device, forced_path());
+const Kernel* find_kernel(const Variant& variant, int device) {
+  const Request request{variant, device, forced_path()};
   {
     const std::shared_lock lock(table().mutex);
-    if (const auto known = table().found.find(scope); known != table().found.end()) {
-      if (const auto entry = known->second.find(variant); entry != known->second.end())
-        return entry->second;
-    }
+    if (const auto entry = table().found.find(request); entry != table().found.end())
+      return entry->second;
   }
   // No lock is held here: Python needs the GIL, whose holder may be waiting for the table. Threads
   // that race each load a copy, and the first one is kept.
-  std::optional<Kernel> kernel = obtain(variant, device, scope.second);
+  std::optional<Kernel> kernel = obtain(variant.name(), device, request.forced);
   const std::unique_lock lock(table().mutex);
   const Kernel* loaded = kernel ? &table().kernels.emplace_back(std::move(*kernel)) : nullptr;
-  return table().found[scope].try_emplace(variant, loaded).first->second;
+  return table().found.try_emplace(request, loaded).first->second;
 }
 
 void reset_kernels(const std::string& folder) {

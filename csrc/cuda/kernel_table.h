@@ -1,10 +1,10 @@
 // Finds a variant's kernel: already loaded, in the wheel, or compiled by Python.
 #pragma once
 
-#include <memory>
 #include <string>
 
 #include "core/path.h"
+#include "cuda/variant.h"
 
 namespace fusedops::cuda {
 
@@ -26,7 +26,7 @@ constexpr size_t place_after(size_t used, size_t width) { return (used + 2 * wid
 
 // Null if the reference has to run, which Python has then warned about. Throws instead if a path is
 // forced.
-const Kernel* find_kernel(const std::string& variant, int device);
+const Kernel* find_kernel(const Variant& variant, int device);
 
 // Forgets every kernel, and names the folder of precompiled ones.
 void reset_kernels(const std::string& folder);

@@ -24,7 +24,7 @@ void Launch::start(int device) {
   }
 }
 
-Launch* Launches::add(const std::string& variant) {
+Launch* Launches::add(const Variant& variant) {
   const Kernel* kernel = complete_ ? find_kernel(variant, device_) : nullptr;
   complete_ = kernel != nullptr;
   return kernel ? &launches_.emplace_back(*kernel) : nullptr;

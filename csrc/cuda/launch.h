@@ -15,7 +15,16 @@ class Launch {
   // Arguments in the kernel's order. Each type's size must be the compiled parameter's.
   template <class... Values>
   void add(Values... values) {
-    (add_bytes(&values, sizeof values), ...);
+    constexpr char kWidths[] = {'0' + sizeof values...};
+    const std::string_view remaining = std::string_view(kernel.parameter_widths).substr(count_);
+    if (!remaining.starts_with({kWidths, sizeof kWidths})) fail_mismatch();
+    count_ += sizeof kWidths;
+    uint8_t* const buffer = buffer_.data();
+    size_t used = used_;
+    ((used = place_after(used, sizeof values),
+      std::memcpy(buffer + used - sizeof values, &values, sizeof values)),
+     ...);
+    used_ = used;
   }
 
   void start(int device);
@@ -24,13 +33,6 @@ class Launch {
   int64_t programs = 0;
 
  private:
-  void add_bytes(const void* value, size_t width) {
-    if (kernel.parameter_widths[count_] != static_cast<char>('0' + width)) fail_mismatch();
-    ++count_;
-    used_ = place_after(used_, width);
-    std::memcpy(buffer_.data() + used_ - width, value, width);
-  }
-
   [[noreturn]] void fail_mismatch() const;
 
   std::vector<uint8_t> buffer_;  // laid out as the GPU reads it
@@ -43,7 +45,7 @@ class Launches {
   explicit Launches(int device) : device_(device) {}
 
   // A launch to fill in, valid until the next one. Null if the variant has no kernel.
-  Launch* add(const std::string& variant);
+  Launch* add(const Variant& variant);
 
   // Starts all of them, or none if a kernel was missing.
   bool start();

@@ -76,7 +76,13 @@ inline Floats load(const void* address) {
     return __builtin_convertvector(read<Vector<T>>(address), Floats);
 #ifdef __AVX2__
   } else if constexpr (kDType == Float16) {
-    return load_half(address);
+    return from_half(read<Shorts>(address));
+  } else if constexpr (kDType == E5M2) {
+    return from_half(load_bytes_as_shorts(address) << 8);
+  } else if constexpr (kDType == E4M3) {
+    // As float16 with one exponent bit fewer. Only NaN's fields carry into that spare bit.
+    const Shorts fields = load_bytes_as_shorts(address) << 7 & 0xBF80;
+    return from_half(fields | ((fields + 0x80) & 0x4000)) * 256.0f;
 #endif
   } else {
     const Words bits = load_widened<T>(address);

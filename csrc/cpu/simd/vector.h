@@ -29,6 +29,7 @@ using Vector [[gnu::vector_size(kLanes * sizeof(T))]] = T;
 using Floats = Vector<float>;
 using Words = Vector<int32_t>;
 using Bits = Vector<uint32_t>;
+using Shorts = Vector<uint16_t>;
 
 template <class T>
 inline T read(const void* address) {
@@ -86,7 +87,10 @@ inline void store_narrowed(void* address, Words words) {
 }
 
 #if defined(__AVX512F__)
-inline Floats load_half(const void* address) { return _mm512_cvtph_ps(read<__m256i>(address)); }
+inline Floats from_half(Shorts bits) { return _mm512_cvtph_ps(__m256i(bits)); }
+inline Shorts load_bytes_as_shorts(const void* address) {
+  return Shorts(_mm256_cvtepi8_epi16(read<__m128i>(address)));
+}
 inline void store_half(void* address, Floats values) {
   write(address, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -99,7 +103,10 @@ inline Bytes shuffle_bytes(Bytes row, Bytes indices) {
   return Bytes(_mm512_shuffle_epi8(__m512i(row), __m512i(indices)));
 }
 #elif defined(__AVX2__)
-inline Floats load_half(const void* address) { return _mm256_cvtph_ps(read<__m128i>(address)); }
+inline Floats from_half(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
+inline Shorts load_bytes_as_shorts(const void* address) {
+  return Shorts(_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(address))));
+}
 inline void store_half(void* address, Floats values) {
   write(address, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
