@@ -46,6 +46,15 @@ def test_call_cost(report, device, name, contender):
     report(f"{name} call cost", contender, measure, moved)
 
 
+@pytest.mark.parametrize("contender", ["fusedops", "grad_mode"])
+@pytest.mark.parametrize("name", cases.SMALL)
+def test_cost_of_autograd(report, device, name, contender):
+    """Outside inference mode, with no input that requires a gradient."""
+    with torch.inference_mode(contender == "fusedops"):
+        call, moved = prepare(cases.SMALL[name](device), "fusedops")
+        report(f"{name} autograd cost", contender, timing.wall_time(call, device, 1000), moved)
+
+
 @pytest.mark.parametrize("path", ["auto", "reference"])
 @pytest.mark.parametrize("name", OPS)
 def test_every_op(report, device, name, path):

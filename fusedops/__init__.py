@@ -3,16 +3,21 @@
 The public interface is `torch.ops.fusedops.*` and the names in `__all__`. Submodules are private.
 """
 
+from .inductor import Rewrite
 from .ops.chain import cast_floordiv
 from .ops.dequantize import dequantize_per_block, dequantize_per_channel, dequantize_per_tensor
 from .ops.scale import scale_mul, scale_mul_tensor
+from .runtime.import_hook import import_after as _import_after
 from .runtime.jit import FallbackWarning
 from .runtime.paths import Explanation, explain, force_path
 from .version import __version__
 
+_import_after("torch.distributed.tensor", "fusedops.distributed")
+
 __all__ = [
     "Explanation",
     "FallbackWarning",
+    "Rewrite",
     "__version__",
     "cast_floordiv",
     "dequantize_per_block",

@@ -72,6 +72,8 @@ def check_out(out: Tensor, result: Result, inputs: dict[str, Tensor]) -> None:
             raise BadArgument(f"out overlaps itself (shape {shape}, strides {list(out.stride())})")
         reach += (size - 1) * stride
     for name, tensor in inputs.items():
+        if type(out) is not Tensor or type(tensor) is not Tensor:  # a subclass may have no storage
+            continue
         # Views with gaps may interleave. They pass, as the reference reads before it writes.
         shares_storage = out.untyped_storage() is tensor.untyped_storage()
         if shares_storage and out.is_contiguous() and tensor.is_contiguous():

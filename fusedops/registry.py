@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import autograd, inductor
+from .affine import Affine
+from .batching import run_batched
 from .checks import BadArgument, Result, check_out, check_tensor
 from .dtypes import REAL, RESULTS
 from .runtime.native import callbacks
@@ -21,15 +25,16 @@ library = torch.library.Library("fusedops", "DEF")
 
 @dataclass(frozen=True)
 class Op:
-    """`check` and `reference` take the schema's arguments, all positional, none left out."""
+    """`check`, `affine` and `reference` take the schema's arguments by position, none left out."""
 
     name: str
     arguments: str
     check: Callable[..., Result]
-    # Gets a dtype for `out_dtype`, and may return any strides.
-    reference: Callable[..., Tensor]
     # Valid arguments around a matrix of the given shape, on the given device.
     sample: Callable[[tuple[int, int], str], tuple[Any, ...]]
+    # An op has one of these two. The first gives it a reference, gradients and a lowering.
+    affine: Callable[..., Affine] | None = None
+    reference: Callable[..., Tensor] | None = None
 
     @property
     def overloads(self) -> Any:
@@ -60,23 +65,30 @@ class Op:
             named["out_dtype"] = result.dtype
         return result, list(named.values())
 
+    def as_affine(self, args: tuple[Any, ...], out_dtype: torch.dtype) -> Affine:
+        assert self.affine is not None
+        return self.affine(*(self.named(args) | {"out_dtype": out_dtype}).values())
+
     def fake(self, *args: Any, out: Tensor | None = None) -> Tensor:
+        inductor.prepare()
         result, _ = self.checked(args, out)
         return _allocate(result) if out is None else out
 
     def on_other_devices(self, *args: Any, out: Tensor | None = None) -> Tensor:
-        result, values = self.checked(args, out)
+        result, _ = self.checked(args, out)
         enter_reference(self.name, args[0].device)
-        return (_allocate(result) if out is None else out).copy_(self.reference(*values))
+        out = _allocate(result) if out is None else out
+        self.fill_with_reference(*args, out)
+        return out
 
     def fill_with_reference(self, *args: Any) -> None:
-        """What C++ calls, after its own checks, when it has no kernel. The last argument is out."""
-        *inputs, out = args
-        named = self.named(tuple(inputs))
-        if "out_dtype" in named:
-            named["out_dtype"] = out.dtype
+        """The last argument is out. C++ calls this, after its own checks, if it has no kernel."""
+        inputs, out = args[:-1], args[-1]
         with torch.no_grad():
-            out.copy_(self.reference(*named.values()))
+            if self.reference:
+                out.copy_(self.reference(*inputs))
+            else:
+                out.copy_(self.as_affine(inputs, out.dtype).reference(out.shape))
 
     def functionalized(self, *args: Any, out: Tensor) -> Tensor:
         """Compilers cannot trace an op that returns its mutated argument."""
@@ -100,6 +112,11 @@ def register(op: Op) -> None:
         library.impl(name, op.on_other_devices, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fusedops::{name}", op.fake, lib=library)
     library.impl(f"{op.name}.out", op.functionalized, "Functionalize")
+    torch.library.register_vmap(f"fusedops::{op.name}", partial(run_batched, op), lib=library)
+    # An op without a gradient returns a tensor that requires none, and pays nothing for autograd.
+    kernels = autograd.kernels_of(op) if op.affine else (torch.library.fallthrough_kernel,) * 2
+    for name, kernel in zip((op.name, f"{op.name}.out"), kernels, strict=True):
+        library.impl(name, kernel, "Autograd", with_keyset=True)
 
     callbacks.define(f"{op.name}({op.arguments.replace('=None', '')}, Tensor out) -> ()")
     callbacks.impl(op.name, op.fill_with_reference, "CompositeExplicitAutograd")

@@ -46,7 +46,8 @@ def test_the_kernel_for_other_devices(op):
 
 
 @every_op
-def test_an_eager_call_runs_no_python_of_ours(op, device):
+@torch.inference_mode()
+def test_an_inference_call_runs_no_python_of_ours(op, device):
     args = op.sample((6, 40), device)
     overloads, files = op.overloads, []
     out = overloads(*args)

@@ -79,8 +79,8 @@ register(
         "cast_floordiv",
         "Tensor x, int[] divisors, str[] dtypes",
         _check,
-        _reference,
         lambda shape, device: (random_int8(shape, device), [1, 2], ["int16", "uint8"]),
+        reference=_reference,
     )
 )
 _ops = torch.ops.fusedops

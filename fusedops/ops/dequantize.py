@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .. import dtypes
+from ..affine import Affine
 from ..checks import BadArgument, Result, check_device, check_dtype, check_tensor, is_host_scalar
 from ..registry import Op, register
 from .samples import random_int8, random_scales
@@ -96,52 +97,6 @@ def _check_per_block(
     return _result(q, out_dtype)
 
 
-def _affine(
-    q: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None,
-    out_dtype: torch.dtype,
-    spread: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """`spread` shapes a parameter so that it broadcasts to q."""
-    compute = dtypes.compute_dtype(out_dtype)
-    values = q.to(compute)
-    if zero_points is not None:
-        values = values - spread(zero_points.to(compute))
-    return dtypes.round_once(values * spread(scales.to(compute)), out_dtype)
-
-
-def _reference_per_tensor(
-    q: Tensor, scale: Tensor, zero_point: Tensor | None, out_dtype: torch.dtype
-) -> Tensor:
-    return _affine(q, scale, zero_point, out_dtype, Tensor.squeeze)
-
-
-def _reference_per_channel(
-    q: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, out_dtype: torch.dtype
-) -> Tensor:
-    shape = [1] * q.dim()
-    shape[axis] = q.shape[axis]
-    return _affine(q, scales, zero_points, out_dtype, lambda values: values.reshape(shape))
-
-
-def _reference_per_block(
-    q: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None,
-    block_size: list[int],
-    out_dtype: torch.dtype,
-) -> Tensor:
-    def spread(values: Tensor) -> Tensor:
-        for axis, block in enumerate(block_size):
-            if 1 < block < q.shape[axis]:
-                blocks = torch.arange(q.shape[axis], device=q.device) // block
-                values = values.index_select(axis, blocks)
-        return values
-
-    return _affine(q, scales, zero_points, out_dtype, spread)
-
-
 def _sample(
     shape: Sequence[int], parameters: Sequence[int], device: str
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -157,8 +112,8 @@ register(
         "dequantize_per_tensor",
         "Tensor q, Tensor scale, Tensor? zero_point=None, ScalarType? out_dtype=None",
         _check_per_tensor,
-        _reference_per_tensor,
         lambda shape, device: (*_sample(shape, (), device), torch.float16),
+        affine=Affine,
     )
 )
 register(
@@ -166,8 +121,8 @@ register(
         "dequantize_per_channel",
         "Tensor q, Tensor scales, Tensor? zero_points, int axis, ScalarType? out_dtype=None",
         _check_per_channel,
-        _reference_per_channel,
         lambda shape, device: (*_sample(shape, shape[:1], device), 0, torch.float16),
+        affine=lambda q, scales, zeros, axis, dtype: Affine(q, scales, zeros, dtype, axis=axis),
     )
 )
 register(
@@ -176,12 +131,12 @@ register(
         "Tensor q, Tensor scales, Tensor? zero_points, int[] block_size, "
         "ScalarType? out_dtype=None",
         _check_per_block,
-        _reference_per_block,
         lambda shape, device: (
             *_sample(shape, _block_counts(shape, [1, 32]), device),
             [1, 32],
             torch.bfloat16,
         ),
+        affine=lambda q, scales, zeros, sizes, dtype: Affine(q, scales, zeros, dtype, blocks=sizes),
     )
 )
 _ops = torch.ops.fusedops

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import dtypes
+from ..affine import Affine
 from ..checks import BadArgument, Result, check_device, check_dtype, check_tensor, is_host_scalar
 from ..registry import Op, register
 from .samples import random_scales
@@ -41,10 +42,8 @@ def _check_tensor(x: Tensor, scale: Tensor, out_dtype: torch.dtype | None) -> Re
     return Result(shape, _result_dtype(x, out_dtype), (x, scale))
 
 
-def _reference(x: Tensor, scale: Tensor | float, out_dtype: torch.dtype) -> Tensor:
-    compute = dtypes.compute_dtype(x.dtype, out_dtype)
-    factor = scale.to(compute) if isinstance(scale, Tensor) else scale
-    return dtypes.round_once(x.to(compute) * factor, out_dtype)
+def _affine(x: Tensor, scale: Tensor | float, out_dtype: torch.dtype) -> Affine:
+    return Affine(x, scale, None, out_dtype)
 
 
 register(
@@ -52,8 +51,8 @@ register(
         "scale_mul",
         "Tensor x, float scale, ScalarType? out_dtype=None",
         _check_number,
-        _reference,
         lambda shape, device: (torch.randn(shape, device=device), 3.0),
+        affine=_affine,
     )
 )
 register(
@@ -61,11 +60,11 @@ register(
         "scale_mul_tensor",
         "Tensor x, Tensor scale, ScalarType? out_dtype=None",
         _check_tensor,
-        _reference,
         lambda shape, device: (
             torch.randn(shape, dtype=torch.bfloat16, device=device),
             random_scales(shape[1:], device),
         ),
+        affine=_affine,
     )
 )
 _ops = torch.ops.fusedops

@@ -1,0 +1,93 @@
+"""`(x - zero) * scale`: the one computation behind the scale and dequantize ops.
+
+The reference, gradients, batching, sharding and lowering are each written once, on this form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .dtypes import compute_dtype, round_once
+
+# A block size that covers any dimension, so that it need not name a symbolic size.
+WHOLE_AXIS = 2**62
+
+
+class Follows(NamedTuple):
+    """Position p along an axis of the result uses position p // block along `dim` of an operand."""
+
+    dim: int
+    block: int
+
+
+class Affine(NamedTuple):
+    """Operands broadcast, unless `axis` names their channel or `blocks` gives their block sizes.
+
+    The first three fields are also the op's first arguments. They are tensors, or Inductor's
+    stand-ins for them.
+    """
+
+    x: Any
+    scale: Any  # or a number
+    zero: Any  # or None
+    out_dtype: torch.dtype
+    axis: int | None = None
+    blocks: Sequence[int] | None = None
+
+    @property
+    def compute(self) -> torch.dtype:
+        return compute_dtype(self.x.dtype, self.out_dtype)
+
+    def axes(self, position: int, rank: int) -> dict[int, Follows]:
+        """The axes of the result along which operand `position` (0 is x) varies."""
+        shape = self[position].shape  # type: ignore[union-attr]
+        dims = [dim for dim, size in enumerate(shape) if size != 1]
+        if position > 0 and self.axis is not None:
+            return {self.axis % rank: Follows(dim, 1) for dim in dims}
+        blocks = self.blocks if position > 0 and self.blocks else [1] * len(shape)
+        return {rank - len(shape) + dim: Follows(dim, blocks[dim]) for dim in dims}
+
+    def aligned_shape(self, position: int, rank: int) -> list[int]:
+        """The operand's shape with one dimension per axis of the result."""
+        operand: Any = self[position]
+        axes = self.axes(position, rank)
+        return [operand.shape[axes[axis].dim] if axis in axes else 1 for axis in range(rank)]
+
+    def spread(self, position: int, values: Tensor, shape: Sequence[int]) -> Tensor:
+        """Values shaped like an operand, in the compute dtype, made to broadcast to `shape`."""
+        values = values.to(self.compute)
+        if values.dim() > 0:
+            values = values.reshape(self.aligned_shape(position, len(shape)))
+        for axis, (_, block) in self.axes(position, len(shape)).items():
+            if block > 1:
+                values = values.repeat_interleave(block, axis).narrow(axis, 0, shape[axis])
+        return values
+
+    def collect(self, position: int, values: Tensor) -> Tensor:
+        """The adjoint of `spread`: for each element of an operand, the sum over where it is used."""
+        rank = values.dim()
+        axes = self.axes(position, rank)
+        if constant := [axis for axis in range(rank) if axis not in axes]:
+            values = values.sum(constant, keepdim=True)
+        for axis, (_, block) in axes.items():
+            if block > 1:
+                if missing := -values.shape[axis] % block:
+                    values = torch.constant_pad_nd(
+                        values, [0, 0] * (rank - 1 - axis) + [0, missing]
+                    )
+                values = values.unflatten(axis, (values.shape[axis] // block, block)).sum(axis + 1)
+        return values.reshape(self[position].shape)  # type: ignore[union-attr]
+
+    def centred(self) -> Tensor:
+        values = self.x.to(self.compute)
+        return values if self.zero is None else values - self.spread(2, self.zero, values.shape)
+
+    def factor(self, shape: Sequence[int]) -> Tensor | float:
+        return self.spread(1, self.scale, shape) if isinstance(self.scale, Tensor) else self.scale
+
+    def reference(self, shape: Sequence[int]) -> Tensor:
+        return round_once(self.centred() * self.factor(shape), self.out_dtype)

@@ -1,0 +1,129 @@
+"""DTensor support. Imported only once `torch.distributed.tensor` is.
+
+The result is sharded like the first argument, and each rank runs the op on its own part. Where that
+would cut a block, the first argument is gathered along that dimension of the mesh instead.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.placement_types import Placement
+
+from .affine import Follows
+from .registry import OPS, Op, library
+from .strides import result_strides
+
+
+def _sharded_axis(placement: Placement) -> int | None:
+    """Also for FSDP's strided shards, which are not always a subclass of Shard."""
+    return getattr(placement, "dim", None)
+
+
+def _along(placement: Placement, dim: int) -> Placement:
+    factor = getattr(placement, "split_factor", None)
+    return Shard(dim) if factor is None else type(placement)(dim, split_factor=factor)  # type: ignore[call-arg]
+
+
+def _keeps_blocks_whole(size: int, block: int, leader: DTensor, axis: int) -> bool:
+    pieces = {size}
+    for mesh_dim, placement in enumerate(leader.placements):
+        if _sharded_axis(placement) != axis:
+            continue
+        ranks = leader.device_mesh.size(mesh_dim)
+        if hasattr(placement, "split_factor"):
+            return size % (block * leader.device_mesh.size()) == 0
+        chunks = {piece: -(-piece // ranks) for piece in pieces if piece}
+        if any(chunk % block and chunk < piece for piece, chunk in chunks.items()):
+            return False
+        pieces = {part for piece, chunk in chunks.items() for part in (chunk, piece % chunk)}
+    return True
+
+
+def _result_placements(leader: DTensor, leader_axes: dict[int, Follows]) -> list[Placement]:
+    axis_of_dim = {follows.dim: axis for axis, follows in leader_axes.items()}
+    return [
+        _along(placement, axis_of_dim[dim])
+        if (dim := _sharded_axis(placement)) in axis_of_dim
+        else Replicate()
+        for placement in leader.placements
+    ]
+
+
+def _local_part(tensor: Tensor, mesh: Any, placements: list[Placement]) -> Tensor:
+    """A plain tensor counts as replicated."""
+    if not isinstance(tensor, DTensor):
+        if all(placement.is_replicate() for placement in placements):
+            return tensor
+        tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    if list(tensor.placements) != placements:
+        tensor = tensor.redistribute(mesh, placements)
+    return tensor._local_tensor
+
+
+@torch.no_grad()
+def _run_sharded(op: Op, cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+    out = kwargs.get("out")
+    result, values = op.checked(args, out)
+    shape, rank = result.shape, len(result.shape)
+    positions = [position for position, value in enumerate(values) if isinstance(value, Tensor)]
+    distributed = [position for position in positions if isinstance(values[position], DTensor)]
+    if not distributed or not (out is None or isinstance(out, DTensor)):
+        raise RuntimeError(f"{op.name}: out must be a DTensor if, and only if, an input is")
+    leader = values[distributed[0]]
+    mesh = leader.device_mesh
+    for name, value in [*op.named(args).items(), ("out", out)]:
+        if isinstance(value, DTensor) and value.device_mesh != mesh:
+            raise RuntimeError(f"{op.name}: {name} is on another device mesh than the first input")
+
+    # Unlike a parameter, x keeps its sharding along an axis of size 1.
+    sizes = enumerate(zip(args[0].shape, shape[rank - args[0].dim() :], strict=True))
+    axes = {0: {rank - args[0].dim() + dim: Follows(dim, 1) for dim, (own, full) in sizes if own == full}}
+    for position in positions[1:]:
+        axes[position] = op.as_affine(args, result.dtype).axes(position, rank)
+    wanted = _result_placements(leader, axes[distributed[0]])
+    cut = {
+        axis
+        for follows in axes.values()
+        for axis, (_, block) in follows.items()
+        if block > 1 and not _keeps_blocks_whole(shape[axis], block, leader, axis)
+    }
+    usable = [Replicate() if _sharded_axis(place) in cut else place for place in wanted]
+
+    for position, follows in axes.items():
+        placements = [
+            _along(place, follows[axis].dim)
+            if (axis := _sharded_axis(place)) in follows
+            else Replicate()
+            for place in usable
+        ]
+        values[position] = _local_part(values[position], mesh, placements)
+    if values[0].numel() == 0 and leader.numel() > 0:  # more ranks than rows
+        local = values[0].new_empty(_local_shape(values, axes, rank), dtype=result.dtype)
+    else:
+        local = op.overloads.default(*values)
+
+    strides = tuple(result_strides(shape, result.leaders))
+    whole = DTensor.from_local(local, mesh, usable, shape=torch.Size(shape), stride=strides)
+    if out is not None:
+        return out.copy_(whole)
+    return whole if usable == wanted else whole.redistribute(mesh, wanted)
+
+
+def _local_shape(values: list[Any], axes: dict[int, dict[int, Follows]], rank: int) -> list[int]:
+    shape = [1] * rank
+    for position, follows in reversed(axes.items()):  # x comes last, and so overrides blocks
+        for axis, (dim, _) in follows.items():
+            shape[axis] = values[position].shape[dim]
+    return shape
+
+
+for _op in OPS.values():
+    for _overload in (_op.overloads.default, _op.overloads.out):
+        torch.library.register_torch_dispatch(
+            _overload, DTensor, partial(_run_sharded, _op), lib=library
+        )

@@ -1,0 +1,112 @@
+"""The ops as Inductor loops, which fuse with their neighbours."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.ir import Pointwise
+from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.virtualized import V, ops
+from torch.utils._sympy.functions import FloorDiv
+
+from ..affine import Affine
+from ..ops.chain import DTYPE_BY_NAME, wrap_divisor
+from ..registry import OPS, Op
+from . import policy, warn_of_moved_api
+from .arithmetic import Arithmetic, Value
+
+Loop = Callable[[Sequence[sympy.Expr]], Value]
+
+
+def _loader(operand: Any, position: int, arithmetic: Arithmetic) -> Loop:
+    """Loads an operand's own dtype: a fused producer would otherwise pass on extra precision."""
+    load, dtype = operand.make_loader(), operand.get_dtype()
+    is_stored = policy.source_of(V.graph.current_node.args[position]).op == "placeholder"
+    if is_stored or dtype not in (torch.float16, torch.bfloat16):
+        return load
+    return lambda index: arithmetic.round(
+        arithmetic.widen(load(index), dtype, torch.float32), dtype
+    )
+
+
+def _affine_operand(call: Affine, position: int, rank: int, arithmetic: Arithmetic) -> Loop:
+    operand: Any = call[position]
+    if isinstance(operand, int | float):
+        number = float(operand) if call.compute == torch.float64 else ctypes.c_float(operand).value
+        return lambda index: ops.constant(number, call.compute)
+    load, axes = _loader(operand, position, arithmetic), call.axes(position, rank)
+
+    def at(index: Sequence[sympy.Expr]) -> Value:
+        place = [sympy.S.Zero] * len(operand.shape)
+        for axis, (dim, block) in axes.items():
+            place[dim] = FloorDiv(index[axis], block)
+        return arithmetic.widen(load(place), operand.dtype, call.compute)
+
+    return at
+
+
+def _affine_loop(call: Affine, rank: int, arithmetic: Arithmetic) -> Loop:
+    x, scale = (_affine_operand(call, position, rank, arithmetic) for position in (0, 1))
+    zero = None if call.zero is None else _affine_operand(call, 2, rank, arithmetic)
+
+    def loop(index: Sequence[sympy.Expr]) -> Value:
+        value = x(index)
+        if zero:
+            value = arithmetic.binary("sub", value, zero(index), call.compute)
+        value = arithmetic.binary("mul", value, scale(index), call.compute)
+        return arithmetic.cast(value, call.compute, call.out_dtype)
+
+    return loop
+
+
+def _chain_loop(x: Any, divisors: list[int], dtypes: list[str], arithmetic: Arithmetic) -> Loop:
+    load = _loader(x, 0, arithmetic)
+
+    def loop(index: Sequence[sympy.Expr]) -> Value:
+        value, dtype = load(index), x.get_dtype()
+        for divisor, name in zip(divisors, dtypes, strict=True):
+            value = arithmetic.floor_divide(value, wrap_divisor(divisor, dtype), dtype)
+            value, dtype = arithmetic.cast(value, dtype, DTYPE_BY_NAME[name]), DTYPE_BY_NAME[name]
+        return value
+
+    return loop
+
+
+def _as_loop(op: Op, args: tuple[Any, ...]) -> Any:
+    result = V.graph.current_node.meta["val"]
+    arithmetic = Arithmetic(on_gpu=result.device.type == "cuda")
+    ranges = list(args[0].get_size())
+    if op.affine:
+        call, rank = op.as_affine(args, result.dtype), result.dim()
+        ranges = [sympy.S.One] * (rank - len(ranges)) + ranges
+        if op.name == "scale_mul_tensor":
+            for axis, (dim, _) in call.axes(1, rank).items():
+                ranges[axis] = call.scale.shape[dim] if ranges[axis] == 1 else ranges[axis]
+        loop = _affine_loop(call, rank, arithmetic)
+    else:
+        x, divisors, dtypes = args
+        loop = _chain_loop(x, divisors, dtypes, arithmetic)
+    lowered = Pointwise.create(
+        device=result.device, dtype=result.dtype, inner_fn=loop, ranges=ranges
+    )
+    lowered.get_read_names()  # runs the loop's body, so that a failure shows while we can recover
+    return lowered
+
+
+def _lower(op: Op, *args: Any, **kwargs: Any) -> Any:
+    try:
+        if policy.should_lower(V.graph.current_node):
+            return _as_loop(op, args)
+    except Exception as error:
+        warn_of_moved_api(error)
+    return fallback_handler(op.overloads.default, add_to_fallback_set=False)(*args, **kwargs)
+
+
+def register() -> None:
+    for op in OPS.values():
+        register_lowering(op.overloads.default, type_promotion_kind=None)(partial(_lower, op))

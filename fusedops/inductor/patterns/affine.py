@@ -1,0 +1,118 @@
+"""`(x.to(a) - zero) * scale`, with an optional last cast: dequantize, and cast-scale-cast."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...affine import WHOLE_AXIS
+from ...dtypes import QUANTIZED, WIDE_FLOATS, ZERO_POINTS, compute_dtype
+from .exactness import Span, Steps, exact_integers, holds
+from .graph import CAST, Emitter, Match, dtype_of, fills, is_call, is_tensor, known_equal, tensor_of
+
+aten, ours = torch.ops.aten, torch.ops.fusedops
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is float or (type(value) is int and abs(value) <= 2**53)
+
+
+def uncast(value: Any) -> Any:
+    """What a value was before any casts that changed nothing."""
+    while is_call(value, CAST) and holds(dtype_of(value), dtype_of(value.args[0])):
+        value = value.args[0]
+    return value
+
+
+def span_of(zero: Any) -> Span | None:
+    if not is_tensor(zero):
+        return Span(int(zero), int(zero)) if float(zero).is_integer() else None
+    return None if dtype_of(zero).is_floating_point else exact_integers(dtype_of(zero))
+
+
+def match_affine(root: Node) -> Match | None:
+    product: Any = root.args[0] if is_call(root, CAST) else root
+    if not is_call(product, aten.mul.Tensor) or (product is not root and len(product.users) > 1):
+        return None
+    first, second = product.args
+    return _match(root, product, first, second) or _match(root, product, second, first)
+
+
+def _match(root: Node, product: Node, x: Any, scale: Any) -> Match | None:
+    nodes = [product] if root is product else [product, root]
+    zero = difference = None
+    if is_call(x, aten.sub.Tensor) and not x.kwargs and len(x.args) == 2:
+        nodes.insert(0, x)
+        difference, x, zero = dtype_of(x), x.args[0], uncast(x.args[1])
+        if not (dtype_of(zero) in ZERO_POINTS if is_tensor(zero) else _is_number(zero)):
+            return None
+    if not is_tensor(x) or not (is_tensor(scale) or _is_number(scale)):
+        return None
+    cast_first = is_call(x, CAST) and (
+        dtype_of(x) == compute_dtype(dtype_of(product)) or holds(dtype_of(x), dtype_of(x.args[0]))
+    )
+    if cast_first:
+        nodes.insert(0, x)
+        x = x.args[0]
+    if is_tensor(scale) and dtype_of(uncast(scale)).is_floating_point:
+        scale = uncast(scale)
+
+    # A float product with a cast on one side at most gains nothing, and may be another's pattern.
+    scales_floats = (
+        dtype_of(x) in WIDE_FLOATS and zero is None and cast_first and root is not product
+    )
+    if not (dtype_of(x) in QUANTIZED or scales_floats):
+        return None
+    parameters = [tensor_of(value) for value in (scale, zero) if is_tensor(value)]
+    if any(tensor.device != tensor_of(root).device for tensor in [tensor_of(x), *parameters]):
+        return None
+    if is_tensor(scale) and fills(scale, root):  # a product of equals, as in a backward pass
+        return None
+    steps = Steps(
+        dtype_of(x),
+        difference,
+        None if zero is None else span_of(zero),
+        dtype_of(scale) if is_tensor(scale) else None,
+        dtype_of(product),
+        dtype_of(root),
+    )
+    if not fills(x, root) or not steps.round_as_we_do():
+        return None
+    return Match(nodes, partial(build_affine, x, scale, zero, dtype_of(root)))
+
+
+def build_affine(x: Node, scale: Any, zero: Any, dtype: torch.dtype, emit: Emitter) -> Node:
+    """The most specific op for a scale and a zero point that broadcast to x."""
+    if zero is None and not is_tensor(scale):
+        return emit(ours.scale_mul.default, x, float(scale), dtype)
+    if dtype_of(x) not in QUANTIZED:
+        return emit(ours.scale_mul_tensor.default, x, scale, dtype)
+
+    def as_tensor(value: Any) -> Node:
+        if is_tensor(value):
+            return value
+        where = {"dtype": compute_dtype(dtype), "device": tensor_of(x).device}
+        return emit(aten.full.default, [], value, **where)
+
+    parameters = [as_tensor(value) for value in (scale, zero) if value is not None]
+    rank = tensor_of(x).dim()
+    axes = [_varying_axes(tensor_of(parameter), rank) for parameter in parameters]
+    varying = set.union(*axes)
+    if any(own != varying for own in axes) or len(varying) > 1:
+        counts = [emit.size(x, axis) if axis in varying else 1 for axis in range(rank)]
+        parameters = [emit(aten.expand.default, parameter, counts) for parameter in parameters]
+    scales, zeros = (*parameters, None)[:2]
+    if not varying:
+        return emit(ours.dequantize_per_tensor.default, x, scales, zeros, dtype)
+    if len(varying) == 1:
+        return emit(ours.dequantize_per_channel.default, x, scales, zeros, min(varying), dtype)
+    blocks = [1 if axis in varying else WHOLE_AXIS for axis in range(rank)]
+    return emit(ours.dequantize_per_block.default, x, scales, zeros, blocks, dtype)
+
+
+def _varying_axes(tensor: torch.Tensor, rank: int) -> set[int]:
+    sizes = enumerate(tensor.shape, rank - tensor.dim())
+    return {axis for axis, size in sizes if not known_equal([size], [1])}

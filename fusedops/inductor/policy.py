@@ -1,0 +1,106 @@
+"""Whether to lower an op into Inductor's loops, or to call the prebuilt kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..dtypes import FLOAT8, WIDE_FLOATS
+from ..ops.chain import DTYPE_BY_NAME
+
+_LOWERED_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *FLOAT8,
+    *WIDE_FLOATS,
+}
+_CONSTANTS = ("full", "scalar_tensor")
+_FUSING = ("convert_element_type", "cat", "constant_pad_nd", "copy_", "copy", "embedding", "index")
+_REDUCTIONS = ("sum", "mean", "amax", "amin", "var_mean", "prepare_softmax_online")
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "_opname", "")
+
+
+def _is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False)
+
+
+def _fuses(node: Node) -> bool:
+    if getattr(node.target, "namespace", "") == "fusedops":
+        return True
+    tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return tagged or _name(node) in _FUSING + _REDUCTIONS
+
+
+def _through_views(users: Iterable[Node]) -> Iterator[Node]:
+    for user in users:
+        yield from _through_views(user.users) if _is_view(user) else [user]
+
+
+def source_of(node: Node) -> Node:
+    while _is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _has_neighbour(node: Node) -> bool:
+    """Something as large as the op itself, which one loop could do along with it."""
+    producer = source_of(node.all_input_nodes[0])
+    if _fuses(producer) and _name(producer) not in _REDUCTIONS:
+        return True
+    return any(map(_fuses, _through_views(node.users)))
+
+
+def _dtypes_of(node: Node) -> set[torch.dtype]:
+    dtypes = {other.meta["val"].dtype for other in [node, *node.all_input_nodes]}
+    if _name(node) == "cast_floordiv":
+        dtypes |= {DTYPE_BY_NAME[name] for name in node.args[2]}  # type: ignore[union-attr, index]
+    return dtypes
+
+
+def _has_ragged_blocks(node: Node) -> bool:
+    if _name(node) != "dequantize_per_block":
+        return False
+    blocks: Any = node.args[3]
+    return not all(
+        statically_known_true(size % block == 0) or statically_known_true(size <= block)
+        for size, block in zip(node.meta["val"].shape, blocks, strict=True)
+    )
+
+
+def _can_be_exact(node: Node) -> bool:
+    result, dtypes = node.meta["val"], _dtypes_of(node)
+    device = result.device
+    if device.type not in ("cpu", "cuda") or not dtypes <= _LOWERED_DTYPES:
+        return False
+    if device.type == "cuda":
+        needed = (8, 9) if dtypes & set(FLOAT8) else (8, 0) if torch.bfloat16 in dtypes else (0, 0)
+        if torch.version.hip or torch.cuda.get_device_capability(device) < needed:
+            return False
+    else:
+        cpp = torch._inductor.config.cpp
+        if cpp.enable_unsafe_math_opt_flag or cpp.enable_floating_point_contract_flag != "off":
+            return False
+        if _has_ragged_blocks(node):  # the C++ back end splits the loop and drops the remainder
+            return False
+    for argument in node.all_input_nodes:  # a host scalar reaches a GPU kernel as float32
+        if argument.meta["val"].device != device and _name(argument) not in _CONSTANTS:
+            return False
+    if _name(node) == "scale_mul":  # generated source loses the sign of a zero
+        scale = float(node.args[1])  # type: ignore[arg-type]
+        if not math.isfinite(scale) or not 1e-45 < abs(scale) < 3e38:
+            return False
+    narrows_float64 = (
+        node.all_input_nodes[0].meta["val"].dtype == torch.float64 and result.itemsize < 4
+    )
+    return not narrows_float64 or _name(node) == "cast_floordiv"  # Inductor would round twice
+
+
+def should_lower(node: Node) -> bool:
+    return _can_be_exact(node) and _has_neighbour(node)

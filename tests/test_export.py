@@ -1,0 +1,61 @@
+"""torch.export and AOTInductor."""
+
+import torch
+from oracle import assert_same_bits, random_bits, random_values
+
+import fusedops
+from fusedops.registry import OPS
+
+
+class Model(torch.nn.Module):
+    """Every op, both alone and beside something to fuse with."""
+
+    def __init__(self):
+        super().__init__()
+        self.scales = torch.nn.Buffer(random_values((64,), torch.float32))
+        self.zeros = torch.nn.Buffer(random_bits((64,), torch.int8))
+
+    def every_op(self, q):
+        groups = self.scales[None, :2].expand(q.shape[0], 2)
+        return [
+            fusedops.scale_mul(q, 0.3, torch.bfloat16),
+            fusedops.scale_mul_tensor(q, self.scales),
+            fusedops.cast_floordiv(q, [1, 2], [torch.int16, torch.uint8]),
+            fusedops.dequantize_per_tensor(q, self.scales[0]),
+            fusedops.dequantize_per_channel(q, self.scales, self.zeros, 1, torch.float16),
+            fusedops.dequantize_per_block(q, groups, None, [1, 32], torch.float16),
+        ]
+
+    def forward(self, q, other):
+        return self.every_op(q) + [result + 1 for result in self.every_op(other)]
+
+
+def inputs(rows, device):
+    return tuple(random_bits((rows, 64), torch.int8, seed).to(device) for seed in range(2))
+
+
+def export(device):
+    rows = {0: torch.export.Dim("rows")}
+    return torch.export.export(Model().to(device), inputs(8, device), dynamic_shapes=(rows, rows))
+
+
+def assert_equals_eager(runner, device):
+    args = inputs(21, device)
+    for result, expected in zip(runner(*args), Model().to(device)(*args), strict=True):
+        assert_same_bits(result, expected)
+
+
+def test_save_and_load(device, tmp_path):
+    torch.export.save(export(device), tmp_path / "model.pt2")
+    program = torch.export.load(tmp_path / "model.pt2")
+    targets = {node.target for node in program.run_decompositions().graph.nodes}
+    assert {op.overloads.default for op in OPS.values()} <= targets
+    assert_equals_eager(program.module(), device)
+
+
+def test_aot_inductor(device, tmp_path):
+    path = str(tmp_path / "model.pt2")
+    torch._inductor.aoti_compile_and_package(export(device), package_path=path)
+    runner = torch._inductor.aoti_load_package(path)
+    assert_equals_eager(runner, device)
+    assert len(fusedops.explain(runner, *inputs(32, device)).kernels) == len(OPS)  # the lone ones
