@@ -47,7 +47,7 @@ class Affine(NamedTuple):
         shape = self[position].shape  # type: ignore[union-attr]
         dims = [dim for dim, size in enumerate(shape) if size != 1]
         if position > 0 and self.axis is not None:
-            return {self.axis % rank: Follows(dim, 1) for dim in dims}
+            return {self.axis % rank: Follows(dims[0], 1)} if dims else {}
         blocks = self.blocks if position > 0 and self.blocks else [1] * len(shape)
         return {rank - len(shape) + dim: Follows(dim, blocks[dim]) for dim in dims}
 
@@ -68,7 +68,7 @@ class Affine(NamedTuple):
         return values
 
     def collect(self, position: int, values: Tensor) -> Tensor:
-        """The adjoint of `spread`: for each element of an operand, the sum over where it is used."""
+        """The adjoint of `spread`: per element of an operand, the sum over where it is used."""
         rank = values.dim()
         axes = self.axes(position, rank)
         if constant := [axis for axis in range(rank) if axis not in axes]:

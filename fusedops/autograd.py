@@ -40,9 +40,13 @@ def _gradient(call: Affine, position: int, grad: Tensor) -> Tensor:
         return scale_mul(grad, call.scale, operand.dtype)
     grad = grad.to(call.compute)
     if position == 2:  # a zero point is used with one scale only
-        total = -call.collect(2, grad) * call.scale.to(grad.device, call.compute).reshape(operand.shape)
+        total = -call.collect(2, grad) * call.scale.to(grad.device, call.compute).reshape(
+            operand.shape
+        )
     else:
-        total = call.collect(position, grad * (_centred(call) if position else call.factor(grad.shape)))
+        total = call.collect(
+            position, grad * (_centred(call) if position else call.factor(grad.shape))
+        )
     return total.to(operand.device, operand.dtype)
 
 
@@ -115,7 +119,7 @@ def kernels_of(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
         if not needs_graph:
             return below(*args)
         with enable_single_level_autograd_function():
-            return AffineFunction.apply(op, below, *args)
+            return AffineFunction.apply(op, below, *args)  # type: ignore[attr-defined]
 
     def into(keys: Any, *args: Any, out: Tensor) -> Tensor:
         if grad_enabled() and any_requires_grad(out, *args):

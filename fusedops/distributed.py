@@ -82,7 +82,11 @@ def _run_sharded(op: Op, cls: Any, func: Any, types: Any, args: Any, kwargs: Any
 
     # Unlike a parameter, x keeps its sharding along an axis of size 1.
     sizes = enumerate(zip(args[0].shape, shape[rank - args[0].dim() :], strict=True))
-    axes = {0: {rank - args[0].dim() + dim: Follows(dim, 1) for dim, (own, full) in sizes if own == full}}
+    axes = {
+        0: {
+            rank - args[0].dim() + dim: Follows(dim, 1) for dim, (own, full) in sizes if own == full
+        }
+    }
     for position in positions[1:]:
         axes[position] = op.as_affine(args, result.dtype).axes(position, rank)
     wanted = _result_placements(leader, axes[distributed[0]])

@@ -63,7 +63,7 @@ def main(rank, store):
             check("dequantize_per_tensor", (q, scales[0, 0]), [columns], 0, mesh)
             check("scale_mul", (q, 0.3), [rows], 0, mesh)
             check("scale_mul_tensor", (q, scales), [rows, rows], 0, mesh)
-            check("cast_floordiv", (q, [3], ["int16"]), [columns], 0, mesh)
+            check("cast_floordiv", (q, [3], ["int32"]), [columns], 0, mesh)
 
     args = blocked((16, 64), [4, 16])
     expected = oracle.dequantize_per_block(*args)

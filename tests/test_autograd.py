@@ -20,11 +20,20 @@ DIFFERENTIABLE = {
     "scale_mul_tensor": (lambda q, x, s: fusedops.scale_mul_tensor(x, s), [(3, 4), (4,)]),
     "both_broadcast": (lambda q, x, s: fusedops.scale_mul_tensor(x, s), [(3, 1), (2, 1, 4)]),
     "per_tensor": (lambda q, s, z: fusedops.dequantize_per_tensor(q, s, z, F64), [(), (1, 1, 1)]),
-    "per_channel": (lambda q, s, z: fusedops.dequantize_per_channel(q, s, z, -1, F64), [(7, 1), (7,)]),
+    "per_channel": (
+        lambda q, s, z: fusedops.dequantize_per_channel(q, s, z, -1, F64),
+        [(7, 1), (7,)],
+    ),
     "no_zero_points": (lambda q, s: fusedops.dequantize_per_channel(q, s, None, 0, F64), [(5,)]),
-    "per_block": (lambda q, s, z: fusedops.dequantize_per_block(q, s, z, [2, 3], F64), [(3, 3)] * 2),
-    "one_block": (lambda q, s, z: fusedops.dequantize_per_block(q, s, z, [1, 2**62], F64), [(5, 1)] * 2),
-}  # fmt: skip
+    "per_block": (
+        lambda q, s, z: fusedops.dequantize_per_block(q, s, z, [2, 3], F64),
+        [(3, 3)] * 2,
+    ),
+    "one_block": (
+        lambda q, s, z: fusedops.dequantize_per_block(q, s, z, [1, 2**62], F64),
+        [(5, 1)] * 2,
+    ),
+}
 
 
 def problem(name, device):

@@ -66,6 +66,14 @@ def test_a_lone_op_calls_the_prebuilt_kernel(device, name):
     assert_same_bits(compiled.result.T, getattr(oracle, name)(*args))
 
 
+@pytest.mark.parametrize("name", ["cast_floordiv", "dequantize_per_channel"])
+def test_large_narrow_tensors_fuse_on_a_gpu_only(device, name):
+    args = OPS[name].sample((512, 1024), device)
+    compiled = compile_and_run(lambda *values: getattr(fusedops, name)(*values) + 1, *args)
+    assert (compiled.generated, compiled.prebuilt) == (1, [name] if device == "cpu" else [])
+    assert_same_bits(compiled.result, getattr(oracle, name)(*args) + 1)
+
+
 @pytest.mark.parametrize("name", OPS)
 def test_dynamic_shapes_compile_once(device, name):
     def graph(*args):

@@ -81,22 +81,50 @@ REWRITTEN = [
     ("dequantize_per_channel", lambda d: (d.sc * d.q).bfloat16()),
     ("dequantize_per_channel", lambda d: (d.q.float() - 3) * d.sr),
     ("dequantize_per_channel", lambda d: (d.q.int() - d.zc.int()) * d.sc),
-    ("dequantize_per_channel", lambda d: d.q.view(torch.float8_e4m3fn).bfloat16() * d.sc.bfloat16()),
+    (
+        "dequantize_per_channel",
+        lambda d: d.q.view(torch.float8_e4m3fn).bfloat16() * d.sc.bfloat16(),
+    ),
     ("dequantize_per_tensor", lambda d: (d.q.half() - 3) * 0.1),
     ("dequantize_per_block", lambda d: (d.q.float() - d.zc) * d.sr),
-    ("dequantize_per_block", lambda d: (d.q.view(32, 4, 64).float() * d.sg[..., None]).view(32, 256)),
+    (
+        "dequantize_per_block",
+        lambda d: (d.q.view(32, 4, 64).float() * d.sg[..., None]).view(32, 256),
+    ),
+    (
+        "dequantize_per_block",
+        lambda d: (d.q.float().view(32, 4, 64) * d.sg[..., None]).flatten(1).half(),
+    ),
+    ("dequantize_per_channel", lambda d: (d.q.float().T * d.sr.T).T.half()),
     ("scale_mul", lambda d: (d.x.float() * 0.3).bfloat16()),
     ("scale_mul", lambda d: d.q * 0.3),
     ("scale_mul_tensor", lambda d: (d.x.float() * d.sr).half()),
     ("cast_floordiv", lambda d: (d.q.int() // -3 // 300).half()),
     ("cast_floordiv", lambda d: torch.div(d.q, 300, rounding_mode="floor")),
     ("dequantize_per_tensor", lambda d: qd.dequantize_per_tensor(d.q, 0.1, 3, *LIMITS)),
-    ("dequantize_per_tensor", lambda d: qd.dequantize_per_tensor(d.q, 0.1, 3, *LIMITS, out_dtype=torch.half)),
-    ("dequantize_per_tensor", lambda d: qd.dequantize_per_tensor.tensor(d.q, d.sc[0], d.zc[0].long(), *LIMITS)),
-    ("dequantize_per_channel", lambda d: qd.dequantize_per_channel(d.q, d.sc, d.zc.long(), 1, *LIMITS)),
-    ("dequantize_per_channel", lambda d: qd.dequantize_per_token(d.q, d.sr, d.zr.int(), *LIMITS, torch.half)),
-    ("dequantize_per_block", lambda d: qd.dequantize_per_channel_group(d.q, d.sg, d.zg.int(), *LIMITS, 64, torch.bfloat16)),
-]  # fmt: skip
+    (
+        "dequantize_per_tensor",
+        lambda d: qd.dequantize_per_tensor(d.q, 0.1, 3, *LIMITS, out_dtype=torch.half),
+    ),
+    (
+        "dequantize_per_tensor",
+        lambda d: qd.dequantize_per_tensor.tensor(d.q, d.sc[0], d.zc[0].long(), *LIMITS),
+    ),
+    (
+        "dequantize_per_channel",
+        lambda d: qd.dequantize_per_channel(d.q, d.sc, d.zc.long(), 1, *LIMITS),
+    ),
+    (
+        "dequantize_per_channel",
+        lambda d: qd.dequantize_per_token(d.q, d.sr, d.zr.int(), *LIMITS, torch.half),
+    ),
+    (
+        "dequantize_per_block",
+        lambda d: qd.dequantize_per_channel_group(
+            d.q, d.sg, d.zg.int(), *LIMITS, 64, torch.bfloat16
+        ),
+    ),
+]
 
 LEFT_ALONE = [
     lambda d: (d.q.half() - d.sr.half()) * d.sr.half(),  # rounds the difference

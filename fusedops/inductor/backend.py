@@ -34,7 +34,7 @@ class _RewritePass(CustomGraphPass):
             rewrite_graph(graph, self.report)
 
     def uuid(self) -> Any:
-        """None turns the cache off: a hit would skip the report, or a pass that may have changed."""
+        """None turns the cache off: a hit would skip the report, or a pass without a uuid."""
         others = [
             other.uuid() if isinstance(other, CustomGraphPass) else None for other in self.earlier
         ]

@@ -26,7 +26,8 @@ Loop = Callable[[Sequence[sympy.Expr]], Value]
 def _loader(operand: Any, position: int, arithmetic: Arithmetic) -> Loop:
     """Loads an operand's own dtype: a fused producer would otherwise pass on extra precision."""
     load, dtype = operand.make_loader(), operand.get_dtype()
-    is_stored = policy.source_of(V.graph.current_node.args[position]).op == "placeholder"
+    source: Any = V.graph.current_node.args[position]
+    is_stored = policy.source_of(source).op == "placeholder"
     if is_stored or dtype not in (torch.float16, torch.bfloat16):
         return load
     return lambda index: arithmetic.round(

@@ -18,6 +18,9 @@ _LOWERED_DTYPES = {
     *FLOAT8,
     *WIDE_FLOATS,
 }
+_MANY_ELEMENTS = 1 << 18
+_FRESHLY_MAPPED_BYTES = 32 << 20  # malloc reuses smaller blocks, so they do not fault
+
 _CONSTANTS = ("full", "scalar_tensor")
 _FUSING = ("convert_element_type", "cat", "constant_pad_nd", "copy_", "copy", "embedding", "index")
 _REDUCTIONS = ("sum", "mean", "amax", "amin", "var_mean", "prepare_softmax_online")
@@ -49,12 +52,31 @@ def source_of(node: Node) -> Node:
     return node
 
 
-def _has_neighbour(node: Node) -> bool:
-    """Something as large as the op itself, which one loop could do along with it."""
+def _follows_a_loop(node: Node) -> bool:
     producer = source_of(node.all_input_nodes[0])
-    if _fuses(producer) and _name(producer) not in _REDUCTIONS:
+    return _fuses(producer) and _name(producer) not in _REDUCTIONS
+
+
+def _elements(node: Node) -> int:
+    """For a dynamic shape, in the example that is being compiled."""
+    count = node.meta["val"].numel() if isinstance(node.meta["val"], torch.Tensor) else 0
+    return count if isinstance(count, int) else count.node.hint or 0
+
+
+def _cpu_kernel_is_quicker(node: Node, users: list[Node]) -> bool:
+    """On a CPU, fusing saves less than Inductor's slow narrow types and its page faults cost."""
+    x, result = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    if _elements(node) < _MANY_ELEMENTS or _follows_a_loop(node):
+        return False
+    if result.itemsize < 4 or (x.itemsize < 4 and _name(node) == "cast_floordiv"):
         return True
-    return any(map(_fuses, _through_views(node.users)))
+    # The next loop can overwrite our result, which has huge pages, instead of allocating its own.
+    overwritten = (
+        len(users) == 1
+        and _elements(users[0]) == _elements(node)
+        and users[0].meta["val"].dtype == result.dtype
+    )
+    return overwritten and _elements(node) * result.itemsize >= _FRESHLY_MAPPED_BYTES
 
 
 def _dtypes_of(node: Node) -> set[torch.dtype]:
@@ -103,4 +125,8 @@ def _can_be_exact(node: Node) -> bool:
 
 
 def should_lower(node: Node) -> bool:
-    return _can_be_exact(node) and _has_neighbour(node)
+    users = list(_through_views(node.users))
+    fusing = [user for user in users if _fuses(user)]
+    if not (fusing or _follows_a_loop(node)) or not _can_be_exact(node):
+        return False
+    return node.meta["val"].is_cuda or not _cpu_kernel_is_quicker(node, fusing)

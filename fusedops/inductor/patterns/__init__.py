@@ -10,7 +10,7 @@ from .. import Rewrite
 from .affine import match_affine
 from .chain import match_chain
 from .decomposed import match_quantized_decomposed
-from .graph import Emitter, same_layout, source_line
+from .graph import Emitter, dtype_of, same_layout, source_line
 
 
 def _rewrite_at(root: Node) -> Rewrite | None:
@@ -18,11 +18,12 @@ def _rewrite_at(root: Node) -> Rewrite | None:
         if match := matcher(root):
             emit = Emitter(root)
             replacement = match.build(emit)
-            if not same_layout(replacement, root):  # later views rely on the strides
+            if dtype_of(replacement) != dtype_of(root) or not same_layout(replacement, root):
                 emit.discard()
                 continue
             names = tuple(str(node.target) for node in match.nodes)
-            rewrite = Rewrite(replacement.target._opname, names, source_line(root))  # type: ignore[union-attr]
+            op = next(node for node in emit.added if str(node.target).startswith("fusedops."))
+            rewrite = Rewrite(str(op.target).split(".")[1], names, source_line(root))
             root.replace_all_uses_with(replacement)
             for node in reversed(match.nodes):
                 if not node.users:

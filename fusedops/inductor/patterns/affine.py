@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,19 @@ from torch.fx import Node
 from ...affine import WHOLE_AXIS
 from ...dtypes import QUANTIZED, WIDE_FLOATS, ZERO_POINTS, compute_dtype
 from .exactness import Span, Steps, exact_integers, holds
-from .graph import CAST, Emitter, Match, dtype_of, fills, is_call, is_tensor, known_equal, tensor_of
+from .graph import (
+    CAST,
+    Emitter,
+    Match,
+    dtype_of,
+    fills,
+    is_call,
+    is_tensor,
+    known_equal,
+    peel_views,
+    same_layout,
+    tensor_of,
+)
 
 aten, ours = torch.ops.aten, torch.ops.fusedops
 
@@ -34,16 +45,28 @@ def span_of(zero: Any) -> Span | None:
 
 
 def match_affine(root: Node) -> Match | None:
-    product: Any = root.args[0] if is_call(root, CAST) else root
+    product, views = peel_views(root.args[0]) if is_call(root, CAST) else (root, [])
     if not is_call(product, aten.mul.Tensor) or (product is not root and len(product.users) > 1):
         return None
     first, second = product.args
-    return _match(root, product, first, second) or _match(root, product, second, first)
+    casts_last = product is not root
+    match = _match(product, first, second, dtype_of(root), casts_last) or _match(
+        product, second, first, dtype_of(root), casts_last
+    )
+    if match is None or not casts_last:
+        return match
+
+    def build(emit: Emitter) -> Node:
+        result = match.build(emit)
+        return emit.views(result, views) if same_layout(result, product) else result
+
+    return Match([*match.nodes, *views, root], build)
 
 
-def _match(root: Node, product: Node, x: Any, scale: Any) -> Match | None:
-    nodes = [product] if root is product else [product, root]
-    zero = difference = None
+def _match(product: Node, x: Any, scale: Any, dtype: torch.dtype, casts_last: bool) -> Match | None:
+    nodes = [product]
+    zero: Any = None
+    difference = None
     if is_call(x, aten.sub.Tensor) and not x.kwargs and len(x.args) == 2:
         nodes.insert(0, x)
         difference, x, zero = dtype_of(x), x.args[0], uncast(x.args[1])
@@ -51,25 +74,27 @@ def _match(root: Node, product: Node, x: Any, scale: Any) -> Match | None:
             return None
     if not is_tensor(x) or not (is_tensor(scale) or _is_number(scale)):
         return None
-    cast_first = is_call(x, CAST) and (
-        dtype_of(x) == compute_dtype(dtype_of(product)) or holds(dtype_of(x), dtype_of(x.args[0]))
+    if not fills(x, product) or (is_tensor(scale) and fills(scale, product)):
+        return None  # not a scaling, but an outer product or one of equals, as in a backward pass
+    cast, views = peel_views(x)
+    cast_first = (
+        is_call(cast, CAST)
+        and (dtype_of(cast) == compute_dtype(dtype_of(product)) or uncast(cast) is not cast)
+        and (not views or same_layout(cast, cast.args[0]))
     )
     if cast_first:
-        nodes.insert(0, x)
-        x = x.args[0]
+        nodes, x = [cast, *views, *nodes], cast.args[0]
+    else:
+        views = []
     if is_tensor(scale) and dtype_of(uncast(scale)).is_floating_point:
         scale = uncast(scale)
 
     # A float product with a cast on one side at most gains nothing, and may be another's pattern.
-    scales_floats = (
-        dtype_of(x) in WIDE_FLOATS and zero is None and cast_first and root is not product
-    )
+    scales_floats = dtype_of(x) in WIDE_FLOATS and zero is None and cast_first and casts_last
     if not (dtype_of(x) in QUANTIZED or scales_floats):
         return None
     parameters = [tensor_of(value) for value in (scale, zero) if is_tensor(value)]
-    if any(tensor.device != tensor_of(root).device for tensor in [tensor_of(x), *parameters]):
-        return None
-    if is_tensor(scale) and fills(scale, root):  # a product of equals, as in a backward pass
+    if any(tensor.device != tensor_of(product).device for tensor in [tensor_of(x), *parameters]):
         return None
     steps = Steps(
         dtype_of(x),
@@ -77,11 +102,11 @@ def _match(root: Node, product: Node, x: Any, scale: Any) -> Match | None:
         None if zero is None else span_of(zero),
         dtype_of(scale) if is_tensor(scale) else None,
         dtype_of(product),
-        dtype_of(root),
+        dtype,
     )
-    if not fills(x, root) or not steps.round_as_we_do():
+    if not steps.round_as_we_do():
         return None
-    return Match(nodes, partial(build_affine, x, scale, zero, dtype_of(root)))
+    return Match(nodes, lambda emit: build_affine(emit.views(x, views), scale, zero, dtype, emit))
 
 
 def build_affine(x: Node, scale: Any, zero: Any, dtype: torch.dtype, emit: Emitter) -> Node:

@@ -14,6 +14,9 @@ from torch.fx.node import map_arg
 CAST = torch.ops.prims.convert_element_type.default
 
 
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten.permute.default)
+
+
 class Match(NamedTuple):
     nodes: list[Node]  # what is replaced, in order; the last is the root
     build: Callable[[Emitter], Node]
@@ -35,6 +38,15 @@ def dtype_of(node: Node) -> torch.dtype:
     return tensor_of(node).dtype
 
 
+def peel_views(value: Any) -> tuple[Any, list[Node]]:
+    """What a chain of unshared views starts from, and those views in order."""
+    views: list[Node] = []
+    while isinstance(value, Node) and value.target in _VIEWS and len(value.users) == 1:
+        views.insert(0, value)
+        value = value.args[0]
+    return value, views
+
+
 def known_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Without adding a guard on a dynamic size."""
     pairs = zip(first, second, strict=False)
@@ -48,12 +60,14 @@ def fills(x: Node, result: Node) -> bool:
 
 
 def same_layout(first: Node, second: Node) -> bool:
+    """Whether every view of one is also possible on the other."""
+
     def layout(tensor: torch.Tensor) -> list[Any]:
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         return [*tensor.shape, *(stride for size, stride in steps if not known_equal([size], [1]))]
 
     a, b = tensor_of(first), tensor_of(second)
-    return (a.dtype, a.device) == (b.dtype, b.device) and known_equal(layout(a), layout(b))
+    return a.device == b.device and known_equal(layout(a), layout(b))
 
 
 def source_line(node: Node) -> str:
@@ -86,6 +100,11 @@ class Emitter:
         node.meta = {key: self.root.meta[key] for key in self._INHERITED if key in self.root.meta}
         node.meta["val"] = value
         self.added.append(node)
+        return node
+
+    def views(self, node: Node, views: list[Node]) -> Node:
+        for view in views:
+            node = self(view.target, node, *view.args[1:])
         return node
 
     def size(self, node: Node, dim: int) -> int | Node:
