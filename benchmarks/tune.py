@@ -37,7 +37,8 @@ def random_input(variant: variants.Variant, dtype: str, shape: tuple[int, int]) 
 
 def affine_problems(variant: variants.Affine) -> Iterator[Problem]:
     out = getattr(torch, variant.out)
-    for shape in ((ROWS, COLUMNS), (ROWS - 1, COLUMNS - 1)):
+    even, odd = (ROWS, COLUMNS), (ROWS - 1, COLUMNS - 1)
+    for shape in {"runs": [even], "straddling": [odd]}.get(variant.layout, [even, odd]):
         x = random_input(variant, variant.x, shape)
         if variant.layout == "paired":
             yield fusedops.scale_mul, (x, random_input(variant, variant.scale, shape), out)
@@ -47,12 +48,11 @@ def affine_problems(variant: variants.Affine) -> Iterator[Problem]:
             scales = random_scales([shape[1]] if columns else [shape[0], 1], "cuda")
             yield fusedops.scale_mul, (x, scales, out)
             continue
-        for block in (
-            [(shape[0], 1), (1, 128)] if columns else [shape, (1, shape[1]), (1, 128), (128, 128)]
-        ):
+        blocks = [(shape[0], 1), (1, 128)] if columns else [(1, shape[1]), (1, 128), (128, 128)]
+        for block in blocks + [shape] * (variant.layout == "runs"):
             counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]
             q = x.view(shape[::-1]).T if columns and block == (1, 128) else x
-            parameters = (random_scales(counts, "cuda"), random_int8(counts, "cuda"))
+            parameters = (random_scales(counts, "cuda").half(), random_int8(counts, "cuda"))
             yield fusedops.dequantize_per_block, (q, *parameters, block, out)
 
 

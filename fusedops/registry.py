@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import autograd, inductor
+from . import autograd, inductor, named_dtype
 from .affine import Affine
 from .batching import run_batched
 from .checks import BadArgument, Result, check_out, check_tensor
@@ -122,6 +122,8 @@ def register(op: Op) -> None:
     callbacks.impl(op.name, op.fill_with_reference, "CompositeExplicitAutograd")
     for skipped in ("Autograd", "ADInplaceOrView"):
         callbacks.impl(op.name, torch.library.fallthrough_kernel, skipped)
+    if "out_dtype" in op.arguments:
+        named_dtype.define_twin(op)
 
 
 def tensors_in(*values: Any) -> Iterator[Tensor]:

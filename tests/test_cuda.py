@@ -22,10 +22,11 @@ expected = (x * 3).tolist()
 
 def call_for(variant):
     """A call that the variant serves, on data that spans several tiles."""
+    columns = 1041 if variant.layout == "straddling" else 1040
 
     def data(dtype, seed=0):
-        values = random_values((72 * 1040 + 1,), getattr(torch, dtype), seed)
-        return (values[1:] if variant.layout == "strided" else values[:-1]).view(72, 1040)
+        values = random_values((72 * columns + 1,), getattr(torch, dtype), seed)
+        return (values[1:] if variant.layout == "strided" else values[:-1]).view(72, columns)
 
     if isinstance(variant, variants.Chain):
         kind = "float" if variant.values.startswith("any") and variant.x_bits > 8 else "int"

@@ -5,7 +5,13 @@ def test_two_ranks(tmp_path):
     """One rank imports DTensor before fusedops, and the other after."""
     program = "import runpy; runpy.run_module('sharded_ranks', run_name='__main__')"
     ranks = [
-        start_python(first + program, rank, tmp_path / "store", GLOO_SOCKET_IFNAME="lo")
+        start_python(
+            first + program,
+            rank,
+            tmp_path / "store",
+            GLOO_SOCKET_IFNAME="lo",
+            CUDA_VISIBLE_DEVICES="",
+        )
         for rank, first in enumerate(["import torch.distributed.tensor; ", ""])
     ]
     try:

@@ -9,21 +9,56 @@ multiply the number of variants.
 import triton
 import triton.language as tl
 
-from .conversions import bits_type, code_of, decode, encode
+from . import dtypes
+from .conversions import bits_type, code_of, decode, encode, unsigned_type
 from .indexing import locate, vector_pointers
 
 
+@triton.constexpr_function
+def _codes_of_width(names: tuple[str, ...], width: int) -> int:
+    """A set of dtype codes, as bits."""
+    return sum(1 << dtypes.CODES[dtype] for dtype in names if dtypes.WIDTHS[dtype] == width)
+
+
 @triton.jit
-def _load_parameter(
-    parameter: tl.tuple, offsets: tl.tensor, DTYPES: tl.constexpr, ARCH: tl.constexpr
+def _fetch(parameter: tl.tuple, offsets: tl.tensor, DTYPES: tl.constexpr) -> tl.tensor:
+    address, code, _ = parameter
+    bits = (offsets * 0).to(tl.uint64)
+    for log_width in tl.static_range(4):
+        if _codes_of_width(DTYPES, 1 << log_width):  # noqa: SIM102 (decided when compiling)
+            if _codes_of_width(DTYPES, 1 << log_width) >> code & 1:
+                pointers = address.to(tl.pointer_type(unsigned_type(1 << log_width))) + offsets
+                bits = tl.load(pointers, eviction_policy="evict_last").to(tl.uint64)
+    return bits
+
+
+@triton.jit
+def _decode_parameter(
+    parameter: tl.tuple, bits: tl.tensor, DTYPES: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
-    address, code, constant = parameter
-    values = tl.broadcast_to(constant, offsets.shape)
+    _, code, constant = parameter
+    values = tl.broadcast_to(constant, bits.shape)
     for choice in tl.static_range(len(DTYPES)):
         if code == code_of(DTYPES[choice]):
-            bits = tl.load(address.to(tl.pointer_type(bits_type(DTYPES[choice]))) + offsets)
-            values = decode(bits, tl.constexpr(DTYPES[choice]), ARCH).to(constant.dtype)
+            own_bits = bits.to(bits_type(DTYPES[choice]))
+            values = decode(own_bits, tl.constexpr(DTYPES[choice]), ARCH).to(constant.dtype)
     return values
+
+
+@triton.jit
+def _load_parameters(
+    scale: tl.tuple,
+    zero: tl.tuple,
+    scale_at: tl.tensor,
+    zero_at: tl.tensor,
+    SCALES: tl.constexpr,
+    ZEROS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Both loads are issued before either value is used, so that their latencies overlap."""
+    scale_bits, zero_bits = _fetch(scale, scale_at, SCALES), _fetch(zero, zero_at, ZEROS)
+    scales = _decode_parameter(scale, scale_bits, SCALES, ARCH)
+    return scales, _decode_parameter(zero, zero_bits, ZEROS, ARCH)
 
 
 @triton.jit
@@ -47,7 +82,7 @@ def affine_runs(
     end: tl.tensor,
     scale: tl.tuple,
     zero: tl.tuple,
-    straddles: tl.tensor,
+    STRADDLES: tl.constexpr,
     X: tl.constexpr,
     RESULT: tl.constexpr,
     SCALES: tl.constexpr,
@@ -56,7 +91,7 @@ def affine_runs(
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """One scale per run of elements. With `straddles`, a run may end inside a vector.
+    """One scale per run of elements. With STRADDLES, a run may end inside a vector.
 
     With one lane this handles any strides and any alignment.
     """
@@ -64,20 +99,16 @@ def affine_runs(
     index = tl.minimum(wanted, end - LANES)  # keeps every load in bounds without a mask
     out_at, x_at, scale_at, zero_at, left_in_run = locate(index, dims)
     bits = tl.load(vector_pointers(x, x_at, LANES))
-    scales = _load_parameter(scale, scale_at, SCALES, ARCH)[:, None]
-    zeros = _load_parameter(zero, zero_at, ZEROS, ARCH)[:, None]
-    targets = vector_pointers(out, out_at, LANES)
-    inside = (wanted < end)[:, None]
-    if LANES > 1 and straddles:
+    scales, zeros = _load_parameters(scale, zero, scale_at, zero_at, SCALES, ZEROS, ARCH)
+    scales, zeros = scales[:, None], zeros[:, None]
+    if STRADDLES:
         _, _, scale_at, zero_at, _ = locate(index + (LANES - 1), dims)
-        next_scales = _load_parameter(scale, scale_at, SCALES, ARCH)[:, None]
-        next_zeros = _load_parameter(zero, zero_at, ZEROS, ARCH)[:, None]
+        following = _load_parameters(scale, zero, scale_at, zero_at, SCALES, ZEROS, ARCH)
         in_first_run = tl.arange(0, LANES)[None, :] < left_in_run[:, None]
-        each_scale = tl.where(in_first_run, scales, next_scales)
-        each_zero = tl.where(in_first_run, zeros, next_zeros)
-        tl.store(targets, _apply(bits, each_scale, each_zero, X, RESULT, ARCH), mask=inside)
-    else:
-        tl.store(targets, _apply(bits, scales, zeros, X, RESULT, ARCH), mask=inside)
+        scales = tl.where(in_first_run, scales, following[0][:, None])
+        zeros = tl.where(in_first_run, zeros, following[1][:, None])
+    result = _apply(bits, scales, zeros, X, RESULT, ARCH)
+    tl.store(vector_pointers(out, out_at, LANES), result, mask=(wanted < end)[:, None])
 
 
 @triton.jit
@@ -125,8 +156,9 @@ def affine_columns(
 
     elements = tl.minimum(band_begin + first_column + tl.arange(0, VECTORS * LANES), end - 1)
     _, _, scale_at, zero_at, _ = locate(elements, dims)
-    scales = _for_each_row(_load_parameter(scale, scale_at, SCALES, ARCH), ROWS).reshape(bits.shape)
-    zeros = _for_each_row(_load_parameter(zero, zero_at, ZEROS, ARCH), ROWS).reshape(bits.shape)
+    scales, zeros = _load_parameters(scale, zero, scale_at, zero_at, SCALES, ZEROS, ARCH)
+    scales = _for_each_row(scales, ROWS).reshape(bits.shape)
+    zeros = _for_each_row(zeros, ROWS).reshape(bits.shape)
     targets = vector_pointers(out, _for_each_row(out_at, ROWS) + row * out_step, LANES)
     tl.store(targets, _apply(bits, scales, zeros, X, RESULT, ARCH), mask=inside)
 

@@ -18,6 +18,11 @@ def code_of(dtype: str) -> int:
 
 
 @triton.constexpr_function
+def unsigned_type(width: int) -> tl.dtype:
+    return tl.dtype(f"uint{8 * width}")
+
+
+@triton.constexpr_function
 def bits_type(dtype: str) -> tl.dtype:
     return tl.dtype(f"uint{8 * dtypes.WIDTHS[dtype]}")
 

@@ -46,7 +46,7 @@ def _affine(variant: Affine, tile: Tile) -> tuple[Any, dict[str, Any], dict[str,
         types |= dict.fromkeys(("period", "repeats", "out_step", "x_step"), "i32")
         constants |= {"VECTORS": 32 * tile.warps * tile.depth // tile.repeats, "ROWS": tile.repeats}
         return affine.affine_columns, types, constants
-    return affine.affine_runs, types | {"straddles": "i32"}, constants
+    return affine.affine_runs, types, constants | {"STRADDLES": variant.layout == "straddling"}
 
 
 def _chain(variant: Chain) -> tuple[Any, dict[str, Any], dict[str, Any]]:

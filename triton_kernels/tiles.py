@@ -18,7 +18,7 @@ class Tile(NamedTuple):
 CANDIDATES: list[tuple[str, Tile]] = [
     *(
         (kernel, Tile(warps, depth))
-        for kernel in ("affine-runs", "affine-paired", "chain-vector")
+        for kernel in ("affine-runs", "affine-straddling", "affine-paired", "chain-vector")
         for warps in (4, 8)
         for depth in (1, 2, 4, 8)
     ),

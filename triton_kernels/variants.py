@@ -14,7 +14,7 @@ ARCHITECTURES = (75, 80, 90, 100, 120)
 
 
 class Affine(NamedTuple):
-    layout: str  # runs, columns, paired or strided
+    layout: str  # runs, straddling, columns, paired or strided
     x: str
     out: str
     scale: str = "common"  # one dtype, or any of the common ones
@@ -71,7 +71,10 @@ _CHAINS = [
 ]
 
 PRECOMPILED: list[Variant] = [
-    *(Affine(layout, x, out) for layout in ("runs", "columns") for x, out in _AFFINE_DTYPES),
+    *(
+        Affine(layout, *pair)
+        for layout, pair in product(("runs", "straddling", "columns"), _AFFINE_DTYPES)
+    ),
     *(Affine("strided", x, out, rank=4) for x, out in _AFFINE_DTYPES),
     *(Affine("paired", x, x, x, "none") for x in _FLOATS),
     *(Affine("paired", x, x, "float32", "none") for x in _FLOATS[:2]),

@@ -27,7 +27,7 @@ class AffineLauncher {
     int64_t done = vector_count(plan_, lanes_);
     if (done > 0) {
       if (has_long_runs()) {
-        add_runs("runs", kVectorRank, 0, done);
+        add_with_parameters(straddles() ? "straddling" : "runs", kVectorRank, 0, done);
       } else if (const int64_t lanes = paired_lanes()) {
         done = plan_.count() / lanes * lanes;
         add_paired(done);
@@ -37,7 +37,8 @@ class AffineLauncher {
         done = 0;
       }
     }
-    if (done < plan_.count()) add_runs("strided", strided_rank(plan_), done, plan_.count());
+    if (done < plan_.count())
+      add_with_parameters("strided", strided_rank(plan_), done, plan_.count());
   }
 
  private:
@@ -72,12 +73,11 @@ class AffineLauncher {
     return inner.run() >= lanes_ && (last == 0 || last >= lanes_ - 1 || plan_.dims.size() == 1);
   }
 
-  void add_runs(const char* layout, int64_t rank, int64_t begin, int64_t end) {
+  // Whether a run can end inside a vector.
+  bool straddles() const {
     const Dim& inner = plan_.dims[0];
-    const bool straddles = (inner.varies() && inner.block % lanes_ != 0) ||
-                           (plan_.dims.size() > 1 && inner.size % lanes_ != 0);
-    if (Launch* launch = add_with_parameters(layout, rank, begin, end))
-      launch->add(int32_t{straddles});
+    return (inner.varies() && inner.block % lanes_ != 0) ||
+           (plan_.dims.size() > 1 && inner.size % lanes_ != 0);
   }
 
   // The dimension along which the same scales recur most often in aligned places. 0 if none does.

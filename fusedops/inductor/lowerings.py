@@ -14,7 +14,9 @@ from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
 
+from .. import named_dtype
 from ..affine import Affine
+from ..dtypes import name_of
 from ..ops.chain import DTYPE_BY_NAME, wrap_divisor
 from ..registry import OPS, Op
 from . import policy, warn_of_moved_api
@@ -105,6 +107,10 @@ def _lower(op: Op, *args: Any, **kwargs: Any) -> Any:
             return _as_loop(op, args)
     except Exception as error:
         warn_of_moved_api(error)
+    named = op.named(args)
+    if V.graph.aot_mode and named_dtype.NEEDED_BY_AOT_INDUCTOR and named.get("out_dtype"):
+        named["out_dtype"] = name_of(named["out_dtype"])
+        return fallback_handler(named_dtype.twin_of(op), add_to_fallback_set=False)(*named.values())
     return fallback_handler(op.overloads.default, add_to_fallback_set=False)(*args, **kwargs)
 
 

@@ -1,0 +1,32 @@
+"""Twins of the ops that take `out_dtype` by name.
+
+Before torch 2.13, AOTInductor hands a custom op the wrong dtype: float16 arrives as float32. There,
+compiled packages call these instead, so the twins' names and schemas must not change.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .runtime.native import callbacks
+
+if TYPE_CHECKING:
+    from .registry import Op
+
+NEEDED_BY_AOT_INDUCTOR = torch.__version__ < "2.13"
+
+
+def twin_of(op: Op) -> Any:
+    return getattr(torch.ops._fusedops, f"{op.name}_as").default
+
+
+def define_twin(op: Op) -> None:
+    def call(*args: Any) -> torch.Tensor:
+        return op.overloads.default(*args[:-1], getattr(torch, args[-1]))
+
+    arguments = op.arguments.replace("=None", "").replace("ScalarType?", "str")
+    callbacks.define(f"{op.name}_as({arguments}) -> Tensor")
+    callbacks.impl(f"{op.name}_as", call, "CompositeExplicitAutograd")
+    torch.library.register_fake(twin_of(op), call, lib=callbacks)
