@@ -19,20 +19,22 @@ def on(device, *values):
     return [move(value, device) for value in values]
 
 
+def neighbour(result):
+    """Something to fuse with that loses nothing, and shows a rounding that was skipped."""
+    if not result.is_floating_point():
+        return result ^ 1
+    return {4: result.double, 8: result.neg}.get(result.itemsize, result.float)()
+
+
 def check_fused(device, calls):
-    """Each (op, args) must lower, and equal the oracle. A neighbour widens what the op rounded."""
+    """Each (op, args) must lower, and equal the oracle."""
     arguments = [on(device, *args) for _, args in calls]
 
     def graph(arguments):
         results = [
             getattr(fusedops, name)(*args) for (name, _), args in zip(calls, arguments, strict=True)
         ]
-        return [
-            r.to(torch.float64 if r.dtype != torch.float64 else torch.float32)
-            if r.is_floating_point()
-            else r ^ 1
-            for r in results
-        ]
+        return [neighbour(result) for result in results]
 
     compiled = compile_and_run(graph, arguments)
     assert compiled.prebuilt == []
@@ -41,8 +43,7 @@ def check_fused(device, calls):
             expected, specified = oracle.cast_floordiv_where_specified(*args)
         else:
             expected, specified = getattr(oracle, name)(*args), True
-        expected = expected.to(result.dtype) if expected.is_floating_point() else expected ^ 1
-        assert_same_bits(result, expected, specified)
+        assert_same_bits(result, neighbour(expected), specified)
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=oracle.name)
