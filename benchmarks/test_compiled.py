@@ -35,6 +35,6 @@ def test_graph(report, device, name, neighbours, contender):
     call = partial(runner, work.op if uses_op else work.eager, *work.args)
     result = call()
     if uses_op:
-        assert torch.equal(result, graph(work.eager, *work.args))
+        assert torch.equal(result, graph(work.op, *work.args))
     measure = timing.kernel_time(call, device)
     report(f"{name} {neighbours}", contender, measure, bytes_moved(work.args, result))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -126,10 +126,6 @@ def register(op: Op) -> None:
         named_dtype.define_twin(op)
 
 
-def tensors_in(*values: Any) -> Iterator[Tensor]:
-    return (value for value in values if isinstance(value, Tensor))
-
-
 def bytes_moved(args: tuple[Any, ...], result: Tensor) -> int:
     """The least traffic of a call: each input read once, and the result written once."""
-    return sum(tensor.nbytes for tensor in tensors_in(*args, result))
+    return sum(value.nbytes for value in (*args, result) if isinstance(value, Tensor))

@@ -4,6 +4,8 @@ import pytest
 from backends import BACKENDS, DEVICES, HAS_GPU
 from hypothesis import HealthCheck, settings
 
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -19,8 +21,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_kernel_cache(tmp_path_factory):
+def private_caches(tmp_path_factory):
     os.environ.setdefault("FUSEDOPS_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+    # Workers that share Inductor's cache queue up behind its probes of the compiler.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
 
 
 @pytest.fixture(scope="session", params=BACKENDS, ids=str)

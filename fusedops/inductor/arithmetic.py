@@ -66,12 +66,8 @@ class Arithmetic:
             value = ops.to_dtype(value, torch.int32, src_dtype=source)
             source, lowest = torch.int32, ops.constant(torch.iinfo(target).min, torch.int32)
             mask = ops.constant(256**target.itemsize - 1, torch.int32)
-            value = ops.add(
-                ops.bitwise_and(
-                    ops.bitwise_xor(ops.bitwise_and(value, mask), ops.neg(lowest)), mask
-                ),
-                lowest,
-            )
+            above_lowest = ops.bitwise_xor(ops.bitwise_and(value, mask), ops.neg(lowest))
+            value = ops.add(above_lowest, lowest)
         return ops.to_dtype(value, target, src_dtype=source)
 
     def floor_divide(self, value: Value, divisor: int, dtype: torch.dtype) -> Value:
@@ -111,7 +107,8 @@ def _nearest_float32(integer: int) -> int:
     """Rounded once, to even. Going through a Python float would round twice."""
     dropped = max(abs(integer).bit_length() - 24, 0)
     kept, rest = divmod(integer, 1 << dropped)
-    return kept + (2 * rest + kept % 2 > 1 << dropped) << dropped
+    rounds_up = 2 * rest + kept % 2 > (1 << dropped)
+    return (kept + rounds_up) << dropped
 
 
 def _round_in_float32(value: Value, dtype: torch.dtype) -> Value:

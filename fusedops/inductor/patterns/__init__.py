@@ -39,5 +39,6 @@ def rewrite_graph(graph: Graph, report: Callable[[Rewrite], object] | None) -> N
         for node in list(reversed(graph.nodes))
         if node.users and (rewrite := _rewrite_at(node))
     ]
-    for rewrite in reversed(rewrites) if report else ():
-        report(rewrite)  # type: ignore[misc]
+    if report:
+        for rewrite in reversed(rewrites):
+            report(rewrite)
