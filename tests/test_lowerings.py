@@ -118,6 +118,16 @@ def test_every_affine_op_keeps_its_bits(device, out_dtype):
     )
 
 
+def test_a_slice_that_ends_inside_a_block(device):
+    def graph(q, scales):
+        return fusedops.dequantize_per_block(q, scales, None, [1, 32])[:, :100] + 1
+
+    args = on(device, random_bits((6, 128), torch.int8), random_values((6, 4), torch.float32))
+    compiled = compile_and_run(graph, *args)
+    assert compiled.prebuilt == []
+    assert_same_bits(compiled.result, graph(*args))
+
+
 def test_ragged_blocks_and_their_gradients(device):
     def graph(q, scales, zeros):
         return fusedops.dequantize_per_block(q, scales, zeros, [4, 32]) + 1

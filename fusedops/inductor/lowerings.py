@@ -98,6 +98,8 @@ def _as_loop(op: Op, args: tuple[Any, ...]) -> Any:
         device=result.device, dtype=result.dtype, inner_fn=loop, ranges=ranges
     )
     lowered.get_read_names()  # runs the loop's body, so that a failure shows while we can recover
+    if op.name == "dequantize_per_block" and not arithmetic.on_gpu:
+        lowered.realize()  # inlined into a slice, whole blocks could become ragged ones
     return lowered
 
 
