@@ -1,6 +1,7 @@
 """Prebuilt fused PyTorch ops for quantized models.
 
-The public interface is `torch.ops.fusedops.*` and the names in `__all__`. Submodules are private.
+The public interface is `torch.ops.fusedops.*` and the names in `__all__`. Other submodules are
+private.
 """
 
 from .inductor import Rewrite
@@ -11,6 +12,11 @@ from .runtime.import_hook import import_after as _import_after
 from .runtime.jit import FallbackWarning
 from .runtime.paths import Explanation, explain, force_path
 from .version import __version__
+
+# isort: split
+# After the ops, since a fused function may call them.
+from . import fuser
+from .fuser.function import fuse
 
 _import_after("torch.distributed.tensor", "fusedops.distributed")
 
@@ -25,6 +31,8 @@ __all__ = [
     "dequantize_per_tensor",
     "explain",
     "force_path",
+    "fuse",
+    "fuser",
     "scale_mul",
     "scale_mul_tensor",
 ]

@@ -17,6 +17,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from .affine import Affine
 from .dtypes import WIDE_FLOATS, round_once
+from .runtime.frames import runs_uncompiled
 
 if TYPE_CHECKING:
     from .registry import Op
@@ -105,6 +106,7 @@ def kernels_of(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     grad_enabled, any_requires_grad = torch.is_grad_enabled, _C._any_requires_grad
     backend_of = _plain_backends()
 
+    @runs_uncompiled
     def default(keys: Any, *args: Any) -> Tensor:
         needs_graph = forward_ad._current_level >= 0 or (
             grad_enabled() and any_requires_grad(*args)
@@ -121,6 +123,7 @@ def kernels_of(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
         with enable_single_level_autograd_function():
             return AffineFunction.apply(op, below, *args)  # type: ignore[attr-defined]
 
+    @runs_uncompiled
     def into(keys: Any, *args: Any, out: Tensor) -> Tensor:
         if grad_enabled() and any_requires_grad(out, *args):
             raise RuntimeError(

@@ -64,24 +64,24 @@ def _microseconds(call: Callable[[], object], device: str, calls: int) -> float:
 @torch.inference_mode()
 def _demo(device: str) -> int:
     large = (14336, 8192) if device == "cuda" else (4096, 8192)
-    cases: list[tuple[str, Callable[..., workloads.Workload], Sequence[int]]] = [
-        ("dequantize, axis 0", partial(workloads.dequantize, axis=0), (512, 1024)),
-        ("dequantize, axis 2", partial(workloads.dequantize, axis=2), (16, 32, 1024)),
-        ("scale", workloads.scale, (2048, 1024)),
-        ("chain", workloads.chain, (512, 256)),
+    stacked = (16, large[0] // 16, large[1])
+    cases: list[tuple[str, Callable[..., workloads.Workload], Sequence[int], Sequence[int]]] = [
+        ("dequantize, axis 0", partial(workloads.dequantize, axis=0), (512, 1024), large),
+        ("dequantize, axis 2", partial(workloads.dequantize, axis=2), (16, 32, 1024), stacked),
+        ("scale", workloads.scale, (2048, 1024), large),
+        ("chain", workloads.chain, (512, 256), large),
+        ("graph", workloads.graph, (6, 14, 20, 2), workloads.large_graph_shape(device)),
     ]
     name = device if device == "cpu" else f"cuda:{torch.cuda.current_device()}"
     print(f"fusedops {__version__} on {name}: {dict(_devices())[name]}\n")
-    row = "{:<20}{:<18}{:>10}{:>13}{:>10}  {:<11}{}".format
+    row = "{:<20}{:<21}{:>10}{:>13}{:>10}  {:<11}{}".format
     print(row("workload", "shape", "eager us", "fusedops us", "speed-up", "bits", "path"))
     all_equal = True
-    for title, make, small in cases:
-        for shape in (small, (16, large[0] // 16, large[1]) if len(small) == 3 else large):
+    for title, make, small, big in cases:
+        for shape in (small, big):
             work = make(shape, device)
             ran = paths.explain(work.op, *work.args)
-            equal = torch.equal(
-                *(t.contiguous().view(torch.uint8) for t in (ran.result, work.eager(*work.args)))
-            )
+            equal = workloads.same_bits(ran.result, work.eager(*work.args))
             all_equal &= equal
             calls = (20 if shape is small else 1) * (10 if device == "cuda" else 1)
             eager = _microseconds(partial(work.eager, *work.args), device, calls)

@@ -15,6 +15,7 @@ from .affine import Affine
 from .batching import run_batched
 from .checks import BadArgument, Result, check_out, check_tensor
 from .dtypes import REAL, RESULTS
+from .runtime.frames import runs_uncompiled
 from .runtime.native import callbacks
 from .runtime.paths import enter_reference
 from .strides import result_strides
@@ -74,6 +75,7 @@ class Op:
         result, _ = self.checked(args, out)
         return _allocate(result) if out is None else out
 
+    @runs_uncompiled
     def on_other_devices(self, *args: Any, out: Tensor | None = None) -> Tensor:
         result, _ = self.checked(args, out)
         enter_reference(self.name, args[0].device)
@@ -81,6 +83,7 @@ class Op:
         self.fill_with_reference(*args, out)
         return out
 
+    @runs_uncompiled
     def fill_with_reference(self, *args: Any) -> None:
         """The last argument is out. C++ calls this, after its own checks, if it has no kernel."""
         inputs, out = args[:-1], args[-1]
@@ -126,6 +129,6 @@ def register(op: Op) -> None:
         named_dtype.define_twin(op)
 
 
-def bytes_moved(args: tuple[Any, ...], result: Tensor) -> int:
-    """The least traffic of a call: each input read once, and the result written once."""
-    return sum(value.nbytes for value in (*args, result) if isinstance(value, Tensor))
+def bytes_moved(args: tuple[Any, ...], *results: Tensor) -> int:
+    """The least traffic of a call: each input read once, and each result written once."""
+    return sum(value.nbytes for value in (*args, *results) if isinstance(value, Tensor))

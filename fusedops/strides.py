@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
+Layout = tuple[Sequence[int], Sequence[int]]  # sizes and strides
 
-def _broadcast_strides(tensor: torch.Tensor, shape: Sequence[int]) -> list[int]:
-    missing = len(shape) - tensor.dim()
-    own = zip(tensor.shape, tensor.stride(), shape[missing:], strict=True)
+
+def _broadcast_strides(layout: Layout, shape: Sequence[int]) -> list[int]:
+    missing = len(shape) - len(layout[0])
+    own = zip(*layout, shape[missing:], strict=True)
     return [0] * missing + [stride if size == full else 0 for size, stride, full in own]
 
 
@@ -25,7 +27,11 @@ def _compare_axes(shape: Sequence[int], inputs: list[list[int]], a: int, b: int)
 
 
 def result_strides(shape: Sequence[int], leaders: Sequence[torch.Tensor]) -> list[int]:
-    inputs = [_broadcast_strides(tensor, shape) for tensor in leaders]
+    return strides_following(shape, [(tensor.shape, tensor.stride()) for tensor in leaders])
+
+
+def strides_following(shape: Sequence[int], leaders: Sequence[Layout]) -> list[int]:
+    inputs = [_broadcast_strides(layout, shape) for layout in leaders]
     order = list(reversed(range(len(shape))))  # innermost first
     for start in range(1, len(order)):
         moving = start

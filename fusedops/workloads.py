@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .fuser.function import fuse
 from .ops.samples import random_int8, random_scales
 
 
@@ -18,7 +19,18 @@ class Workload:
 
     op: Any
     args: tuple[Any, ...]
-    eager: Callable[..., Tensor]
+    eager: Callable[..., Any]
+
+
+def as_tuple(results: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return (results,) if isinstance(results, Tensor) else tuple(results)
+
+
+def same_bits(first: Tensor | Sequence[Tensor], second: Tensor | Sequence[Tensor]) -> bool:
+    return all(
+        torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+        for a, b in zip(as_tuple(first), as_tuple(second), strict=True)
+    )
 
 
 def scale(shape: Sequence[int], device: str) -> Workload:
@@ -47,3 +59,16 @@ def dequantize(shape: Sequence[int], device: str, axis: int) -> Workload:
     zero_points = random_int8([shape[axis]], device)
     args = (random_int8(shape, device), scales, zero_points, axis, torch.float16)
     return Workload(torch.ops.fusedops.dequantize_per_channel, args, eager)
+
+
+def graph(shape: Sequence[int], device: str) -> Workload:
+    def eager(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        m = (a.abs().abs().abs() * b).expand(1, *c.shape[1:])
+        return m + c, m.contiguous()
+
+    a, b = (torch.randn(1, *shape[1:-1], 1, device=device) for _ in range(2))
+    return Workload(fuse(eager), (a, b, torch.randn(shape, device=device)), eager)
+
+
+def large_graph_shape(device: str) -> tuple[int, ...]:
+    return (6, 2048, 4096, 2) if device == "cuda" else (6, 1024, 2048, 2)

@@ -57,9 +57,15 @@ class Backend:
             ran = fusedops.explain(name, *args, **kwargs)
         allowed = {"precompiled", "jit"} if self.path == "auto" else {self.path}
         assert {path for path, _ in ran.kernels} <= allowed
-        assert bool(ran.kernels) == (ran.result.numel() > 0)
-        assert ran.result.device.type == self.device
+        results = ran.result if isinstance(ran.result, list | tuple) else [ran.result]
+        assert bool(ran.kernels) == any(result.numel() for result in results)
+        assert all(result.device.type == self.device for result in results)
         return ran
+
+    def fuse(self, function, *args):
+        ran = self.explain(fusedops.fuse(function), *args)
+        assert len(ran.kernels) <= 1
+        return ran.result
 
     def run(self, name, *args):
         return self.explain(name, *args).result

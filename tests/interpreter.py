@@ -5,22 +5,31 @@ TRITON_INTERPRET=1 must be set before this is imported.
 """
 
 import io
+import traceback
 
+import fuse_oracle
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
+from fusedops.runtime import jit
 from fusedops.runtime.native import callbacks
-from fusedops.triton_kernels import compiler, signatures, tiles, variants
+from fusedops.triton_kernels import compiler
 
-_NUMPY_TYPES = {"i32": "i4", "u32": "u4", "u64": "u8", "fp32": "f4", "fp64": "f8"}
+_NUMPY_TYPES = {"i32": "i4", "i64": "i8", "u32": "u4", "u64": "u8", "fp32": "f4", "fp64": "f8"}
 
 
 def _fused_multiply_add(builder, a, b, c):
     """The interpreter rounds the product. float64 holds a product of two float32 exactly."""
     result = a.data.astype(np.float64) * b.data + c.data
     return interpreter.TensorHandle(result.astype(c.data.dtype), c.dtype.scalar)
+
+
+def _splat(builder, block_type, scalar):
+    """The interpreter would give a comparison of two scalars the dtype of its operands."""
+    return interpreter.TensorHandle(np.full(block_type.shape, scalar.data[0]), scalar.dtype.scalar)
 
 
 def _patch_once_per_launch(function, patch=interpreter._patch_lang):
@@ -30,16 +39,33 @@ def _patch_once_per_launch(function, patch=interpreter._patch_lang):
     return _patches[function.__module__]
 
 
+def _from_numpy(function):
+    """The interpreter has no libdevice. More precision makes these as good as correctly rounded."""
+
+    def call(*operands):
+        first = operands[0].handle
+        precise = np.longdouble if first.data.itemsize == 8 else np.float64
+        exact = function(*(operand.handle.data.astype(precise).ravel() for operand in operands))
+        exact = exact.reshape(first.data.shape)
+        handle = interpreter.TensorHandle(exact.astype(first.data.dtype), first.dtype)
+        return tl.tensor(handle, operands[0].type)
+
+    return call
+
+
+for _name in ("floor", "ceil", "trunc", "rint", "fmod", "exp", "log", "tanh"):
+    setattr(libdevice, _name, _from_numpy(getattr(np, _name)))
+libdevice.normcdf = _from_numpy(fuse_oracle.normal_cdf)
+
 _patches = {}
 interpreter._patch_lang = _patch_once_per_launch
 interpreter.InterpreterBuilder.create_fma = _fused_multiply_add
+interpreter.InterpreterBuilder.create_splat = _splat
 
 
 def _signature(name):
-    variant = variants.parse(name)
-    tile = tiles.tile_of(variant)
     # The oldest architecture converts in software. The interpreter's own casts round wrongly.
-    return signatures.signature_of(variant, tile, architecture=75), tile
+    return jit.signature_of(name, architecture=75), jit.tile_of(name)
 
 
 def _numpy_type(kind):
@@ -71,8 +97,12 @@ def _interpret(name, programs, values):
     buffer = io.BytesIO(bytes(values))
     arguments = {key: _argument(kind, buffer) for key, kind in signature.types.items()}
     _patches.clear()
-    with np.errstate(all="ignore"):
-        signature.function[(programs,)](**arguments, **signature.constants)
+    try:
+        with np.errstate(all="ignore"):
+            signature.function[(programs,)](**arguments, **signature.constants)
+    except Exception:
+        traceback.print_exc()  # C++ drops the exception's text
+        raise
 
 
 callbacks.define("interpreter_image(str variant, int architecture) -> Tensor")

@@ -8,7 +8,7 @@ from oracle import assert_same_bits, random_values
 
 import fusedops
 from fusedops.registry import OPS
-from fusedops.runtime import native
+from fusedops.runtime import jit, native
 from fusedops.triton_kernels import variants
 
 pytestmark = needs_gpu
@@ -84,12 +84,9 @@ def test_jit_stands_in_for_an_unusable_binary(tmp_path, damage):
 
 def test_the_conversions_for_older_gpus(monkeypatch, tmp_path):
     """Code for GPUs without FP8 or bfloat16 instructions, compiled for this one."""
-    from fusedops.triton_kernels import compiler, signatures
-
+    signature_of = jit.signature_of
     monkeypatch.setenv("FUSEDOPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(
-        compiler, "signature_of", lambda v, tile, _: signatures.signature_of(v, tile, 75)
-    )
+    monkeypatch.setattr(jit, "signature_of", lambda name, _: signature_of(name, 75))
     native.reset_kernels()
     try:
         for dtype in (torch.float8_e4m3fn, torch.float16):

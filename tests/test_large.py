@@ -35,6 +35,10 @@ def test_a_long_vector(device):
     result = fusedops.scale_mul(q, 0.3, torch.float16)[at]
     assert_same_bits(result, oracle.scale_mul(some, 0.3, torch.float16))
 
+    factor = torch.tensor([0.3], dtype=torch.float16)
+    result = fusedops.fuse(lambda q, factor: q * factor)(q, factor.to(device))[at]
+    assert_same_bits(result, oracle.scale_mul(some, factor, torch.float16))
+
     scales = random_values((COUNT // 1000 + 1,), torch.float32)
     result = fusedops.dequantize_per_block(q, scales.to(device), None, [1000], torch.float16)[at]
     assert_same_bits(result, oracle.scale_mul(some, scales[at // 1000], torch.float16))

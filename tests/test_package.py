@@ -137,7 +137,8 @@ def test_demo_checks_each_workload(capsys, monkeypatch):
     assert cli.main(["demo"]) == 1
     verdicts = [line.split()[-2:] for line in capsys.readouterr().out.splitlines()[3:]]
     expected = ["identical"] * 4 + ["DIFFER"] * 2 + ["identical"] * 2
-    assert verdicts == [[verdict, BEST_PATH] for verdict in expected]
+    fused = [["identical", "jit" if HAS_GPU else BEST_PATH]] * 2
+    assert verdicts == [[verdict, BEST_PATH] for verdict in expected] + fused
 
 
 def test_the_example_on_a_local_file(tmp_path):

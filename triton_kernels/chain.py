@@ -8,12 +8,10 @@ mean a floor division, different ones a conversion.
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
+from .arithmetic import floor_divide, floor_divide_by
 from .conversions import bits_type, code_of, decode, encode
-from .indexing import divide, locate, vector_pointers
-
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from .indexing import locate, look_up, vector_pointers
 
 
 @triton.constexpr_function
@@ -22,39 +20,11 @@ def _is_float(dtype: str) -> bool:
 
 
 @triton.jit
-def _floor_divide_integer(word: tl.tensor, header: tl.tensor, multiplier: tl.tensor) -> tl.tensor:
-    """Negative quotients are divided as their complement, which turns truncation into floor."""
-    signed = word.to(tl.int64 if word.dtype == tl.uint64 else tl.int32, bitcast=True)
-    if header >> 24:
-        below_zero = signed > 0
-        word = 0 - word
-    else:
-        below_zero = signed < 0
-    flip = 0 - below_zero.to(word.dtype)
-    return divide(word ^ flip, multiplier, (header >> 16 & 0xFF).to(word.dtype)) ^ flip
-
-
-@triton.jit
-def _floor_divide_like_python(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Python's algorithm, for a divisor of magnitude one or more."""
-    b = tl.broadcast_to(b, a.shape)
-    # Triton's own % is inexact on a GPU, and the interpreter has no libdevice.
-    remainder = a % b if _INTERPRETED else libdevice.fmod(a, b)
-    remainder = tl.where(tl.abs(a) < tl.abs(b), a, remainder)  # libdevice flushes subnormals
-    whole = a - remainder
-    quotient = whole / b if a.dtype == tl.float64 else tl.div_rn(whole, b)
-    quotient = tl.where((remainder != 0) & ((b < 0) != (remainder < 0)), quotient - 1, quotient)
-    floored = tl.floor(quotient)
-    floored = tl.where(quotient - floored > 0.5, floored + 1, floored)
-    return tl.where(quotient == 0, a * 0 * b, floored)
-
-
-@triton.jit
 def _floor_divide_float(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Below 2^20 Python's algorithm gives the true floor, which has a much shorter route."""
     estimate = a * (1 / b)
     if a.dtype == tl.float64 or tl.max(tl.where(tl.abs(estimate) < 2.0**20, 0, 1)):
-        quotient = _floor_divide_like_python(a, b)
+        quotient = floor_divide(a, b)
     else:
         nearest = (estimate + 1.5 * 2.0**23) - 1.5 * 2.0**23
         overshoots = tl.fma(-nearest, b, a) * tl.where(b < 0, -1.0, 1.0) < 0
@@ -79,7 +49,7 @@ def _execute_if_named(
                 value = _floor_divide_float(value, decode(operand.to(bits.dtype), SOURCE, ARCH))
                 result = value.to(bits.dtype, bitcast=True)
             else:
-                result = _floor_divide_integer(bits, header, operand)
+                result = floor_divide_by(value, header, operand.to(bits.dtype)).to(bits.dtype)
         elif TARGET == "int32":
             result = value.to(tl.int32).to(tl.uint32, bitcast=True)
         elif TARGET == "int64":
@@ -145,7 +115,6 @@ def chain(
     word = _run_program(word, length, program, SOURCES, TARGETS, ARCH)
     result = word.to(out.dtype.element_ty)
     if bits.dtype == tl.uint8:
-        entries = tl.reshape(bits, (VECTORS * LANES,)).to(tl.int32)
-        result = tl.reshape(tl.gather(result, entries, 0), (VECTORS, LANES))
+        result = look_up(result, bits)
     targets = vector_pointers(out, out_at, LANES)
     tl.store(targets, result, mask=(wanted < end)[:, None])

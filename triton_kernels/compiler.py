@@ -3,19 +3,44 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from .signatures import Signature, signature_of
+from .signatures import Signature
 from .tiles import Tile
-from .variants import Variant
 
 
-def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Any:
+class Compiled(NamedTuple):
+    metadata: dict[str, Any]
+    asm: dict[str, Any]  # by stage, such as "ptx" and "cubin"
+
+
+def _run_stages(source: ASTSource, target: GPUTarget, settings: dict[str, Any]) -> Compiled:
+    """`triton.compile` without its cache, whose key hashes all of Triton: half of a first call."""
+    from triton._C.libtriton import ir
+    from triton.compiler import make_backend
+
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options(settings)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    generators = backend.get_codegen_implementation(options)
+    module = source.make_ir(target, options, generators, backend.get_module_map(), context)
+    compiled = Compiled({"target": target, **vars(options)}, {})
+    for name, stage in stages.items():
+        module = stage(module, compiled.metadata)
+        if isinstance(module, str | bytes):
+            compiled.asm[name] = module
+    return compiled
+
+
+def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Compiled:
     names = signature.function.arg_names
     source = ASTSource(
         signature.function,
@@ -26,9 +51,18 @@ def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Any:
             for name, alignment in signature.vector_pointers.items()
         },
     )
-    # A fused multiply-add rounds once where the numerics round twice.
-    options = {"num_warps": tile.warps, "num_stages": 1, "enable_fp_fusion": False}
-    return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
+    options = {
+        "num_warps": tile.warps,
+        "num_stages": 1,
+        "enable_fp_fusion": False,  # an FMA rounds once where the numerics round twice
+        "enable_reflect_ftz": False,  # or libdevice would flush subnormals
+    }
+    target = GPUTarget("cuda", architecture, 32)
+    try:
+        return _run_stages(source, target, options)
+    except (ImportError, AttributeError, KeyError, TypeError):  # a Triton with other internals
+        kernel = triton.compile(source, target=target, options=options)
+        return Compiled(kernel.metadata._asdict(), kernel.asm)
 
 
 def _parameter_widths(ptx: str) -> str:
@@ -41,7 +75,7 @@ def pack_image(
     signature: Signature, tile: Tile, entry: str, shared: int, widths: str, cubin: bytes
 ) -> bytes:
     """A line of text that says how to launch the kernel, then its binary."""
-    elements = signature.constants["VECTORS"] * signature.constants["LANES"]
+    elements = signature.constants.get("VECTORS", 0) * signature.constants.get("LANES", 0)
     fields = (
         "fusedops",
         entry,
@@ -55,11 +89,14 @@ def pack_image(
     return " ".join(map(str, fields)).encode() + b"\n" + cubin
 
 
-def compile_image(variant: Variant, tile: Tile, architecture: int) -> bytes:
-    signature = signature_of(variant, tile, architecture)
+def compile_image(signature: Signature, tile: Tile, architecture: int) -> bytes:
     kernel = compile_kernel(signature, tile, architecture)
     built = kernel.metadata
-    if built.num_warps != tile.warps or built.global_scratch_size or built.profile_scratch_size:
+    if (
+        built["num_warps"] != tile.warps
+        or built["global_scratch_size"]
+        or built["profile_scratch_size"]
+    ):
         raise RuntimeError("Triton built a kernel that needs scratch memory or extra warps")
     widths = _parameter_widths(kernel.asm["ptx"])
-    return pack_image(signature, tile, built.name, built.shared, widths, kernel.asm["cubin"])
+    return pack_image(signature, tile, built["name"], built["shared"], widths, kernel.asm["cubin"])

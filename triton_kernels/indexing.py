@@ -56,5 +56,30 @@ def locate(index: tl.tensor, dims: tl.tuple) -> tuple[tl.tensor, ...]:
 def vector_pointers(base: tl.tensor, offsets: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     """Pointers with a new last axis of LANES neighbours. Each offset is a multiple of LANES."""
     # Rounding down changes nothing, but proves the alignment that vector accesses need.
-    aligned = (offsets.to(tl.uint32) // LANES * LANES).to(tl.int32)
+    unsigned = offsets.to(tl.uint64 if offsets.dtype == tl.int64 else tl.uint32)
+    aligned = (unsigned // LANES * LANES).to(offsets.dtype)
     return base + (tl.expand_dims(aligned, -1) + tl.arange(0, LANES))
+
+
+@triton.jit
+def split_axis(
+    index: tl.tensor, size: tl.tensor, multiplier: tl.tensor, shift: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The position along an axis of `size`, and the index over the axes outside it."""
+    outer = divide(index.to(multiplier.dtype), multiplier, shift).to(index.dtype)
+    return index - outer * size, outer
+
+
+@triton.jit
+def interleave(program: tl.tensor, programs: tl.tensor, ways: tl.tensor) -> tl.tensor:
+    """The tile of a program, such that neighbours work `programs / ways` tiles apart."""
+    if ways > 1:
+        program = program % ways * (programs // ways) + program // ways
+    return program
+
+
+@triton.jit
+def look_up(table: tl.tensor, entries: tl.tensor) -> tl.tensor:
+    """For each byte, one of 256 values."""
+    flat = tl.reshape(entries, (entries.numel,)).to(tl.int32)
+    return tl.reshape(tl.gather(tl.broadcast_to(table, (256,)), flat, 0), entries.shape)

@@ -16,10 +16,12 @@ from .variants import ARCHITECTURES, PRECOMPILED, Variant, name_of
 
 def _write_image(folder: Path, variant: Variant, architecture: int) -> None:
     from .compiler import compile_image
+    from .signatures import signature_of
 
     path = folder / f"sm_{architecture}" / name_of(variant)
     path.parent.mkdir(exist_ok=True)
-    path.write_bytes(compile_image(variant, tile_of(variant), architecture))
+    tile = tile_of(variant)
+    path.write_bytes(compile_image(signature_of(variant, tile, architecture), tile, architecture))
 
 
 def main() -> None:

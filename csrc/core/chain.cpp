@@ -3,13 +3,6 @@
 namespace fusedops {
 namespace {
 
-int64_t wrap(int64_t value, DType dtype) {
-  const int spare = 64 - 8 * width_of(dtype);
-  const uint64_t top = static_cast<uint64_t>(value) << spare;
-  const bool is_unsigned = dtype == DType::UInt8 || dtype == DType::UInt16;
-  return is_unsigned ? static_cast<int64_t>(top >> spare) : static_cast<int64_t>(top) >> spare;
-}
-
 bool holds_every_value(DType wide, DType narrow) {
   if (wide == narrow) return true;
   if (is_float(wide) != is_float(narrow) || width_of(wide) <= width_of(narrow)) return false;
@@ -50,6 +43,13 @@ class Builder {
 };
 
 }  // namespace
+
+int64_t wrap(int64_t value, DType dtype) {
+  const int spare = 64 - 8 * width_of(dtype);
+  const uint64_t top = static_cast<uint64_t>(value) << spare;
+  const bool is_unsigned = dtype == DType::UInt8 || dtype == DType::UInt16;
+  return is_unsigned ? static_cast<int64_t>(top >> spare) : static_cast<int64_t>(top) >> spare;
+}
 
 std::vector<Instruction> compile_chain(DType input, Ints divisors, std::span<const DType> dtypes) {
   Builder builder(input);

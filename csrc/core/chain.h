@@ -26,6 +26,9 @@ inline constexpr DTypeSet kChainDTypes{
     DType::UInt8, DType::Int8, DType::UInt16,  DType::Int16,    DType::Int32,   DType::Int64,
     DType::E4M3,  DType::E5M2, DType::Float16, DType::BFloat16, DType::Float32, DType::Float64};
 
+// The value modulo the range of an integer dtype.
+int64_t wrap(int64_t value, DType dtype);
+
 // Throws if a divisor is zero in the dtype that it divides.
 std::vector<Instruction> compile_chain(DType input, Ints divisors, std::span<const DType> dtypes);
 

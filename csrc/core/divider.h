@@ -22,4 +22,18 @@ struct Divider {
   Word multiplier;
 };
 
+// A signed divisor, as floor_divide_by in triton_kernels/arithmetic.py takes it.
+struct FloorDivisor {
+  int32_t header;  // the shift in the third byte, and the sign in the fourth
+  uint64_t multiplier;
+};
+
+inline FloorDivisor floor_divisor(int64_t divisor, int bytes) {
+  const uint64_t size = divisor < 0 ? -uint64_t(divisor) : divisor;
+  const auto encode = [=](auto divider) {
+    return FloorDivisor{divider.shift << 16 | (divisor < 0) << 24, divider.multiplier};
+  };
+  return bytes == 4 ? encode(Divider<uint32_t>(size)) : encode(Divider<uint64_t>(size));
+}
+
 }  // namespace fusedops

@@ -9,6 +9,14 @@ namespace fusedops::cpu {
 using Convert = void (*)(const void* in, void* out, int64_t count);
 using Divide = void (*)(const void* in, void* out, int64_t count, int64_t divisor);
 using Lookup = void (*)(const void* in, void* out, int64_t count, const void* table);
+using Fill = void (*)(const void* value, void* out, int64_t count);
+
+// Operands that an operation does not have are ignored.
+using Apply = void (*)(const void* a, const void* b, const void* c, void* out, int64_t count);
+struct Operation {
+  const char* name;
+  Apply apply[kDTypeCount];  // by the register type of `a`
+};
 
 // Scales and zeros are in the compute type. The first pair serves `first_run` elements and each
 // later one `run`. A run of 1 is a pair per element.
@@ -26,6 +34,9 @@ struct Kernels {
   Divide floor_divide[kDTypeCount];
   Lookup lookup[9];                         // bytes to entries, by the entry's width
   Affine affine[kDTypeCount][kDTypeCount];  // [in][out]; in float64 only from and to float64
+  Fill fill[9];                             // by width
+  const Operation* operations;
+  int operation_count;
 };
 
 namespace portable {

@@ -3,11 +3,16 @@
 
 #include "core/affine.h"
 #include "core/chain.h"
+#include "core/fused.h"
 
 namespace fusedops::cpu {
 
 void run(const AffineProblem& problem);
 void run(const ChainProblem& problem);
+void run(const FusedProblem& problem);
+
+// The number by which a fused plan names an operation, or -1.
+int find_operation(std::string_view name);
 
 // One element, rounded as the kernels would round it.
 double read_scalar(const std::byte* data, DType dtype, bool in_float64);

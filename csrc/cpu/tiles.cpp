@@ -11,21 +11,6 @@ namespace {
 constexpr int64_t kShortRow = 64;
 constexpr int64_t kElementsPerThread = 32768;  // fewer do not repay waking a thread
 
-// Calls `body` with the width as a compile-time constant, so that each copy is one move.
-template <class Body>
-void with_width(int width, Body body) {
-  switch (width) {
-    case 1:
-      return body(std::integral_constant<int, 1>());
-    case 2:
-      return body(std::integral_constant<int, 2>());
-    case 4:
-      return body(std::integral_constant<int, 4>());
-    default:
-      return body(std::integral_constant<int, 8>());
-  }
-}
-
 // Scales that change along a row but not between rows are decoded once per panel of rows. Other
 // plans go in memory order.
 int64_t panel_rows(const Dim& inner, const Dim& second, int64_t rows) {
@@ -139,17 +124,22 @@ void for_each_share(const Plan& plan, const std::function<void(TileWalk&)>& work
   const int64_t panels = count / (shape.inner.size * shape.second.size) *
                          ceil_div(shape.inner.size, shape.columns_) *
                          ceil_div(shape.second.size, shape.panel_);
-  auto share = [&](int64_t begin, int64_t end) {
+  share_among_threads(panels, count, [&](int64_t begin, int64_t end) {
     TileWalk walk(plan, begin, end);
     work(walk);
-  };
-  if (count <= kElementsPerThread) return share(0, panels);
+  });
+}
+
+void share_among_threads(int64_t items, int64_t elements,
+                         const std::function<void(int64_t, int64_t)>& work) {
+  if (elements <= kElementsPerThread) return work(0, items);
+  auto* shared = &work;
   check_torch(torch_parallel_for(
-      0, panels, ceil_div(kElementsPerThread, count / panels),
+      0, items, ceil_div(kElementsPerThread, elements / items),
       [](int64_t begin, int64_t end, void* context) {
-        (*static_cast<decltype(share)*>(context))(begin, end);
+        (**static_cast<decltype(shared)*>(context))(begin, end);
       },
-      &share));
+      &shared));
 }
 
 }  // namespace fusedops::cpu

@@ -65,6 +65,25 @@ class TileWalk {
 // Calls `work` once per thread. It must not throw.
 void for_each_share(const Plan& plan, const std::function<void(TileWalk&)>& work);
 
+// Calls `work` once per thread with its range of `items`, which hold `elements` in all.
+void share_among_threads(int64_t items, int64_t elements,
+                         const std::function<void(int64_t, int64_t)>& work);
+
+// Calls `body` with the width as a compile-time constant, so that each copy is one move.
+template <class Body>
+void with_width(int width, Body body) {
+  switch (width) {
+    case 1:
+      return body(std::integral_constant<int, 1>());
+    case 2:
+      return body(std::integral_constant<int, 2>());
+    case 4:
+      return body(std::integral_constant<int, 4>());
+    default:
+      return body(std::integral_constant<int, 8>());
+  }
+}
+
 // Copies `count` elements of `width` bytes that lie `stride` elements apart.
 void gather(const std::byte* source, int64_t stride, int width, int64_t count, std::byte* target);
 

@@ -15,26 +15,18 @@ struct Encoded {
   uint64_t operand;
 };
 
-template <class Word>
-Encoded encode_integer_division(int32_t header, int64_t divisor) {
-  const Divider<Word> divider(divisor < 0 ? -Word(divisor) : Word(divisor));
-  return {header | divider.shift << 16 | (divisor < 0) << 24, divider.multiplier};
-}
-
 Encoded encode(const Instruction& instruction) {
   const int32_t header = code_of(instruction.source) | code_of(instruction.target) << 8;
   const int64_t divisor = instruction.divisor;
   if (!instruction.divides()) return {header, 0};
-  switch (instruction.source) {
-    case DType::Int32:
-      return encode_integer_division<uint32_t>(header, divisor);
-    case DType::Int64:
-      return encode_integer_division<uint64_t>(header, divisor);
-    case DType::Float32:
-      return {header, std::bit_cast<uint32_t>(static_cast<float>(divisor))};
-    default:
-      return {header, std::bit_cast<uint64_t>(static_cast<double>(divisor))};
+  if (instruction.source == DType::Float32) {
+    return {header, std::bit_cast<uint32_t>(static_cast<float>(divisor))};
   }
+  if (instruction.source == DType::Float64) {
+    return {header, std::bit_cast<uint64_t>(static_cast<double>(divisor))};
+  }
+  const FloorDivisor encoded = floor_divisor(divisor, width_of(instruction.source));
+  return {header | encoded.header, encoded.multiplier};
 }
 
 struct Program {

@@ -27,6 +27,11 @@ class Launch {
     used_ = used;
   }
 
+  // As much of `bits` as the next parameter holds: four bytes or eight.
+  void add_low_bytes(uint64_t bits) {
+    kernel.parameter_widths[count_] == '8' ? add(bits) : add(static_cast<uint32_t>(bits));
+  }
+
   void start(int device);
 
   const Kernel& kernel;

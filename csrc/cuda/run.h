@@ -3,11 +3,13 @@
 
 #include "core/affine.h"
 #include "core/chain.h"
+#include "core/fused.h"
 
 namespace fusedops::cuda {
 
 // False, with nothing written, if a kernel is neither in the wheel nor compilable.
 bool run(const AffineProblem& problem, int device);
 bool run(const ChainProblem& problem, int device);
+bool run(const FusedProblem& problem, int device);
 
 }  // namespace fusedops::cuda

@@ -12,6 +12,7 @@ struct Variant {
   // A string literal, known by its address, or a number. Two addresses of one text only cost a
   // second load of the kernel.
   struct Field {
+    Field() : text("") {}
     Field(const char* text) : text(text) {}
     Field(int64_t number) : number(number) {}
     bool operator==(const Field&) const = default;
@@ -34,6 +35,7 @@ struct Variant {
   std::string name() const {
     std::string name;
     for (const Field& field : fields) {
+      if (field.text && !*field.text) break;  // unused
       name += concat(name.empty() ? "" : "-", field.text ? field.text : concat(field.number));
     }
     return name;

@@ -16,8 +16,9 @@ from torch.utils._sympy.functions import FloorDiv
 
 from .. import named_dtype
 from ..affine import Affine
+from ..division import wrap
 from ..dtypes import name_of
-from ..ops.chain import DTYPE_BY_NAME, wrap_divisor
+from ..ops.chain import DTYPE_BY_NAME
 from ..registry import OPS, Op
 from . import policy, warn_of_moved_api
 from .arithmetic import Arithmetic, Value
@@ -73,7 +74,7 @@ def _chain_loop(x: Any, divisors: list[int], dtypes: list[str], arithmetic: Arit
     def loop(index: Sequence[sympy.Expr]) -> Value:
         value, dtype = load(index), x.get_dtype()
         for divisor, name in zip(divisors, dtypes, strict=True):
-            value = arithmetic.floor_divide(value, wrap_divisor(divisor, dtype), dtype)
+            value = arithmetic.floor_divide(value, wrap(divisor, dtype), dtype)
             value, dtype = arithmetic.cast(value, dtype, DTYPE_BY_NAME[name]), DTYPE_BY_NAME[name]
         return value
 

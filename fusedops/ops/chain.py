@@ -8,20 +8,13 @@ import torch
 from torch import Tensor
 
 from ..checks import BadArgument, Result, check_tensor, names_of
+from ..division import floor_divide, wrap
 from ..dtypes import CHAIN, compute_dtype, name_of, round_once
 from ..registry import Op, register
 from .samples import random_int8
 
 DTYPE_BY_NAME = {name_of(dtype): dtype for dtype in CHAIN}
 _NAME_BY_DTYPE: dict[object, str] = {dtype: name for name, dtype in DTYPE_BY_NAME.items()}
-
-
-def wrap_divisor(divisor: int, dtype: torch.dtype) -> int:
-    """As in eager, a divisor takes the dtype of an integer tensor."""
-    if dtype.is_floating_point:
-        return divisor
-    lowest = torch.iinfo(dtype).min
-    return (divisor - lowest) % 256**dtype.itemsize + lowest
 
 
 def _check(x: Tensor, divisors: list[int], dtypes: list[str]) -> Result:
@@ -36,7 +29,7 @@ def _check(x: Tensor, divisors: list[int], dtypes: list[str]) -> Result:
             raise BadArgument(f"dtypes[{step}] is {name}, but must be one of {names_of(CHAIN)}")
     dtype = x.dtype
     for step, (divisor, name) in enumerate(zip(divisors, dtypes, strict=True)):
-        if wrap_divisor(divisor, dtype) == 0:
+        if wrap(divisor, dtype) == 0:
             raise BadArgument(
                 f"divisors[{step}] is {divisor}, which divides {name_of(dtype)} by zero"
             )
@@ -45,19 +38,11 @@ def _check(x: Tensor, divisors: list[int], dtypes: list[str]) -> Result:
 
 
 def _floor_divide(x: Tensor, divisor: int) -> Tensor:
+    b = torch.full((), wrap(divisor, x.dtype), device=x.device)
     if not x.dtype.is_floating_point:
-        divisor = wrap_divisor(divisor, x.dtype)
-        # The most negative number over -1 traps on some processors.
-        return (-x.long() if divisor == -1 else x.long() // divisor).to(x.dtype)
-    # Spelled out, because eager on a GPU multiplies by the divisor's reciprocal.
-    a = x.to(compute_dtype(x.dtype))
-    b = torch.full((), divisor, device=x.device).to(a.dtype)
-    remainder = torch.fmod(a, b)
-    quotient = (a - remainder) / b
-    quotient = torch.where((remainder != 0) & ((remainder < 0) != (b < 0)), quotient - 1, quotient)
-    floored = quotient.floor()
-    floored = torch.where(quotient - floored > 0.5, floored + 1, floored)
-    return round_once(torch.where(quotient == 0, a * 0 * b, floored), x.dtype)
+        return floor_divide(x.long(), b).to(x.dtype)
+    real = compute_dtype(x.dtype)
+    return round_once(floor_divide(x.to(real), b.to(real)), x.dtype)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

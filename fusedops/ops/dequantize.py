@@ -143,8 +143,8 @@ _ops = torch.ops.fusedops
 
 
 def _as_tensor(value: Tensor | float) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
+    if isinstance(value, Tensor) or hasattr(value, "__torch_function__"):  # as in a fused function
+        return value  # type: ignore[return-value]
     return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 import threading
 import warnings
@@ -12,14 +13,16 @@ from typing import TYPE_CHECKING
 import torch
 
 from . import disk_cache
+from .frames import runs_uncompiled
 from .native import callbacks
 
 if TYPE_CHECKING:
+    from fusedops.triton_kernels.signatures import Signature
     from fusedops.triton_kernels.tiles import Tile
-    from fusedops.triton_kernels.variants import Variant
 
 _compiling = threading.Lock()
 _reasons_given: dict[str, object] = {}
+_generated: dict[str, tuple[str, dict[str, str], dict[str, int], int]] = {}
 
 
 class FallbackWarning(RuntimeWarning):
@@ -52,36 +55,52 @@ def triton_version() -> str:
         return "not installed"
 
 
-def _compile(variant: Variant, tile: Tile, architecture: int) -> bytes:
-    import tempfile
+def add_generated(
+    source: str, types: dict[str, str], alignments: dict[str, int], warps: int
+) -> int:
+    """Makes a fused function's kernel known. C++ asks for it as "fused-" and the number."""
+    kernel = (source, types, alignments, warps)
+    number = int.from_bytes(hashlib.sha256(repr(kernel).encode()).digest()[:8], "little") >> 1
+    _generated[f"fused-{number}"] = kernel
+    return number
 
-    import triton
 
+def tile_of(name: str) -> Tile:
+    from fusedops.triton_kernels import tiles, variants
+
+    if name in _generated:
+        return tiles.Tile(_generated[name][3], 0)
+    return tiles.tile_of(variants.parse(name))
+
+
+def signature_of(name: str, architecture: int) -> Signature:
+    """Imports Triton."""
+    from fusedops.triton_kernels import generated, signatures, variants
+
+    if name in _generated:
+        return generated.signature_of_source(name, *_generated[name][:3], architecture)
+    return signatures.signature_of(variants.parse(name), tile_of(name), architecture)
+
+
+def _compile(name: str, architecture: int) -> bytes:
     from fusedops.triton_kernels.compiler import compile_image
 
-    try:
-        return compile_image(variant, tile, architecture)
-    except OSError:  # Triton insists on writing its own cache, by default in the home folder
-        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = folder
-            return compile_image(variant, tile, architecture)
+    return compile_image(signature_of(name, architecture), tile_of(name), architecture)
 
 
 def image_of(name: str, architecture: int) -> bytes:
     """A variant's launchable image, from the disk cache or from Triton."""
-    from fusedops.triton_kernels import tiles, variants
-
-    variant = variants.parse(name)
-    tile = tiles.tile_of(variant)
-    entry = disk_cache.entry_path(f"{name}-sm_{architecture}", _toolchain() + repr(tile).encode())
+    dependencies = _toolchain() + repr(tile_of(name)).encode()
+    entry = disk_cache.entry_path(f"{name}-sm_{architecture}", dependencies)
     with _compiling:  # threads that want the same kernel then find it on disk
         image = disk_cache.read(entry)
         if image is None:
-            image = _compile(variant, tile, architecture)
+            image = _compile(name, architecture)
             disk_cache.write(entry, image)
     return image
 
 
+@runs_uncompiled
 def _answer_request(name: str, architecture: int) -> torch.Tensor:
     # The stable ABI drops an exception's text, so the reason travels in the answer.
     try:

@@ -1,12 +1,14 @@
 // The table of kernels for the instruction set FUSEDOPS_ISA.
 #include "cpu/kernels.h"
 
+#include <iterator>
 #include <utility>
 
 #include "cpu/simd/affine.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/divide.h"
 #include "cpu/simd/lookup.h"
+#include "cpu/simd/operations.h"
 
 namespace fusedops::cpu {
 namespace {
@@ -20,7 +22,7 @@ constexpr bool is_needed(DType from, DType to) {
   if (to == Float32 || to == Float64) return true;
   if (from == Float32 || from == Float64)
     return kFloatResults.contains(to) || to == Int32 || to == Int64;
-  constexpr DTypeSet kIntegers{UInt8, Int8, UInt16, Int16, Int64};
+  constexpr DTypeSet kIntegers{Bool, UInt8, Int8, UInt16, Int16, Int64};
   return (from == Int32 && kIntegers.contains(to)) || (to == Int32 && kIntegers.contains(from));
 }
 
@@ -46,6 +48,12 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.lookup[2] = lookup<uint16_t>;
   table.lookup[4] = lookup<uint32_t>;
   table.lookup[8] = lookup<uint64_t>;
+  table.fill[1] = fill<uint8_t>;
+  table.fill[2] = fill<uint16_t>;
+  table.fill[4] = fill<uint32_t>;
+  table.fill[8] = fill<uint64_t>;
+  table.operations = kOperations;
+  table.operation_count = std::size(kOperations);
   return table;
 }
 

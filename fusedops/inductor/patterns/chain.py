@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ...division import wrap
 from ...dtypes import CHAIN, FLOAT8, name_of
-from ...ops.chain import wrap_divisor
 from .graph import CAST, Match, dtype_of, is_call, is_tensor, tensor_of
 
 # Eager's cast to FP8 does not saturate in every release.
@@ -23,7 +23,7 @@ def _divides(node: Any) -> bool:
         return False
     if dtype_of(x).is_floating_point and tensor_of(x).device.type != "cpu":
         return False  # there, eager multiplies by the reciprocal
-    return dtype_of(x) in _DTYPES and wrap_divisor(divisor, dtype_of(x)) != 0
+    return dtype_of(x) in _DTYPES and wrap(divisor, dtype_of(x)) != 0
 
 
 def _is_link(node: Any) -> bool:

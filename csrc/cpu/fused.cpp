@@ -1,0 +1,233 @@
+// Interprets the loops of fusedops/fuser/cpu_program.py. Each instruction is one SIMD step over a
+// tile that stays in the cache.
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/isa.h"
+#include "cpu/run.h"
+#include "cpu/tiles.h"
+
+namespace fusedops::cpu {
+namespace {
+
+enum Opcode { kFill, kLoad, kStore, kConvert, kDivide, kApply };
+
+struct Step {
+  int64_t opcode;
+  int64_t target;
+  int64_t sources[3];
+  int64_t dtype;
+  int64_t detail;  // a scalar, an access, the dtype to convert from, or an operation
+  int64_t into;    // the access that the result is next stored to, or -1
+};
+
+std::span<const Step> read_steps(WordReader& plan) {
+  constexpr size_t kWords = sizeof(Step) / sizeof(int64_t);
+  const Ints words = plan.list(kWords);
+  return {reinterpret_cast<const Step*>(words.data()), words.size() / kWords};
+}
+
+struct Access {
+  std::byte* data;
+  int width;
+  Ints strides;
+  bool contiguous = true;        // within a tile
+  bool uniform = true;           // a tile is one element over and over
+  std::vector<int64_t> pattern;  // if neither: the offset of each element of a tile
+};
+
+// A tile takes `extents` positions of each axis. Those of the `repeated` axis are taken one by one,
+// and the steps that do not depend on it run for the first only.
+struct Loop {
+  Loop(WordReader& plan, const FusedProblem& problem)
+      : sizes(plan.list()), extents(plan.take(sizes.size())), repeated(plan.word()) {
+    for (size_t axis = 0; axis < sizes.size(); ++axis) {
+      tiles *= ceil_div(sizes[axis], extents[axis]);
+      elements *= sizes[axis];
+      if (axis != repeated) capacity *= extents[axis];
+    }
+    for (int64_t left = plan.word(); left > 0; --left) {
+      std::byte* const tensor = problem.tensors.at(plan.word());
+      accesses.push_back({tensor + plan.word(), width_of(plan.dtype()), plan.take(sizes.size())});
+      classify(accesses.back());
+    }
+    registers = plan.word();
+    per_thread = read_steps(plan), per_tile = read_steps(plan), per_repeat = read_steps(plan);
+  }
+
+  void classify(Access& access) const {
+    int64_t dense = 1;
+    for (size_t axis = 0; dense < capacity; dense *= extents[axis++]) {
+      access.contiguous &= access.strides[axis] == dense;
+      access.uniform &= access.strides[axis] == 0;
+    }
+    if (access.contiguous || access.uniform) return;
+    std::vector<int64_t>& pattern = access.pattern;
+    pattern.resize(capacity);
+    dense = 1;
+    for (size_t axis = 0; dense < capacity; dense *= extents[axis++]) {
+      for (int64_t at = dense; at < dense * extents[axis]; ++at) {
+        pattern[at] = pattern[at - dense] + access.strides[axis];
+      }
+    }
+  }
+
+  Ints sizes, extents;
+  size_t repeated;  // the rank if there is none
+  int64_t tiles = 1, elements = 1, capacity = 1, registers;
+  std::vector<Access> accesses;
+  std::span<const Step> per_thread, per_tile, per_repeat;
+};
+
+class Interpreter {
+ public:
+  Interpreter(const Loop& loop, const FusedProblem& problem, const Kernels& kernels)
+      : loop_(loop),
+        problem_(problem),
+        kernels_(kernels),
+        // The odd line keeps registers from mapping to the same cache sets.
+        lines_(ceil_div(loop.capacity * 8, sizeof(Line)) | 1),
+        memory_(new Line[loop.registers * lines_]),
+        values_(loop.registers),
+        position_(loop.sizes.size()) {}
+
+  void run(int64_t begin, int64_t end) {
+    execute(loop_.per_thread, loop_.capacity);
+    for (int64_t tile = begin; tile < end; ++tile) {
+      int64_t rest = tile, count = 1, repeats = 1;
+      for (size_t axis = 0; axis < position_.size(); ++axis) {
+        const int64_t size = loop_.sizes[axis], extent = loop_.extents[axis];
+        const int64_t tiles = extent == size ? 1 : ceil_div(size, extent);
+        position_[axis] = tiles == 1 ? 0 : rest % tiles * extent;
+        if (tiles != 1) rest /= tiles;
+        (axis == loop_.repeated ? repeats : count) *= std::min(extent, size - position_[axis]);
+      }
+      execute(loop_.per_tile, count);
+      execute(loop_.per_repeat, count);
+      while (--repeats > 0) {
+        ++position_[loop_.repeated];
+        execute(loop_.per_repeat, count);
+      }
+    }
+  }
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+
+  std::byte* address(const Access& access) const {
+    int64_t offset = 0;
+    for (size_t axis = 0; axis < position_.size(); ++axis) {
+      offset += position_[axis] * access.strides[axis];
+    }
+    return access.data + offset * access.width;
+  }
+
+  // An output that is smaller than the loop is written by the first tile that reaches it.
+  bool is_first_visit(const Access& access) const {
+    for (size_t axis = 0; axis < position_.size(); ++axis) {
+      if (access.strides[axis] == 0 && position_[axis] != 0) return false;
+    }
+    return true;
+  }
+
+  std::byte* target_of(const Step& step) const {
+    if (step.into >= 0) {
+      const Access& access = loop_.accesses[step.into];
+      if (access.contiguous && is_first_visit(access)) return address(access);
+    }
+    return memory_[step.target * lines_].bytes;
+  }
+
+  const std::byte* load(const Access& access, std::byte* staging, int64_t count) const {
+    const std::byte* const source = address(access);
+    if (access.contiguous) return source;
+    if (access.uniform) {
+      kernels_.fill[access.width](source, staging, count);
+      return staging;
+    }
+    with_width(access.width, [&, pattern = access.pattern.data()](auto width) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < count; ++i) {
+        std::memcpy(staging + i * width, source + pattern[i] * width, width);
+      }
+    });
+    return staging;
+  }
+
+  void store(const Access& access, const std::byte* values, int64_t count) const {
+    std::byte* const target = address(access);
+    if (values == target || !is_first_visit(access)) return;
+    if (access.pattern.empty()) {
+      std::memcpy(target, values, (access.contiguous ? count : 1) * access.width);
+      return;
+    }
+    with_width(access.width, [&, pattern = access.pattern.data()](auto width) {
+      for (int64_t i = 0; i < count; ++i) {
+        std::memcpy(target + pattern[i] * width, values + i * width, width);
+      }
+    });
+  }
+
+  void execute(std::span<const Step> steps, int64_t count) {
+    for (const Step& step : steps) {
+      const std::byte* const first = values_[step.sources[0]];
+      if (step.opcode == kStore) {
+        store(loop_.accesses[step.detail], first, count);
+        continue;
+      }
+      std::byte* const target = target_of(step);
+      values_[step.target] = target;
+      switch (step.opcode) {
+        case kFill:
+          kernels_.fill[width_of(DType(step.dtype))](&problem_.scalars[step.detail], target, count);
+          break;
+        case kLoad:
+          values_[step.target] = load(loop_.accesses[step.detail], target, count);
+          break;
+        case kConvert:
+          kernels_.convert[step.detail][step.dtype](first, target, count);
+          break;
+        case kDivide:
+          kernels_.floor_divide[step.dtype](first, target, count, problem_.scalars[step.detail]);
+          break;
+        default:
+          kernels_.operations[step.detail].apply[step.dtype](
+              first, values_[step.sources[1]], values_[step.sources[2]], target, count);
+      }
+    }
+  }
+
+  const Loop& loop_;
+  const FusedProblem& problem_;
+  const Kernels& kernels_;
+  const int64_t lines_;  // per register
+  const std::unique_ptr<Line[]> memory_;
+  std::vector<const std::byte*> values_;  // each in its register, or in place in a tensor
+  std::vector<int64_t> position_;
+};
+
+}  // namespace
+
+void run(const FusedProblem& problem) {
+  const Path path = chosen_path();
+  record(path, "fused-steps");
+  WordReader plan = problem.plan;
+  for (int64_t left = plan.word(); left > 0; --left) {
+    const Loop loop(plan, problem);
+    share_among_threads(loop.tiles, loop.elements, [&](int64_t begin, int64_t end) {
+      Interpreter(loop, problem, kernels_of(path)).run(begin, end);
+    });
+  }
+}
+
+int find_operation(std::string_view name) {
+  const Kernels& kernels = portable::kernels();
+  for (int index = 0; index < kernels.operation_count; ++index) {
+    if (name == kernels.operations[index].name) return index;
+  }
+  return -1;
+}
+
+}  // namespace fusedops::cpu

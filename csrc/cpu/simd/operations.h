@@ -1,0 +1,159 @@
+// The steps of fused functions, by the names that fusedops/fuser/operations.py gives them.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/divide.h"
+#include "cpu/simd/transcendental.h"
+
+namespace fusedops::cpu {
+namespace {
+
+// A plain loop, which the compiler vectorizes. A boolean is an int32.
+template <class T, class Function>
+void map(const void* first, const void* second, const void* third, void* target, int64_t count) {
+  const char* __restrict a = static_cast<const char*>(first);
+  const char* __restrict b = static_cast<const char*>(second);
+  const char* __restrict c = static_cast<const char*>(third);
+  char* __restrict out = static_cast<char*>(target);
+  const auto compute = [=](int64_t i) {
+    const T x = read<T>(a + i * sizeof(T));
+    if constexpr (std::is_invocable_v<Function, T>) {
+      return Function()(x);
+    } else if constexpr (std::is_invocable_v<Function, T, T>) {
+      return Function()(x, read<T>(b + i * sizeof(T)));
+    } else {
+      return Function()(x, read<T>(b + i * sizeof(T)), read<int32_t>(c + i * 4));
+    }
+  };
+  using Computed = decltype(compute(0));
+  using Result = std::conditional_t<std::is_same_v<Computed, bool>, int32_t, Computed>;
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < count; ++i) write<Result>(out + i * sizeof(Result), compute(i));
+}
+
+template <Floats (*kFunction)(Floats)>
+[[gnu::flatten]] void map_vectors(const void* in, const void*, const void*, void* out,
+                                  int64_t count) {
+  transform<Float32, Float32>(static_cast<const char*>(in), static_cast<char*>(out), count,
+                              [](Floats x, int64_t, int64_t) { return kFunction(x); });
+}
+
+template <class Real, bool kRemainder>
+void divide_tensors(const void* a, const void* b, const void*, void* out, int64_t count) {
+  const char* divisors = static_cast<const char*>(b);
+  divide_reals<Real, kRemainder>(
+      a, [=](int64_t i) { return read<Real>(divisors + i * sizeof(Real)); }, out, count);
+}
+
+constexpr Operation row(const char* name, Apply int32, Apply int64, Apply float32, Apply float64) {
+  Operation operation{name, {}};
+  operation.apply[code_of(Int32)] = int32;
+  operation.apply[code_of(Int64)] = int64;
+  operation.apply[code_of(Float32)] = float32;
+  operation.apply[code_of(Float64)] = float64;
+  return operation;
+}
+
+template <class F>
+constexpr Operation ordered(const char* name, F) {
+  return row(name, map<int32_t, F>, map<int64_t, F>, map<float, F>, map<double, F>);
+}
+
+// Integers are unsigned here, because signed overflow is undefined.
+template <class F>
+constexpr Operation wrapping(const char* name, F) {
+  return row(name, map<uint32_t, F>, map<uint64_t, F>, map<float, F>, map<double, F>);
+}
+
+template <class F>
+constexpr Operation integral(const char* name, F, Apply float32 = nullptr,
+                             Apply float64 = nullptr) {
+  return row(name, map<int32_t, F>, map<int64_t, F>, float32, float64);
+}
+
+template <class Narrow, class Wide>
+constexpr Operation real(const char* name, Narrow, Wide) {
+  return row(name, nullptr, nullptr, map<float, Narrow>, map<double, Wide>);
+}
+
+template <Floats (*kNarrow)(Floats), class Wide>
+constexpr Operation transcendental(const char* name, Wide) {
+  return row(name, nullptr, nullptr, map_vectors<kNarrow>, map<double, Wide>);
+}
+
+template <class T>
+constexpr T negated(T a) {
+  return -std::make_unsigned_t<T>(a);
+}
+
+template <class T>
+constexpr bool is_shift(T count) {
+  return std::make_unsigned_t<T>(count) < 8 * sizeof(T);
+}
+
+constexpr auto kFloatAbs = [](float a) { return fabsf(a); };
+constexpr auto kDoubleAbs = [](double a) { return fabs(a); };
+
+constexpr Operation kOperations[] = {
+    wrapping("add", [](auto a, auto b) { return a + b; }),
+    wrapping("sub", [](auto a, auto b) { return a - b; }),
+    wrapping("mul", [](auto a, auto b) { return a * b; }),
+    real(
+        "div", [](float a, float b) { return a / b; }, [](double a, double b) { return a / b; }),
+    integral(
+        "floor_divide",
+        []<class T>(T a, T b) -> T {
+          if (b == 0 || b == -1) return negated(a) & b;  // both trap
+          return a / b - (a % b != 0 && (a < 0) != (b < 0));
+        },
+        divide_tensors<float, false>, divide_tensors<double, false>),
+    integral(
+        "remainder",
+        []<class T>(T a, T b) -> T {
+          if (b == 0 || b == -1) return 0;
+          return a % b != 0 && (a < 0) != (b < 0) ? a % b + b : a % b;
+        },
+        divide_tensors<float, true>, divide_tensors<double, true>),
+    integral(
+        "abs", [](auto a) { return a < 0 ? negated(a) : a; }, map<float, decltype(kFloatAbs)>,
+        map<double, decltype(kDoubleAbs)>),
+    ordered("minimum", [](auto a, auto b) { return (b < a) | (b != b) ? b : a; }),
+    ordered("maximum", [](auto a, auto b) { return (a < b) | (b != b) ? b : a; }),
+    real(
+        "floor", [](float a) { return floorf(a); }, [](double a) { return floor(a); }),
+    real(
+        "ceil", [](float a) { return ceilf(a); }, [](double a) { return ceil(a); }),
+    real(
+        "trunc", [](float a) { return truncf(a); }, [](double a) { return trunc(a); }),
+    real(
+        "round", [](float a) { return rintf(a); }, [](double a) { return rint(a); }),
+    real(
+        "sqrt", [](float a) { return sqrtf(a); }, [](double a) { return sqrt(a); }),
+    ordered("lt", [](auto a, auto b) { return a < b; }),
+    ordered("le", [](auto a, auto b) { return a <= b; }),
+    ordered("eq", [](auto a, auto b) { return a == b; }),
+    ordered("ne", [](auto a, auto b) { return a != b; }),
+    ordered("where", [](auto a, auto b, int32_t condition) { return condition ? a : b; }),
+    integral("bitwise_and", [](auto a, auto b) { return a & b; }),
+    integral("bitwise_or", [](auto a, auto b) { return a | b; }),
+    integral("bitwise_xor", [](auto a, auto b) { return a ^ b; }),
+    integral("bitwise_left_shift",
+             []<class T>(T a, T b) { return (a << (b & (8 * sizeof(T) - 1))) & -T(is_shift(b)); }),
+    integral("bitwise_right_shift",
+             []<class T>(T a, T b) { return a >> (is_shift(b) ? b : T(8 * sizeof(T) - 1)); }),
+    transcendental<vector_exp>("exp", [](double a) { return exp(a); }),
+    transcendental<vector_log>("log", [](double a) { return log(a); }),
+    transcendental<vector_tanh>("tanh", [](double a) { return tanh(a); }),
+    // erfc magnifies the error of its argument, so that is formed in extended precision.
+    transcendental<vector_normal_cdf>(
+        "normal_cdf", [](double a) -> double { return erfcl(a * -0.70710678118654752440L) / 2; }),
+};
+
+template <class Word>
+void fill(const void* value, void* target, int64_t count) {
+  const Word word = read<Word>(value);
+  for (int64_t i = 0; i < count; ++i) write(static_cast<char*>(target) + i * sizeof(Word), word);
+}
+
+}  // namespace
+}  // namespace fusedops::cpu

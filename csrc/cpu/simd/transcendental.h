@@ -1,0 +1,90 @@
+// exp, log, tanh and the normal distribution on vectors of float32. The C library's vector versions
+// are too new for a wheel to depend on.
+#pragma once
+
+#include "cpu/simd/formats.h"
+
+namespace fusedops::cpu {
+namespace {
+
+// ln 2 in two parts. The first is short, so its product with an exponent is exact.
+constexpr float kLn2High = 0.693359375f;
+constexpr float kLn2Low = -2.12194440e-4f;
+
+// Coefficients come highest power first.
+template <class... Rest>
+inline Floats polynomial(Floats x, float highest, Rest... rest) {
+  Floats sum = broadcast(highest);
+  ((sum = sum * x + rest), ...);
+  return sum;
+}
+
+inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
+inline Floats at_most(Floats x, float limit) { return x > limit ? limit : x; }  // keeps NaN
+inline Floats two_to_the(Words exponent) { return Floats(Bits(exponent + 127) << 23); }
+
+// e^(high + low) is 2^exponent * (1 + fraction).
+struct Exponential {
+  explicit Exponential(Floats high, Floats low = Floats{}) {
+    constexpr float kRounder = 0x1.8p23f;
+    const Floats shifted = high * 1.44269504f + kRounder;
+    const Floats whole = shifted - kRounder;
+    exponent = Words(Bits(shifted) - Bits(broadcast(kRounder))) << 16 >> 16;
+    const Floats r = (high - whole * kLn2High) + (low - whole * kLn2Low);
+    fraction =
+        r + r * r * polynomial(r, 1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f);
+  }
+
+  // In two halves, so that the result may be subnormal or infinite.
+  Floats scale(Floats value) const {
+    return value * two_to_the(exponent >> 1) * two_to_the(exponent - (exponent >> 1));
+  }
+
+  Words exponent;
+  Floats fraction;
+};
+
+inline Floats vector_exp(Floats x) {
+  const Exponential e(at_most(x < -110.f ? -110.f : x, 90));
+  return e.scale(1.f + e.fraction);
+}
+
+inline Floats vector_log(Floats x) {
+  constexpr int32_t kRootOfHalf = 0x3F3504F3;
+  const Words subnormal = x < 0x1p-126f;
+  const Words bits = Words(Bits(subnormal ? x * 0x1p23f : x) - kRootOfHalf);
+  const Floats exponent = __builtin_convertvector((bits >> 23) - (subnormal & 23), Floats);
+  const Floats f = Floats((bits & 0x7FFFFF) + kRootOfHalf) - 1.f;
+  // log(1 + f) is 2 atanh(s), arranged so that the rounding errors fall on small terms.
+  const Floats s = f / (2.f + f), z = s * s, half_square = 0.5f * f * f;
+  const Floats series = z * polynomial(z, 2 / 9.f, 2 / 7.f, 2 / 5.f, 2 / 3.f);
+  const Floats result =
+      exponent * kLn2High + (f - (half_square - (s * (half_square + series) + exponent * kLn2Low)));
+  const Floats infinity = Floats(Words{} + kInfinity);
+  const Floats special = x == 0.f ? -infinity : x < 0.f ? Floats(Words{} + kNan) : x;
+  return (x > 0.f) & (x < infinity) ? result : special;
+}
+
+inline Floats vector_tanh(Floats x) {
+  const Exponential e(2.f * at_most(magnitude(x), 10));
+  const Floats power = two_to_the(e.exponent);
+  const Floats expm1 = power * e.fraction + (power - 1.f);
+  return Floats(Words(expm1 / (expm1 + 2.f)) | (Words(x) ^ Words(magnitude(x))));
+}
+
+// The tail beyond a is e^(-a^2 / 2) * P((a - 3) / (a + 3)) / (a + 3). P is a least-squares fit of
+// the relative error at Chebyshev nodes of [0, 15].
+inline Floats vector_normal_cdf(Floats x) {
+  const Floats a = at_most(magnitude(x), 15);
+  const Floats leading = Floats(Words(a) & ~0xFFF);  // its square is exact
+  const Exponential e(-0.5f * leading * leading, -0.5f * (a - leading) * (a + leading));
+  const Floats ratio = polynomial((a - 3.f) / (a + 3.f), 5.39140638e-05f, -0.000199858638f,
+                                  -0.000946387008f, 0.00101402507f, 0.00693642441f, -0.0104616899f,
+                                  -0.0472579263f, 0.230017647f, -0.50933218f, 0.729083717f) /
+                       (a + 3.f);
+  const Floats tail = e.scale(ratio + ratio * e.fraction);
+  return x > 0.f ? 1.f - tail : tail;
+}
+
+}  // namespace
+}  // namespace fusedops::cpu

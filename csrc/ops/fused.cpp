@@ -1,0 +1,90 @@
+// Runs the plan of a fused function: allocates its results and hands over to a back end.
+#include "core/fused.h"
+
+#include <algorithm>
+
+#include "cpu/huge_pages.h"
+#include "ops/call.h"
+
+namespace fusedops {
+namespace {
+
+struct Layout {
+  explicit Layout(WordReader& plan)
+      : dtype(plan.dtype()), sizes(plan.list()), strides(plan.take(sizes.size())) {}
+
+  bool describes(const Tensor& tensor) const {
+    return tensor.dtype == dtype && std::ranges::equal(tensor.sizes, sizes) &&
+           std::ranges::equal(tensor.strides, strides);
+  }
+
+  DType dtype;
+  Ints sizes;
+  Ints strides;
+};
+
+// No results mean that no kernel could run, and that Python has to.
+std::vector<Tensor> run_plan(Tensor& words, std::vector<Tensor>& inputs, Ints integers,
+                             std::span<const double> reals) {
+  words.inspect("the plan");
+  if (words.dtype != DType::Int64 || !words.device.is_cpu() ||
+      words.extent != words.numel * width_of(words.dtype)) {
+    fail("the plan must be a dense int64 tensor on the CPU");
+  }
+  FusedProblem problem{.plan = WordReader({reinterpret_cast<int64_t*>(words.data),
+                                           static_cast<size_t>(words.numel)})};
+  WordReader& plan = problem.plan;
+  const bool for_triton = plan.word();
+  if (plan.word() != std::ssize(inputs) || inputs.empty()) fail("the plan is for other inputs");
+  problem.tensors.reserve(2 * inputs.size() + 2);
+  for (Tensor& input : inputs) {
+    input.inspect("an input");
+    check_same_device(input, inputs[0]);
+    if (!Layout(plan).describes(input)) fail("an input has another layout than its plan");
+    problem.tensors.push_back(input.data);
+  }
+  problem.scalars = read_scalars(plan, integers, reals);
+
+  const Device device = inputs[0].device;
+  const Path path = forced_path();
+  if (path == Path::Reference || for_triton != (!device.is_cpu() || path == Path::Interpreter)) {
+    return {};
+  }
+  std::vector<Tensor> results;
+  bool all_empty = true;
+  for (int64_t left = plan.word(); left > 0; --left) {
+    const Layout layout(plan);
+    const Tensor& result =
+        results.emplace_back(Tensor::allocate(layout.sizes, layout.strides, layout.dtype, device));
+    if (device.is_cpu()) cpu::prefer_huge_pages(result.data, result.extent);
+    problem.tensors.push_back(result.data);
+    all_empty &= result.numel == 0;
+  }
+  if (all_empty) return results;
+  if (!for_triton) {
+    cpu::run(problem);
+  } else if (!cuda::run(problem, device.index)) {
+    results.clear();
+  }
+  return results;
+}
+
+void run_boxed(StableIValue* stack, uint64_t, uint64_t) {
+  Tensor words = Box<Tensor>::take(stack[0]);
+  auto inputs = Box<std::vector<Tensor>>::take(stack[1]);
+  const auto integers = Box<std::optional<std::vector<int64_t>>>::take(stack[2]);
+  const auto reals = Box<std::optional<std::vector<double>>>::take(stack[3]);
+  try {
+    stack[0] = Box<std::vector<Tensor>>::make(run_plan(words, inputs, integers ? *integers : Ints(),
+                                                       reals ? *reals : std::span<const double>()));
+  } catch (const Error& error) {
+    throw std::runtime_error(concat("fuse: ", error.what()));
+  }
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(_fusedops, CPU, library) { library.impl("run_plan", run_boxed); }
+STABLE_TORCH_LIBRARY_IMPL(_fusedops, CUDA, library) { library.impl("run_plan", run_boxed); }
+
+}  // namespace fusedops
