@@ -78,7 +78,8 @@ def add_kernels(writer: Writer, folder: Path) -> None:
         package_folder("triton")
     command = f"cd {shlex.quote(str(ROOT))} && {shlex.join(arguments)}"
     writer.rule("precompile", f"({ninja.escape(command)}) && touch $out", "Triton kernels")
-    sources = [str(path) for path in sorted(ROOT.glob("triton_kernels/*.*"))]
+    sources = [str(path) for path in sorted(ROOT.glob("triton_kernels/**/*.*"))]
+    sources = [path for path in sources if path.endswith((".py", ".json"))]
     writer.build("kernels.stamp", "precompile", sources)
 
 

@@ -6,6 +6,7 @@ Kernels are compiled by the JIT and launched by C++, exactly as a user's call wo
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import multiprocessing
 import statistics
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import cases
+import packed_cases
 import timing
 import torch
 
@@ -63,6 +65,27 @@ def chain_problems(variant: variants.Chain) -> Iterator[Problem]:
     yield fusedops.cast_floordiv, (x, [3, 7], [middle, f"int{variant.out_bits}"])
 
 
+@functools.cache
+def _packed_variant(name: str) -> str:
+    case = packed_cases.CASES[name]((256, 256), "cuda")
+    with fusedops.force_path("auto"):
+        return fusedops.explain(case.op, *case.args).variant
+
+
+def packed_problems(variant: variants.Packed) -> Iterator[Problem]:
+    for name, make in packed_cases.CASES.items():
+        if _packed_variant(name) == variants.name_of(variant):
+            case = make((ROWS, COLUMNS), "cuda")
+            yield getattr(fusedops, f"dequantize_{case.format}"), case.args
+
+
+PROBLEMS: dict[type, Callable[[Any], Iterator[Problem]]] = {
+    variants.Affine: affine_problems,
+    variants.Chain: chain_problems,
+    variants.Packed: packed_problems,
+}
+
+
 def compile_ahead(variant: variants.Variant, tile: tiles.Tile, architecture: int) -> None:
     tiles.winners[tiles.tuning_key(variant)] = tile
     jit.image_of(variants.name_of(variant), architecture)
@@ -79,12 +102,9 @@ def floor_fraction(problem: Problem, variant: variants.Variant) -> float:
 
 def best_tile(variant: variants.Variant, candidates: list[tiles.Tile]) -> tiles.Tile:
     key = tiles.tuning_key(variant)
-    make = (
-        affine_problems(variant)
-        if isinstance(variant, variants.Affine)
-        else chain_problems(variant)
-    )
-    problems, scores = list(make), {}
+    problems, scores = list(PROBLEMS[type(variant)](variant)), {}
+    if not problems:
+        return tiles.tile_of(variant)
     for tile in candidates:
         tiles.winners[key] = tile
         native.reset_kernels()

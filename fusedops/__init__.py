@@ -7,6 +7,16 @@ private.
 from .inductor import Rewrite
 from .ops.chain import cast_floordiv
 from .ops.dequantize import dequantize_per_block, dequantize_per_channel, dequantize_per_tensor
+from .ops.packed import (
+    dequantize_awq,
+    dequantize_bnb4,
+    dequantize_gguf,
+    dequantize_gptq,
+    dequantize_mxfp4,
+    dequantize_nvfp4,
+    dequantize_packed,
+    formats,
+)
 from .ops.scale import scale_mul, scale_mul_tensor
 from .runtime.import_hook import import_after as _import_after
 from .runtime.jit import FallbackWarning
@@ -26,11 +36,19 @@ __all__ = [
     "Rewrite",
     "__version__",
     "cast_floordiv",
+    "dequantize_awq",
+    "dequantize_bnb4",
+    "dequantize_gguf",
+    "dequantize_gptq",
+    "dequantize_mxfp4",
+    "dequantize_nvfp4",
+    "dequantize_packed",
     "dequantize_per_block",
     "dequantize_per_channel",
     "dequantize_per_tensor",
     "explain",
     "force_path",
+    "formats",
     "fuse",
     "fuser",
     "scale_mul",

@@ -1,4 +1,4 @@
-"""`torch.vmap`: a batch is one more axis of a single call."""
+"""`torch.vmap`: a batch is one more axis of a single call, except for packed formats."""
 
 from __future__ import annotations
 
@@ -19,6 +19,13 @@ def run_batched(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tupl
         value.movedim(dim, 0) if has_batch else value
         for value, dim, has_batch in zip(args, in_dims, batched, strict=True)
     )
+    if op.unpack:
+        pairs = list(zip(args, batched, strict=True))
+        samples = (
+            [value[at] if has_batch else value for value, has_batch in pairs]
+            for at in range(info.batch_size)
+        )
+        return torch.stack([op.overloads.default(*sample) for sample in samples]), 0
     one_sample = tuple(
         value.new_empty(()).expand(value.shape[1:]) if has_batch else value
         for value, has_batch in zip(args, batched, strict=True)

@@ -20,7 +20,8 @@ class Result(NamedTuple):
 
     shape: Sequence[int]
     dtype: torch.dtype
-    leaders: tuple[Tensor, ...]  # the inputs whose strides it follows
+    leaders: tuple[Tensor, ...]  # the inputs whose strides it follows; with none it is contiguous
+    is_flat: bool = False  # whether `out` has to be contiguous
 
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
@@ -46,6 +47,14 @@ def check_device(name: str, tensor: Tensor, leader_name: str, leader: Tensor) ->
         raise BadArgument(f"{name} is on {tensor.device}, but {leader_name} is on {leader.device}")
 
 
+def check_contiguous(name: str, tensor: Tensor) -> None:
+    if not tensor.is_contiguous():
+        raise BadArgument(
+            f"{name} must be contiguous, but has shape {list(tensor.shape)} and strides "
+            f"{list(tensor.stride())}"
+        )
+
+
 def is_host_scalar(tensor: Tensor) -> bool:
     """As in eager, a 0-dim CPU tensor goes with tensors on any device."""
     return tensor.dim() == 0 and tensor.device.type == "cpu"
@@ -58,6 +67,8 @@ def _byte_range(tensor: Tensor) -> range:
 
 
 def check_out(out: Tensor, result: Result, inputs: dict[str, Tensor]) -> None:
+    if result.is_flat:
+        check_contiguous("out", out)
     check_device("out", out, *next(iter(inputs.items())))
     if out.dtype != result.dtype:
         raise BadArgument(f"out is {name_of(out.dtype)}, but the result is {name_of(result.dtype)}")

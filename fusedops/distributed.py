@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import Placement
 
 from .affine import Follows
-from .registry import OPS, Op, library
+from .registry import ELEMENTWISE_OPS, Op, library
 from .strides import result_strides
 
 
@@ -126,7 +126,7 @@ def _local_shape(values: list[Any], axes: dict[int, dict[int, Follows]], rank: i
     return shape
 
 
-for _op in OPS.values():
+for _op in ELEMENTWISE_OPS.values():
     for _overload in (_op.overloads.default, _op.overloads.out):
         torch.library.register_torch_dispatch(
             _overload, DTensor, partial(_run_sharded, _op), lib=library

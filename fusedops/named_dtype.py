@@ -24,9 +24,11 @@ def twin_of(op: Op) -> Any:
 
 def define_twin(op: Op) -> None:
     def call(*args: Any) -> torch.Tensor:
-        return op.overloads.default(*args[:-1], getattr(torch, args[-1]))
+        named = op.named(args)
+        named["out_dtype"] = getattr(torch, named["out_dtype"])
+        return op.overloads.default(*named.values())
 
-    arguments = op.arguments.replace("=None", "").replace("ScalarType?", "str")
+    arguments = op.required_arguments.replace("ScalarType?", "str")
     callbacks.define(f"{op.name}_as({arguments}) -> Tensor")
     callbacks.impl(f"{op.name}_as", call, "CompositeExplicitAutograd")
     torch.library.register_fake(twin_of(op), call, lib=callbacks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,13 +15,14 @@ from . import autograd, inductor, named_dtype
 from .affine import Affine
 from .batching import run_batched
 from .checks import BadArgument, Result, check_out, check_tensor
-from .dtypes import REAL, RESULTS
+from .dtypes import REAL, RESULTS, round_once
 from .runtime.frames import runs_uncompiled
 from .runtime.native import callbacks
 from .runtime.paths import enter_reference
 from .strides import result_strides
 
 OPS: dict[str, Op] = {}
+ELEMENTWISE_OPS: dict[str, Op] = {}  # these also fuse and shard
 library = torch.library.Library("fusedops", "DEF")
 
 
@@ -33,13 +35,20 @@ class Op:
     check: Callable[..., Result]
     # Valid arguments around a matrix of the given shape, on the given device.
     sample: Callable[[tuple[int, int], str], tuple[Any, ...]]
-    # An op has one of these two. The first gives it a reference, gradients and a lowering.
+    # An op has one of these three. The first gives it a reference, gradients and a lowering.
     affine: Callable[..., Affine] | None = None
     reference: Callable[..., Tensor] | None = None
+    # The reference of a packed format. It takes no `out_dtype`, and gives float32.
+    unpack: Callable[..., Tensor] | None = None
 
     @property
     def overloads(self) -> Any:
         return getattr(torch.ops.fusedops, self.name)
+
+    @property
+    def required_arguments(self) -> str:
+        """The schema's arguments without their defaults."""
+        return re.sub(r"=\w+", "", self.arguments)
 
     def named(self, args: tuple[Any, ...]) -> dict[str, Any]:
         """Every argument by name: the dispatcher drops trailing ones that equal their default."""
@@ -73,13 +82,13 @@ class Op:
     def fake(self, *args: Any, out: Tensor | None = None) -> Tensor:
         inductor.prepare()
         result, _ = self.checked(args, out)
-        return _allocate(result) if out is None else out
+        return _allocate(result, args[0]) if out is None else out
 
     @runs_uncompiled
     def on_other_devices(self, *args: Any, out: Tensor | None = None) -> Tensor:
         result, _ = self.checked(args, out)
         enter_reference(self.name, args[0].device)
-        out = _allocate(result) if out is None else out
+        out = _allocate(result, args[0]) if out is None else out
         self.fill_with_reference(*args, out)
         return out
 
@@ -90,6 +99,10 @@ class Op:
         with torch.no_grad():
             if self.reference:
                 out.copy_(self.reference(*inputs))
+            elif self.unpack:
+                named = self.named(inputs)
+                del named["out_dtype"]
+                out.copy_(round_once(self.unpack(*named.values()), out.dtype))
             else:
                 out.copy_(self.as_affine(inputs, out.dtype).reference(out.shape))
 
@@ -99,19 +112,24 @@ class Op:
         return out.copy_(self.overloads.default(*values))
 
 
-def _allocate(result: Result) -> Tensor:
+def _allocate(result: Result, like: Tensor) -> Tensor:
     strides = result_strides(result.shape, result.leaders)
-    return result.leaders[0].new_empty_strided(result.shape, strides, dtype=result.dtype)
+    return like.new_empty_strided(result.shape, strides, dtype=result.dtype)
 
 
 def register(op: Op) -> None:
     OPS[op.name] = op
+    tags = [torch.Tag.pt2_compliant_tag]
+    if op.unpack:
+        tags.append(torch.Tag.needs_exact_strides)  # some arguments must stay contiguous
+    else:
+        ELEMENTWISE_OPS[op.name] = op
     # The default comes first: a call that has to try a second overload costs several times more.
     for name, ending in (
         (op.name, ") -> Tensor"),
         (f"{op.name}.out", ", *, Tensor(a!) out) -> Tensor(a!)"),
     ):
-        library.define(f"{name}({op.arguments}{ending}", tags=torch.Tag.pt2_compliant_tag)
+        library.define(f"{name}({op.arguments}{ending}", tags=tags)
         library.impl(name, op.on_other_devices, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fusedops::{name}", op.fake, lib=library)
     library.impl(f"{op.name}.out", op.functionalized, "Functionalize")
@@ -121,7 +139,7 @@ def register(op: Op) -> None:
     for name, kernel in zip((op.name, f"{op.name}.out"), kernels, strict=True):
         library.impl(name, kernel, "Autograd", with_keyset=True)
 
-    callbacks.define(f"{op.name}({op.arguments.replace('=None', '')}, Tensor out) -> ()")
+    callbacks.define(f"{op.name}({op.required_arguments}, Tensor out) -> ()")
     callbacks.impl(op.name, op.fill_with_reference, "CompositeExplicitAutograd")
     for skipped in ("Autograd", "ADInplaceOrView"):
         callbacks.impl(op.name, torch.library.fallthrough_kernel, skipped)

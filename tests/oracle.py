@@ -1,6 +1,7 @@
 """The numerics in NumPy and Python, sharing no code with the library. Tensors in, tensors out."""
 
 import functools
+import importlib
 import math
 
 import ml_dtypes
@@ -179,3 +180,8 @@ def assert_same_bits(actual, expected, where=True):
             f"{wrong.sum()} of {math.prod(actual.shape)} elements differ; "
             f"at {first} got {got[first]!r}, expected {wanted[first]!r}"
         )
+
+
+def __getattr__(op):
+    """So that every op's oracle is found here by its name."""
+    return getattr(importlib.import_module("packed_oracle"), op)

@@ -9,7 +9,7 @@ from oracle import assert_same_bits, random_bits, random_values
 from torch.autograd import gradcheck, gradgradcheck
 
 import fusedops
-from fusedops.registry import OPS
+from fusedops.registry import ELEMENTWISE_OPS, OPS
 
 F64 = torch.float64
 Q = random_bits((5, 7), torch.int8) // 16
@@ -102,7 +102,7 @@ def test_no_graph_where_none_is_due(device):
         fusedops.scale_mul(x, 2.0, out=torch.zeros(4, device=device))
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", ELEMENTWISE_OPS)
 def test_vmap_is_one_call(device, name):
     samples = [OPS[name].sample((6, 40), device) for _ in range(3)]
     tensors = [isinstance(value, torch.Tensor) for value in samples[0]]

@@ -39,7 +39,11 @@ def call_for(variant):
     return "scale_mul_tensor", data(variant.x), scale, getattr(torch, variant.out)
 
 
-@pytest.mark.parametrize("variant", variants.PRECOMPILED, ids=variants.name_of)
+@pytest.mark.parametrize(
+    "variant",
+    [variant for variant in variants.PRECOMPILED if not isinstance(variant, variants.Packed)],
+    ids=variants.name_of,
+)
 def test_every_precompiled_variant(variant):
     ran = TRITON.check(*call_for(variant))
     assert ran.kernels == (("precompiled", variants.name_of(variant)),)

@@ -8,7 +8,7 @@ from backends import DEVICES, move, needs_gpu
 from oracle import assert_same_bits, random_values
 
 import fusedops
-from fusedops.registry import OPS
+from fusedops.registry import ELEMENTWISE_OPS, OPS
 
 Q = torch.zeros(8, 4, dtype=torch.int8)
 X = torch.zeros(8, 4)
@@ -87,7 +87,7 @@ def test_a_bad_argument_is_named(name, args, message):
 
 
 @pytest.mark.parametrize("device", [*DEVICES, "meta"])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", ELEMENTWISE_OPS)
 def test_a_bad_out(name, device):
     op, args = getattr(fusedops, name), OPS[name].sample((8, 4), device)
     dtype = op(*args).dtype

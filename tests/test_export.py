@@ -4,7 +4,7 @@ import torch
 from oracle import assert_same_bits, random_bits, random_values
 
 import fusedops
-from fusedops.registry import OPS
+from fusedops.registry import ELEMENTWISE_OPS
 
 
 class Model(torch.nn.Module):
@@ -49,7 +49,7 @@ def test_save_and_load(device, tmp_path):
     torch.export.save(export(device), tmp_path / "model.pt2")
     program = torch.export.load(tmp_path / "model.pt2")
     targets = {node.target for node in program.run_decompositions().graph.nodes}
-    assert {op.overloads.default for op in OPS.values()} <= targets
+    assert {op.overloads.default for op in ELEMENTWISE_OPS.values()} <= targets
     assert_equals_eager(program.module(), device)
 
 
@@ -58,4 +58,5 @@ def test_aot_inductor(device, tmp_path):
     torch._inductor.aoti_compile_and_package(export(device), package_path=path)
     runner = torch._inductor.aoti_load_package(path)
     assert_equals_eager(runner, device)
-    assert len(fusedops.explain(runner, *inputs(32, device)).kernels) == len(OPS)  # the lone ones
+    lone_ops = fusedops.explain(runner, *inputs(32, device)).kernels
+    assert len(lone_ops) == len(ELEMENTWISE_OPS)

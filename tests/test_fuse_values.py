@@ -18,7 +18,7 @@ from oracle import assert_same_bits, every_value, random_bits, random_values
 
 import fusedops
 from fusedops import workloads
-from fusedops.registry import OPS
+from fusedops.registry import ELEMENTWISE_OPS
 
 
 def corners(dtype):
@@ -164,9 +164,7 @@ def examples(backend, on_cpu):
     return settings(max_examples=count // {"interpreter": 4, "auto": 2}.get(backend.path, 1))
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, op in OPS.items() if op.affine or name == "cast_floordiv"]
-)
+@pytest.mark.parametrize("name", ELEMENTWISE_OPS)
 def test_our_own_ops_inside(backend, name):
     @examples(backend, 24)
     @given(strategies.calls(name))

@@ -14,16 +14,16 @@ from oracle import assert_same_bits, random_bits, random_values
 from strategies import calls, shapes, tensors, whole_storage
 
 import fusedops
-from fusedops.registry import OPS
+from fusedops.registry import ELEMENTWISE_OPS, OPS
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", ELEMENTWISE_OPS)
 @given(data=st.data())
 def test_any_layout(backend, name, data):
     backend.check(name, *data.draw(calls(name)))
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", ELEMENTWISE_OPS)
 @given(data=st.data())
 def test_out_of_any_layout_is_written_and_nothing_beside_it(backend, name, data):
     args = data.draw(calls(name))
@@ -54,7 +54,7 @@ def test_result_strides_are_eagers(device, data):
     assert ours.squeeze().stride() == eager.squeeze().stride()
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", ELEMENTWISE_OPS)
 @given(data=st.data())
 def test_the_fake_kernel_describes_the_real_result(name, data):
     args = data.draw(calls(name))

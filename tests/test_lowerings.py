@@ -8,7 +8,7 @@ from compiling import compile_and_run
 from oracle import assert_same_bits, every_value, random_bits, random_values
 
 import fusedops
-from fusedops.registry import OPS
+from fusedops.registry import ELEMENTWISE_OPS, OPS
 
 pytestmark = pytest.mark.filterwarnings("error:fusedops does not recognise")
 
@@ -59,7 +59,7 @@ def test_dequantize_fuses_with_its_neighbours(device, dtype, axis):
     assert_same_bits(compiled.result, layer(*args))
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", ELEMENTWISE_OPS)
 def test_a_lone_op_calls_the_prebuilt_kernel(device, name):
     args = OPS[name].sample((64, 96), device)
     compiled = compile_and_run(lambda *values: getattr(fusedops, name)(*values).T, *args)
@@ -75,7 +75,7 @@ def test_large_narrow_tensors_fuse_on_a_gpu_only(device, name):
     assert_same_bits(compiled.result, getattr(oracle, name)(*args) + 1)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", ELEMENTWISE_OPS)
 def test_dynamic_shapes_compile_once(device, name):
     def graph(*args):
         return getattr(fusedops, name)(*args) + 1

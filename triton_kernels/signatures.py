@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from . import affine, chain
+from .packed.signature import parts_of_signature
 from .tiles import Tile
-from .variants import Affine, Chain, Variant, lanes_of
+from .variants import Affine, Chain, Packed, Variant, lanes_of
 
 # csrc/cuda/affine.cpp has the same two lists.
 _COMMON_SCALES = ("float32", "float16", "bfloat16", "float64", "float8_e8m0fnu")
@@ -64,10 +65,14 @@ def _chain(variant: Chain) -> tuple[Any, dict[str, Any], dict[str, Any]]:
 
 
 def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
+    shape = {"LANES": 1, "VECTORS": 32 * tile.warps * tile.depth, "ARCH": architecture}
+    if isinstance(variant, Packed):
+        function, types, constants = parts_of_signature(variant, tile)
+        return Signature(function, types, shape | constants, {})
     function, types, constants = (
         _affine(variant, tile) if isinstance(variant, Affine) else _chain(variant)
     )
-    lanes = lanes_of(variant)
+    shape["LANES"] = lanes = lanes_of(variant)
     geometry = {
         "out": f"*u{8 * variant.widths[1]}",
         "x": f"*u{8 * variant.widths[0]}",
@@ -75,7 +80,6 @@ def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
         "begin": "i32",
         "end": "i32",
     }
-    shape = {"LANES": lanes, "VECTORS": 32 * tile.warps * tile.depth, "ARCH": architecture}
     alignments = {
         name: lanes * width
         for name, width in zip(("x", "out", "scale"), variant.widths, strict=False)

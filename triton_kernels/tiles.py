@@ -6,13 +6,13 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from .variants import Chain, Variant
+from .variants import Chain, Packed, Variant
 
 
 class Tile(NamedTuple):
     warps: int
     depth: int  # vectors that a thread has in flight
-    repeats: int = 1  # the most rows that share one load of scales; columns only
+    repeats: int = 1  # affine: the most rows that share one load of scales; packed: patch height
 
 
 CANDIDATES: list[tuple[str, Tile]] = [
@@ -34,7 +34,21 @@ CANDIDATES: list[tuple[str, Tile]] = [
         for warps in (2, 4)
         for depth in (4, 8, 16, 32)
     ),
+    *(("packed-rows", Tile(4, depth)) for depth in (1, 2, 4)),
+    *(
+        (kernel, Tile(4, 1, height))
+        for kernel in ("packed-bands", "packed-columns")
+        for height in (1, 2, 4, 8)
+    ),
 ]
+
+_UNTUNED = {
+    "affine-columns": Tile(4, 4, 16),
+    "packed-rows": Tile(4, 2),
+    "packed-bands": Tile(4, 1, 4),
+    "packed-columns": Tile(4, 1, 4),
+    "packed-general": Tile(4, 1),
+}
 
 WINNERS_FILE = Path(__file__).with_name("tiles.json")
 winners = {key: Tile(*tile) for key, tile in json.loads(WINNERS_FILE.read_text()).items()}
@@ -46,10 +60,11 @@ def kernel_of(variant: Variant) -> str:
 
 def tuning_key(variant: Variant) -> str:
     """Variants that move the same bytes with about the same arithmetic share a tile."""
+    if isinstance(variant, Packed):
+        return f"{kernel_of(variant)}-{variant.decoder}"
     values = [variant.values] if isinstance(variant, Chain) else []
     return "-".join([kernel_of(variant), *map(str, variant.widths), *values])
 
 
 def tile_of(variant: Variant) -> Tile:
-    untuned = Tile(4, 4, 16 if variant.layout == "columns" else 1)
-    return winners.get(tuning_key(variant), untuned)
+    return winners.get(tuning_key(variant)) or _UNTUNED.get(kernel_of(variant), Tile(4, 4))

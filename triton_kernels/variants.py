@@ -9,6 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from .dtypes import WIDTHS
+from .formats import GGUF_BLOCKS
 
 ARCHITECTURES = (75, 80, 90, 100, 120)
 
@@ -41,8 +42,14 @@ class Chain(NamedTuple):
         return (self.x_bits // 8, self.out_bits // 8)
 
 
-Variant = Affine | Chain
-_FAMILIES: dict[str, type[Variant]] = {"affine": Affine, "chain": Chain}
+class Packed(NamedTuple):
+    layout: str  # rows, bands, columns or general
+    decoder: str  # a GGUF type, a function of packed/decoders.py, or a special case of "stream"
+    result: str = "common"  # one dtype, or any of FLOATS
+
+
+Variant = Affine | Chain | Packed
+_FAMILIES: dict[str, type[Variant]] = {"affine": Affine, "chain": Chain, "packed": Packed}
 
 
 def name_of(variant: Variant) -> str:
@@ -54,13 +61,13 @@ def parse(name: str) -> Variant:
     return _FAMILIES[family]._make(int(field) if field.isdigit() else field for field in fields)
 
 
-def lanes_of(variant: Variant) -> int:
+def lanes_of(variant: Affine | Chain) -> int:
     return 1 if variant.layout == "strided" else 16 // max(variant.widths)
 
 
-_FLOATS = ("float16", "bfloat16", "float32")
+FLOATS = ("float16", "bfloat16", "float32")
 _BYTES = ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")
-_AFFINE_DTYPES = list(product(_BYTES + _FLOATS, _FLOATS))
+_AFFINE_DTYPES = list(product(_BYTES + FLOATS, FLOATS))
 _CHAINS = [
     *((8, out, "any32") for out in (8, 16, 32)),
     *((x, out, values) for x, out, values in product((16, 32), (8, 16, 32), ("int32", "any32"))),
@@ -69,6 +76,13 @@ _CHAINS = [
     (64, 32, "int64"),
     (64, 64, "int64"),
 ]
+_STREAMS = ("stream", "stream4", "indexed", "indexed4")
+_DECODERS = {
+    "rows": (*GGUF_BLOCKS, "bnb4", "mxfp4", "nvfp4", "stream", "stream4"),
+    "bands": ("awq", *_STREAMS),
+    "columns": ("mxfp4", "awq", *_STREAMS),
+    "general": ("bnb4", "mxfp4", "nvfp4", "awq", "stream", "indexed"),
+}
 
 PRECOMPILED: list[Variant] = [
     *(
@@ -76,8 +90,9 @@ PRECOMPILED: list[Variant] = [
         for layout, pair in product(("runs", "straddling", "columns"), _AFFINE_DTYPES)
     ),
     *(Affine("strided", x, out, rank=4) for x, out in _AFFINE_DTYPES),
-    *(Affine("paired", x, x, x, "none") for x in _FLOATS),
-    *(Affine("paired", x, x, "float32", "none") for x in _FLOATS[:2]),
+    *(Affine("paired", x, x, x, "none") for x in FLOATS),
+    *(Affine("paired", x, x, "float32", "none") for x in FLOATS[:2]),
     *(Chain("vector", *chain) for chain in _CHAINS),
     *(Chain("strided", *chain, rank=4) for chain in _CHAINS),
+    *(Packed(layout, name) for layout, names in _DECODERS.items() for name in names),
 ]

@@ -22,6 +22,12 @@ struct Box {
 };
 
 template <>
+struct Box<bool> {
+  static bool take(StableIValue slot) { return slot & 0xFF; }
+  static StableIValue make(bool value) { return value; }
+};
+
+template <>
 struct Box<DType> {
   static DType take(StableIValue slot) { return dtype_from_torch(static_cast<int32_t>(slot)); }
   static StableIValue make(DType dtype) { return dtype_to_torch(dtype); }

@@ -28,6 +28,14 @@ struct Parameters {
 };
 using Affine = void (*)(const void* in, void* out, int64_t count, const Parameters& parameters);
 
+struct GgufType {
+  const char* name;
+  int elements;  // per block
+  int bytes;
+  DType plain;     // if the type is an ordinary float
+  Convert decode;  // to float32, whole blocks
+};
+
 // Combinations that no caller needs are null.
 struct Kernels {
   Convert convert[kDTypeCount][kDTypeCount];  // [from][to]; float64 to small floats rounds once
@@ -37,6 +45,17 @@ struct Kernels {
   Fill fill[9];                             // by width
   const Operation* operations;
   int operation_count;
+
+  // See simd/gguf.h, simd/unpack.h and simd/transpose.h. Strides are in bytes.
+  const GgufType* gguf_types;
+  int gguf_type_count;
+  void (*unpack_nibbles)(const void* in, float* out, int64_t count, const int32_t* shifts,
+                         const float* table);
+  void (*unpack_stream)(const void* in, float* out, int64_t count, int bits, int added);
+  void (*unpack_plane)(const void* low, const void* high, float* out, int64_t count, int shift,
+                       int bits, int added);
+  void (*transpose[9])(const void* in, int64_t in_stride, void* out, int64_t out_stride,
+                       int64_t rows, int64_t columns);
 };
 
 namespace portable {

@@ -4,12 +4,18 @@
 #include "core/affine.h"
 #include "core/chain.h"
 #include "core/fused.h"
+#include "core/packed.h"
+#include "cpu/kernels.h"
 
 namespace fusedops::cpu {
 
 void run(const AffineProblem& problem);
 void run(const ChainProblem& problem);
 void run(const FusedProblem& problem);
+void run(const PackedProblem& problem);
+
+std::span<const GgufType> gguf_types();
+const char* format_name(const PackedProblem& problem);
 
 // The number by which a fused plan names an operation, or -1.
 int find_operation(std::string_view name);

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 
+#include "core/codebooks.h"
 #include "core/tensor.h"
 
 namespace fusedops::cuda {
@@ -15,6 +16,8 @@ constexpr int kMinorAttribute = 76;
 constexpr int kMaxDynamicSharedAttribute = 8;
 constexpr int kDefaultSharedLimit = 48 * 1024;
 constexpr int kRelaxedCapture = 2;
+constexpr unsigned kNonBlockingStream = 1;
+constexpr size_t kMostDevices = 128;  // torch's device index is a signed byte
 
 // Null where a library or a symbol is missing.
 template <class... Parameters>
@@ -40,6 +43,11 @@ struct Driver {
   Symbol<int*> exchange_capture_mode{cuda, "cuThreadExchangeStreamCaptureMode"};
   Symbol<void**, const void*> load_module{cuda, "cuModuleLoadData"};
   Symbol<void**, void*, const char*> get_function{cuda, "cuModuleGetFunction"};
+  Symbol<void**, size_t> allocate{cuda, "cuMemAlloc_v2"};
+  Symbol<void**, unsigned> create_stream{cuda, "cuStreamCreate"};
+  Symbol<void*, const void*, size_t, void*> upload{cuda, "cuMemcpyHtoDAsync_v2"};
+  Symbol<void*> finish_stream{cuda, "cuStreamSynchronize"};
+  Symbol<void*> destroy_stream{cuda, "cuStreamDestroy_v2"};
   Symbol<void*, int, int> set_function_attribute{cuda, "cuFuncSetAttribute"};
   Symbol<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
          void**>
@@ -68,7 +76,7 @@ int handle_of(int device) {
 }
 
 void* primary_context(int device) {
-  static std::array<std::atomic<void*>, 128> contexts{};  // torch's device index is a signed byte
+  static std::array<std::atomic<void*>, kMostDevices> contexts{};
   void* context = contexts.at(device).load(std::memory_order_acquire);
   if (!context) {
     check(driver().retain_primary_context(&context, handle_of(device)));
@@ -97,6 +105,17 @@ class ContextScope {
   bool pushed_;
 };
 
+// Loading and uploading allocate, which would otherwise spoil a graph capture in progress.
+class CaptureExemption {
+ public:
+  CaptureExemption() { driver().exchange_capture_mode(&mode_); }
+  CaptureExemption(const CaptureExemption&) = delete;
+  ~CaptureExemption() { driver().exchange_capture_mode(&mode_); }
+
+ private:
+  int mode_ = kRelaxedCapture;
+};
+
 }  // namespace
 
 int architecture_of(int device) {
@@ -110,19 +129,33 @@ int architecture_of(int device) {
 void* load_function(int device, const void* cubin, const std::string& entry, int shared_bytes,
                     std::string& reason) {
   const ContextScope scope(device);
-  // Loading allocates, which would otherwise spoil a graph capture in progress.
-  int capture_mode = kRelaxedCapture;
-  driver().exchange_capture_mode(&capture_mode);
+  const CaptureExemption exemption;
   void *module = nullptr, *function = nullptr;
   int status = driver().load_module(&module, cubin);
   if (status == 0) status = driver().get_function(&function, module, entry.c_str());
   if (status == 0 && shared_bytes > kDefaultSharedLimit) {
     status = driver().set_function_attribute(function, kMaxDynamicSharedAttribute, shared_bytes);
   }
-  driver().exchange_capture_mode(&capture_mode);
   if (status == 0) return function;
   reason = "the driver refused its binary (" + describe(status) + ")";
   return nullptr;
+}
+
+const void* codebooks_on(int device) {
+  static std::array<std::atomic<void*>, kMostDevices> copies{};
+  void* copy = copies.at(device).load(std::memory_order_acquire);
+  if (copy) return copy;
+  const ContextScope scope(device);
+  const CaptureExemption exemption;
+  // On a stream of its own, so that it is done before any stream's kernel reads it.
+  void* stream = nullptr;
+  check(driver().allocate(&copy, sizeof(Codebooks)));
+  check(driver().create_stream(&stream, kNonBlockingStream));
+  check(driver().upload(copy, &codebooks(), sizeof(Codebooks), stream));
+  check(driver().finish_stream(stream));
+  check(driver().destroy_stream(stream));
+  copies[device].store(copy, std::memory_order_release);  // threads that race each keep a copy
+  return copy;
 }
 
 void launch_function(int device, void* function, uint32_t programs, int threads, int shared_bytes,

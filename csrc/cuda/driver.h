@@ -14,6 +14,9 @@ int architecture_of(int device);
 void* load_function(int device, const void* cubin, const std::string& entry, int shared_bytes,
                     std::string& reason);
 
+// The device's copy of the IQ codebooks, made at the first call.
+const void* codebooks_on(int device);
+
 // Launches on torch's current stream.
 void launch_function(int device, void* function, uint32_t programs, int threads, int shared_bytes,
                      std::span<uint8_t> parameters);

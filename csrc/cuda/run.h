@@ -4,6 +4,7 @@
 #include "core/affine.h"
 #include "core/chain.h"
 #include "core/fused.h"
+#include "core/packed.h"
 
 namespace fusedops::cuda {
 
@@ -11,5 +12,6 @@ namespace fusedops::cuda {
 bool run(const AffineProblem& problem, int device);
 bool run(const ChainProblem& problem, int device);
 bool run(const FusedProblem& problem, int device);
+bool run(const PackedProblem& problem, int device);
 
 }  // namespace fusedops::cuda

@@ -28,11 +28,15 @@ DType Call::result_dtype(std::optional<DType> out_dtype, DType fallback, DTypeSe
   return dtype;
 }
 
-void Call::prepare_output(Ints shape, DType dtype, size_t leaders) {
-  if (out_) return claim_out(shape, dtype);
-  const Device device = inputs_[0]->device;
-  out_ = Tensor::allocate(shape, result_strides(shape, {inputs_.data(), leaders}), dtype, device);
-  if (device.is_cpu()) cpu::prefer_huge_pages(out_->data, out_->extent);
+bool Call::prepare(Ints shape, DType dtype, size_t leaders) {
+  if (out_) {
+    claim_out(shape, dtype);
+  } else {
+    const Device device = inputs_[0]->device;
+    out_ = Tensor::allocate(shape, result_strides(shape, {inputs_.data(), leaders}), dtype, device);
+    if (device.is_cpu()) cpu::prefer_huge_pages(out_->data, out_->extent);
+  }
+  return out_->numel > 0;
 }
 
 void Call::claim_out(Ints shape, DType dtype) {

@@ -32,11 +32,18 @@ class Call {
   // inputs.
   template <class Problem>
   void run(Problem&& problem, Ints shape, DType dtype, size_t leaders = 1) {
-    prepare_output(shape, dtype, leaders);
-    if (out_->numel == 0) return;
+    if (!prepare(shape, dtype, leaders)) return;
     problem.plan.bind(kOut, *out_);
     problem.plan.bind(kInput, *inputs_[0]);
     problem.plan.simplify();
+    dispatch(problem);
+  }
+
+  // The first half of `run`. False if the result is empty. With no leaders it is contiguous.
+  bool prepare(Ints shape, DType dtype, size_t leaders = 0);
+
+  template <class Problem>
+  void dispatch(const Problem& problem) {
     const Path path = forced_path();
     if (path == Path::Reference) {
       needs_reference_ = true;
@@ -49,14 +56,14 @@ class Call {
 
   void inspect_out();
   bool needs_reference() const { return needs_reference_; }
+  bool has_out() const { return out_.has_value(); }
   Tensor& out() { return *out_; }
 
  private:
-  void prepare_output(Ints shape, DType dtype, size_t leaders);
   void claim_out(Ints shape, DType dtype);
 
   std::optional<Tensor> out_;
-  std::array<const Tensor*, kRoleCount> inputs_{};
+  std::array<const Tensor*, kPartCount> inputs_{};
   size_t input_count_ = 0;
   bool needs_reference_ = false;
 };
@@ -69,9 +76,10 @@ struct OpName {
 
 template <class... Arguments>
 void run_op(const char* name, void (*op)(Call&, Arguments&...), StableIValue* stack, bool has_out) {
-  StableIValue* slot = stack;
-  std::tuple<Arguments...> arguments{Box<Arguments>::take(*slot++)...};
-  Call call(has_out ? std::optional(Box<Tensor>::take(*slot)) : std::nullopt);
+  auto arguments = [&]<size_t... kAt>(std::index_sequence<kAt...>) {
+    return std::tuple<Arguments...>{Box<Arguments>::take(stack[kAt])...};
+  }(std::index_sequence_for<Arguments...>());
+  Call call(has_out ? std::optional(Box<Tensor>::take(stack[sizeof...(Arguments)])) : std::nullopt);
   try {
     call.inspect_out();
     std::apply([&](Arguments&... values) { op(call, values...); }, arguments);

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..registry import OPS
+from ..registry import ELEMENTWISE_OPS
 from .recording import FUNCTIONS
 
 _MODULES = {"torch": "torch", "F": "torch.nn.functional", "fusedops": "fusedops"}
@@ -37,7 +37,10 @@ def literals_of(function: Any) -> dict[int, Any]:
 
 
 def _is_fixed(value: Any) -> bool:
-    ours = getattr(value, "__module__", "").startswith("fusedops.") and value.__name__ in OPS
+    ours = (
+        getattr(value, "__module__", "").startswith("fusedops.")
+        and value.__name__ in ELEMENTWISE_OPS
+    )
     return isinstance(value, torch.dtype) or ours or (callable(value) and value in FUNCTIONS)
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.chain import DTYPE_BY_NAME
-from ..registry import OPS, Op
+from ..registry import ELEMENTWISE_OPS, Op
 from .errors import FuseError
 from .graph import Graph, Node, Operand, Pick, is_number, normalize_axis
 from .operations import OPERATIONS
@@ -179,7 +179,7 @@ def _checked(
 
 def _affine(op: Op, graph: Graph, *args: Any, **kwargs: Any) -> Node:
     if op.name == "scale_mul" and isinstance(args[1], Node) and not is_number(args[1]):
-        op = OPS["scale_mul_tensor"]
+        op = ELEMENTWISE_OPS["scale_mul_tensor"]
     result, stand_ins, values = _checked(op, args, kwargs)
     call, shape = op.as_affine(tuple(stand_ins), result.dtype), tuple(result.shape)
 
@@ -197,7 +197,7 @@ def _affine(op: Op, graph: Graph, *args: Any, **kwargs: Any) -> Node:
 
 
 def _cast_floordiv(graph: Graph, *args: Any, **kwargs: Any) -> Node:
-    x, divisors, names = _checked(OPS["cast_floordiv"], args, kwargs)[2]
+    x, divisors, names = _checked(ELEMENTWISE_OPS["cast_floordiv"], args, kwargs)[2]
     for divisor, name in zip(divisors, names, strict=True):
         is_float8 = x.dtype.is_floating_point and x.dtype.itemsize == 1
         quotient = graph.apply(
@@ -251,7 +251,7 @@ CALLS: dict[str, Call] = {
     "cast_floordiv": Call(_cast_floordiv, torch.ops.fusedops.cast_floordiv),
     **{
         op.name: Call(partial(_affine, op), op.overloads, structural=op.name != "scale_mul")
-        for op in OPS.values()
+        for op in ELEMENTWISE_OPS.values()
         if op.affine
     },
 }

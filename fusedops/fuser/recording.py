@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..dtypes import name_of
-from ..registry import OPS
+from ..registry import ELEMENTWISE_OPS
 from . import dispatch
 from .calls import ALIASES, CALLS
 from .errors import at_users_line
@@ -275,7 +275,7 @@ def _refusal(reason: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-_SPELLINGS = {name: name for name in CALLS if name not in OPS} | ALIASES
+_SPELLINGS = {name: name for name in CALLS if name not in ELEMENTWISE_OPS} | ALIASES
 _OPERATORS = {
     "add": ("add", "+"),
     "sub": ("sub", "-"),
@@ -364,7 +364,7 @@ FUNCTIONS: dict[Any, str] = {
     **{getattr(Tensor, name): f".{name}" for name in ("where", "type_as", "expand_as")},
     **{
         form: name
-        for name, op in OPS.items()
+        for name, op in ELEMENTWISE_OPS.items()
         if name in CALLS
         for form in (op.overloads, op.overloads.default)
     },

@@ -106,7 +106,7 @@ def _as_loop(op: Op, args: tuple[Any, ...]) -> Any:
 
 def _lower(op: Op, *args: Any, **kwargs: Any) -> Any:
     try:
-        if policy.should_lower(V.graph.current_node):
+        if not op.unpack and policy.should_lower(V.graph.current_node):
             return _as_loop(op, args)
     except Exception as error:
         warn_of_moved_api(error)

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..dtypes import FLOAT8, WIDE_FLOATS
 from ..ops.chain import DTYPE_BY_NAME
+from ..registry import ELEMENTWISE_OPS
 
 _LOWERED_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -36,7 +37,7 @@ def _is_view(node: Node) -> bool:
 
 def _fuses(node: Node) -> bool:
     if getattr(node.target, "namespace", "") == "fusedops":
-        return True
+        return _name(node) in ELEMENTWISE_OPS
     tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return tagged or _name(node) in _FUSING + _REDUCTIONS
 

@@ -42,7 +42,7 @@ def _toolchain() -> bytes:
     """Everything but the variant that decides a binary. Found without importing Triton."""
     from fusedops import triton_kernels
 
-    sources = sorted(Path(triton_kernels.__file__).parent.glob("*.py"))
+    sources = sorted(Path(triton_kernels.__file__).parent.rglob("*.py"))
     return b"".join(path.read_bytes() for path in sources) + triton_version().encode()
 
 

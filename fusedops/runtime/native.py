@@ -31,6 +31,7 @@ def _load() -> ctypes.CDLL:
     loaded.fusedops_forced_path.restype = ctypes.c_char_p
     loaded.fusedops_best_cpu_path.restype = ctypes.c_char_p
     loaded.fusedops_stop_recording.restype = ctypes.c_char_p
+    loaded.fusedops_codebooks.restype = ctypes.c_void_p
     return loaded
 
 

@@ -7,8 +7,11 @@
 #include "cpu/simd/affine.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/divide.h"
+#include "cpu/simd/gguf.h"
 #include "cpu/simd/lookup.h"
 #include "cpu/simd/operations.h"
+#include "cpu/simd/transpose.h"
+#include "cpu/simd/unpack.h"
 
 namespace fusedops::cpu {
 namespace {
@@ -35,6 +38,13 @@ constexpr void add_pair(Kernels& table) {
   }
 }
 
+template <class... Word>
+constexpr void add_widths(Kernels& table) {
+  ((table.lookup[sizeof(Word)] = lookup<Word>), ...);
+  ((table.fill[sizeof(Word)] = fill<Word>), ...);
+  ((table.transpose[sizeof(Word)] = transpose<Word>), ...);
+}
+
 template <int... kPair>
 constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   Kernels table{};
@@ -44,16 +54,14 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.floor_divide[code_of(Int64)] = floor_divide_integers<uint64_t>;
   table.floor_divide[code_of(Float32)] = floor_divide_reals<float>;
   table.floor_divide[code_of(Float64)] = floor_divide_reals<double>;
-  table.lookup[1] = lookup<uint8_t>;
-  table.lookup[2] = lookup<uint16_t>;
-  table.lookup[4] = lookup<uint32_t>;
-  table.lookup[8] = lookup<uint64_t>;
-  table.fill[1] = fill<uint8_t>;
-  table.fill[2] = fill<uint16_t>;
-  table.fill[4] = fill<uint32_t>;
-  table.fill[8] = fill<uint64_t>;
+  add_widths<uint8_t, uint16_t, uint32_t, uint64_t>(table);
   table.operations = kOperations;
   table.operation_count = std::size(kOperations);
+  table.gguf_types = kGgufTypes;
+  table.gguf_type_count = std::size(kGgufTypes);
+  table.unpack_nibbles = unpack_nibbles;
+  table.unpack_stream = unpack_stream;
+  table.unpack_plane = unpack_plane;
   return table;
 }
 

@@ -1,0 +1,37 @@
+#include "core/codebooks.h"
+
+#include <initializer_list>
+
+namespace fusedops {
+namespace {
+
+struct Grid {
+  int8_t levels[8];
+  const char* digits;
+};
+
+constexpr Grid kGrids[] = {
+#include "core/codebooks.inc"
+};
+
+Codebooks expand() {
+  Codebooks books{};
+  int8_t* value = reinterpret_cast<int8_t*>(&books);
+  for (const Grid& grid : kGrids) {
+    for (const char* digit = grid.digits; *digit; ++digit) *value++ = grid.levels[*digit - '0'];
+  }
+  float* level = books.iq4;
+  for (int number : {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}) {
+    *level++ = number;
+  }
+  return books;
+}
+
+}  // namespace
+
+const Codebooks& codebooks() {
+  static const Codebooks books = expand();
+  return books;
+}
+
+}  // namespace fusedops

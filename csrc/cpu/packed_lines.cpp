@@ -1,0 +1,232 @@
+#include "cpu/packed_lines.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "cpu/tiles.h"
+
+namespace fusedops::cpu {
+namespace {
+
+constexpr int kFloat32 = code_of(DType::Float32);
+
+// Where each value of eight lies in its word.
+constexpr int32_t kLowNibbleFirst[] = {0, 4, 8, 12, 16, 20, 24, 28};
+constexpr int32_t kHighNibbleFirst[] = {4, 0, 12, 8, 20, 16, 28, 24};
+constexpr int32_t kAwqOrder[] = {0, 16, 4, 20, 8, 24, 12, 28};
+
+constexpr float kE2m1[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
+constexpr float kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+template <class T>
+T value_at(const std::byte* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+}  // namespace
+
+bool reads_columns(const PackedProblem& problem) {
+  const Matrix& codes = problem.parts[kCodes];
+  return problem.family == Family::Stream &&
+         (problem.parts[kTable].data ||
+          (problem.rows > 1 && codes.row_stride < codes.column_stride));
+}
+
+LineDecoder::LineDecoder(const PackedProblem& problem, const Kernels& kernels)
+    : problem_(problem), kernels_(kernels), by_columns_(reads_columns(problem)) {
+  std::ranges::fill(zeros_, problem.family >= Family::Stream ? 1 << (problem.bits - 1) : 0);
+}
+
+void LineDecoder::select(int64_t matrix) {
+  if (matrix == matrix_) return;
+  matrix_ = matrix;
+  parts_ = problem_.parts_of(matrix);
+  held_ = {-1, -1};
+}
+
+// In place if it is contiguous. Strides are in bytes.
+const std::byte* LineDecoder::stretch(const std::byte* source, int64_t stride, int width,
+                                      int64_t count, int buffer) {
+  if (stride == width || count == 1) return source;
+  gather(source, stride / width, width, count, staging_[buffer]);
+  return staging_[buffer];
+}
+
+const std::byte* LineDecoder::row_of(Part part, int64_t row, int64_t first, int64_t count,
+                                     int buffer) {
+  const Matrix& matrix = parts_[part];
+  return stretch(matrix.data + row * matrix.row_stride + first * matrix.column_stride,
+                 matrix.column_stride, width_of(matrix.dtype), count, buffer);
+}
+
+void LineDecoder::read_floats(const std::byte* source, int64_t stride, DType dtype, int64_t count,
+                              float* out) {
+  kernels_.convert[code_of(dtype)][kFloat32](stretch(source, stride, width_of(dtype), count), out,
+                                             count);
+}
+
+// Field `index` of each of `count` streams. Their words lie `along` apart, the streams `across`.
+void LineDecoder::read_plane(const std::byte* words, int64_t along, int64_t across, int64_t index,
+                             int64_t count, int added, float* out) {
+  const int bits = problem_.bits, shift = index * bits % 32;
+  words += index * bits / 32 * along;
+  const std::byte* low = stretch(words, across, 4, count);
+  const std::byte* high = shift + bits > 32 ? stretch(words + along, across, 4, count, 1) : low;
+  kernels_.unpack_plane(low, high, out, count, shift, bits, added);
+}
+
+float LineDecoder::read_one(Part part, int64_t index) const {
+  const Matrix& matrix = parts_[part];
+  if (!matrix.data) return problem_.constant;
+  const std::byte* address = matrix.data + index * matrix.column_stride;
+  if (matrix.dtype == DType::Float32) return value_at<float>(address);
+  float value;
+  kernels_.convert[code_of(matrix.dtype)][kFloat32](address, &value, 1);
+  return value;
+}
+
+Parameters LineDecoder::in_groups(int64_t first) const {
+  return {scales_, zeros_, problem_.group - first % problem_.group, problem_.group};
+}
+
+bool LineDecoder::holds_group(int64_t group, int64_t first) {
+  return std::exchange(held_, {group, first}) == std::array{group, first};
+}
+
+Parameters LineDecoder::decode_bnb4(int64_t first, int64_t count) {
+  float table[16];
+  read_floats(parts_[kTable].data, parts_[kTable].column_stride, DType::Float32, 16, table);
+  kernels_.unpack_nibbles(parts_[kCodes].data + first / 2, codes_, count, kHighNibbleFirst, table);
+  const int64_t begin = first / problem_.group,
+                blocks = (first + count - 1) / problem_.group + 1 - begin;
+  const std::byte* absmax = row_of(kScales, 0, begin, blocks);
+  if (!parts_[kOuterScales].data) {
+    kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](absmax, scales_, blocks);
+    return in_groups(first);
+  }
+  const float offset = read_one(kZeros);
+  for (int64_t at = 0; at < blocks; ++at) {
+    scales_[at] =
+        read_one(kScaleTable, uint8_t(absmax[at])) * read_one(kOuterScales, (begin + at) / 256) +
+        offset;
+  }
+  return in_groups(first);
+}
+
+Parameters LineDecoder::decode_e2m1(int64_t row, int64_t first, int64_t count) {
+  const Matrix &codes = parts_[kCodes], &scales = parts_[kScales];
+  const int64_t group = problem_.group, begin = first / group, blocks = count / group;
+  const std::byte* bytes = codes.data + row * codes.row_stride + begin * problem_.block_stride;
+  if (codes.column_stride != 1 || problem_.block_stride != group / 2) {
+    for (int64_t at = 0; at < blocks; ++at) {
+      gather(bytes + at * problem_.block_stride, codes.column_stride, 1, group / 2,
+             staging_[0] + at * group / 2);
+    }
+    bytes = staging_[0];
+  }
+  kernels_.unpack_nibbles(bytes, codes_, count,
+                          problem_.flags & kHighFirst ? kHighNibbleFirst : kLowNibbleFirst, kE2m1);
+
+  bytes = staging_[0];
+  if (problem_.flags & kSwizzled) {
+    const int64_t start =
+        row / 128 * ceil_div(problem_.groups, 4) * 512 + row % 32 * 16 + row / 32 % 4 * 4;
+    for (int64_t at = 0; at < blocks; ++at) {
+      staging_[0][at] =
+          scales.data[(start + (begin + at) / 4 * 512 + (begin + at) % 4) * scales.column_stride];
+    }
+  } else {
+    bytes = row_of(kScales, row, begin, blocks);
+  }
+  const bool is_mx = problem_.family == Family::Mxfp4;
+  kernels_.convert[code_of(is_mx ? DType::E8M0 : DType::E4M3)][kFloat32](bytes, scales_, blocks);
+  if (!is_mx) {
+    const float global = read_one(kOuterScales);
+    const bool divides = problem_.flags & kDivide;
+    for (int64_t at = 0; at < blocks; ++at)
+      scales_[at] = divides ? scales_[at] / global : scales_[at] * global;
+  }
+  return in_groups(first);
+}
+
+Parameters LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count) {
+  kernels_.unpack_nibbles(row_of(kCodes, row, first / 8, count / 8), codes_, count, kAwqOrder,
+                          kCounting);
+  const int64_t group = row / problem_.group;
+  if (!holds_group(group, first)) {
+    kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](row_of(kScales, group, first, count),
+                                                               scales_, count);
+    if (parts_[kZeros].data) {
+      kernels_.unpack_nibbles(row_of(kZeros, group, first / 8, count / 8), zeros_, count, kAwqOrder,
+                              kCounting);
+    }
+  }
+  return {scales_, zeros_, 1, 1};
+}
+
+Parameters LineDecoder::decode_stream_row(int64_t row, int64_t first, int64_t count) {
+  const int bits = problem_.bits;
+  kernels_.unpack_stream(row_of(kCodes, row, first * bits / 32, ceil_div(count * bits, 32)), codes_,
+                         count, bits, 0);
+  const int64_t begin = first / problem_.group,
+                groups = (first + count - 1) / problem_.group + 1 - begin;
+  kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](row_of(kScales, row, begin, groups),
+                                                             scales_, groups);
+  if (const Matrix& zeros = parts_[kZeros]; zeros.data) {
+    read_plane(zeros.data + begin * zeros.column_stride, zeros.row_stride, zeros.column_stride, row,
+               groups, bool(problem_.flags & kZeroPlusOne), zeros_);
+  }
+  return in_groups(first);
+}
+
+Parameters LineDecoder::decode_stream_column(int64_t column, int64_t first, int64_t count) {
+  const Matrix &codes = parts_[kCodes], &scales = parts_[kScales], &zeros = parts_[kZeros];
+  read_plane(codes.data + first * codes.row_stride, codes.column_stride, codes.row_stride, column,
+             count, 0, codes_);
+  int64_t group = column / problem_.group;
+  if (const Matrix& indices = parts_[kTable]; indices.data) {
+    const std::byte* index = indices.data + column * indices.column_stride;
+    group = indices.dtype == DType::Int64 ? value_at<int64_t>(index) : value_at<int32_t>(index);
+    group = std::clamp<int64_t>(group, 0, problem_.groups - 1);
+  }
+  if (!holds_group(group, first)) {
+    read_floats(scales.data + first * scales.row_stride + group * scales.column_stride,
+                scales.row_stride, scales.dtype, count, scales_);
+    if (zeros.data) {
+      const int bits = problem_.bits;
+      const std::byte* words =
+          zeros.data + first * bits / 32 * zeros.row_stride + group * zeros.column_stride;
+      kernels_.unpack_stream(stretch(words, zeros.row_stride, 4, ceil_div(count * bits, 32)),
+                             zeros_, count, bits, bool(problem_.flags & kZeroPlusOne));
+    }
+  }
+  return {scales_, zeros_, 1, 1};
+}
+
+void LineDecoder::decode(int64_t line, int64_t first, int64_t count, std::byte* target) {
+  const int dtype = code_of(parts_[kResult].dtype);
+  void* products = dtype == kFloat32 ? static_cast<void*>(target) : products_;
+  if (problem_.family == Family::Gguf) {
+    const GgufType& type = kernels_.gguf_types[problem_.format];
+    const int64_t size = parts_[kCodes].dtype == DType::UInt8 ? type.bytes : 1;
+    type.decode(row_of(kCodes, line, first / type.elements * size, count / type.elements * size),
+                products, count);
+  } else {
+    const Family family = problem_.family;
+    const Parameters parameters = family == Family::Bnb4     ? decode_bnb4(first, count)
+                                  : family == Family::Awq    ? decode_awq(line, first, count)
+                                  : family != Family::Stream ? decode_e2m1(line, first, count)
+                                  : by_columns_ ? decode_stream_column(line, first, count)
+                                                : decode_stream_row(line, first, count);
+    if (const Affine straight = kernels_.affine[kFloat32][dtype]) {
+      return straight(codes_, target, count, parameters);
+    }
+    kernels_.affine[kFloat32][kFloat32](codes_, products, count, parameters);
+  }
+  if (dtype != kFloat32) kernels_.convert[kFloat32][dtype](products, target, count);
+}
+
+}  // namespace fusedops::cpu

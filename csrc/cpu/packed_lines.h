@@ -1,0 +1,57 @@
+// Decodes stretches of one line of a packed matrix: a row, or a column if words are dense that way.
+#pragma once
+
+#include "core/packed.h"
+#include "cpu/kernels.h"
+
+namespace fusedops::cpu {
+
+inline constexpr int64_t kMostLineElements = 2048;
+
+// Whether lines run down the columns.
+bool reads_columns(const PackedProblem& problem);
+
+class LineDecoder {
+ public:
+  LineDecoder(const PackedProblem& problem, const Kernels& kernels);
+
+  void select(int64_t matrix);
+  const Matrix& part(Part part) const { return parts_[part]; }
+
+  // Writes elements in the result's dtype. `first` is a multiple of 256.
+  void decode(int64_t line, int64_t first, int64_t count, std::byte* target);
+
+ private:
+  const std::byte* stretch(const std::byte* source, int64_t stride, int width, int64_t count,
+                           int buffer = 0);
+  const std::byte* row_of(Part part, int64_t row, int64_t first, int64_t count, int buffer = 0);
+  void read_floats(const std::byte* source, int64_t stride, DType dtype, int64_t count, float* out);
+  void read_plane(const std::byte* words, int64_t along, int64_t across, int64_t index,
+                  int64_t count, int added, float* out);
+  float read_one(Part part, int64_t index = 0) const;
+
+  // Each fills `codes_`, and `scales_` and `zeros_` as its result describes.
+  Parameters decode_bnb4(int64_t first, int64_t count);
+  Parameters decode_e2m1(int64_t row, int64_t first, int64_t count);
+  Parameters decode_awq(int64_t row, int64_t first, int64_t count);
+  Parameters decode_stream_row(int64_t row, int64_t first, int64_t count);
+  Parameters decode_stream_column(int64_t column, int64_t first, int64_t count);
+
+  Parameters in_groups(int64_t first) const;
+  bool holds_group(int64_t group, int64_t first);
+
+  const PackedProblem& problem_;
+  const Kernels& kernels_;
+  const bool by_columns_;
+  std::array<Matrix, kPartCount> parts_;
+  int64_t matrix_ = -1;
+  std::array<int64_t, 2> held_;  // the group and the stretch that `scales_` and `zeros_` are for
+
+  alignas(64) float codes_[kMostLineElements];
+  alignas(64) float products_[kMostLineElements];
+  alignas(64) float scales_[kMostLineElements + 8];
+  alignas(64) float zeros_[kMostLineElements + 8];
+  alignas(64) std::byte staging_[2][4 * kMostLineElements + 32];
+};
+
+}  // namespace fusedops::cpu

@@ -1,0 +1,53 @@
+// Packed codes to float32, for the formats whose scales lie in other tensors. Outputs have room to
+// be filled up to a multiple of eight; inputs are never read past their last code.
+#pragma once
+
+#include "cpu/simd/octets.h"
+
+namespace fusedops::cpu {
+namespace {
+
+// Calls `decode` on the `size` bytes of each octet, in the low end of a word.
+template <class Decode>
+[[gnu::always_inline]] inline void for_each_octet(const void* source, int size, float* out,
+                                                  int64_t count, Decode decode) {
+  const char* in = static_cast<const char*>(source);
+  int64_t left = (count * size + 7) / 8;
+  for (; left >= 8; left -= size, in += size, out += 8) write(out, decode(read<uint64_t>(in)));
+  uint64_t rest = 0;
+  std::memcpy(&rest, in, left);
+  for (; left > 0; left -= size, rest = rest >> 4 * size >> 4 * size, out += 8)
+    write(out, decode(rest));
+}
+
+// Value i of each eight is entry `word >> shifts[i] & 15` of the table.
+void unpack_nibbles(const void* in, float* out, int64_t count, const int32_t* shifts,
+                    const float* table) {
+  const Codes amounts = read<Codes>(shifts);
+  float entries[16];
+  std::memcpy(entries, table, sizeof entries);
+  for_each_octet(in, 4, out, count,
+                 [&](uint64_t word) { return look_up(entries, shifted(word, amounts) & 15); });
+}
+
+void unpack_stream(const void* in, float* out, int64_t count, int bits, int added) {
+  const Codes amounts = (kLane & 3) * bits;
+  for_each_octet(in, bits, out, count, [=](uint64_t word) {
+    const Codes halves = kLane < 4 ? shifted(word, amounts) : shifted(word >> 4 * bits, amounts);
+    return floats((halves + added) & ((1 << bits) - 1));
+  });
+}
+
+// One field from each word of `low`, continued in `high` if it does not end there.
+void unpack_plane(const void* low, const void* high, float* __restrict out, int64_t count,
+                  int shift, int bits, int added) {
+  const char *first = static_cast<const char*>(low), *second = static_cast<const char*>(high);
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t field = read<uint32_t>(first + 4 * i) >> shift | read<uint32_t>(second + 4 * i)
+                                                                        << 1 << (31 - shift);
+    out[i] = int32_t((field + added) & ((1 << bits) - 1));
+  }
+}
+
+}  // namespace
+}  // namespace fusedops::cpu

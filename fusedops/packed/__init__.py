@@ -1,0 +1,1 @@
+"""The argument checks and plain-PyTorch references of the packed formats."""

@@ -1,0 +1,1 @@
+"""The packed checkpoint formats: one kernel, and a decoder per format."""

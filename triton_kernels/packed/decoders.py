@@ -1,0 +1,245 @@
+"""The formats whose scales lie in other tensors. Each function gives the float32 values of a cell.
+
+In the "general" layout nothing is aligned, and a row may end inside an octet.
+"""
+
+import triton
+import triton.language as tl
+
+from ..conversions import bits_type, code_of, decode
+from ..indexing import divide
+from .gguf import read
+from .operands import (
+    BITS,
+    BLOCK_STRIDE,
+    CODES,
+    COLUMN_STRIDE,
+    DIVIDE,
+    DTYPE,
+    FLAGS,
+    GROUP,
+    GROUP_IN_ELEMENTS,
+    GROUPS,
+    HIGH_FIRST,
+    OUTER_SCALES,
+    ROW_STRIDE,
+    SCALE_TABLE,
+    SCALES,
+    SWIZZLED,
+    TABLE,
+    ZERO_PLUS_ONE,
+    ZEROS,
+    address_of,
+    as_float32,
+    columns_of,
+    is_given,
+    lanes,
+    load_bits,
+    load_scalar,
+    load_scales,
+    quotient,
+    row_of,
+    tiny_e2m1,
+)
+
+
+@triton.jit
+def plain(
+    parts: tl.tuple, cell: tl.tuple, settings: tl.tuple, FORM: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """GGUF's ordinary floats, given as such or as bytes."""
+    matrix, row, _, octet = cell
+    data = parts[CODES]
+    WIDTH: tl.constexpr = bits_type(FORM.floats).primitive_bitwidth // 8
+    if FORM.layout == "general":
+        in_bytes = data[DTYPE] == code_of("uint8")
+        column = columns_of(octet, settings) * tl.where(in_bytes, WIDTH, 1)
+        step = tl.where(in_bytes, data[COLUMN_STRIDE], 1)
+        bits = read((address_of(data, matrix, row, column), step), 0, WIDTH)
+    else:
+        bits = load_bits(row_of(data, matrix, row) + octet.to(tl.int64) * 8 * WIDTH, WIDTH, "row")
+    return decode(bits.to(bits_type(FORM.floats)), tl.constexpr(FORM.floats), ARCH).to(tl.float32)
+
+
+@triton.jit
+def _flat_floats(part: tl.tuple, index: tl.tensor) -> tl.tensor:
+    return as_float32(load_bits(part[0] + index * part[COLUMN_STRIDE], 4))
+
+
+@triton.jit
+def bnb4(
+    parts: tl.tuple, cell: tl.tuple, settings: tl.tuple, FORM: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    matrix, _, _, octet = cell
+    if FORM.layout == "general":
+        byte = load_bits(parts[CODES][0] + (columns_of(octet, settings) >> 1), 1)
+        codes = byte.to(tl.uint32) >> (lanes() ^ 1) % 2 * 4 & 15
+    else:
+        codes = load_bits(parts[CODES][0] + octet * 4, 4) >> (lanes() ^ 1) * 4 & 15
+    block = quotient(octet, settings[GROUP])
+    absmax = parts[SCALES][0] + block * parts[SCALES][COLUMN_STRIDE]
+    if is_given(parts[OUTER_SCALES]):
+        byte_scale, outer = tl.load(absmax), _flat_floats(parts[OUTER_SCALES], block // 256)
+        offset = load_scalar(parts[ZEROS], matrix, settings, ARCH)
+        scale = _flat_floats(parts[SCALE_TABLE], byte_scale.to(tl.uint32)) * outer + offset
+    else:
+        scale = load_scales(parts[SCALES], absmax, ARCH)
+    return _flat_floats(parts[TABLE], codes) * scale
+
+
+@triton.jit
+def _nibble_word(
+    codes: tl.tuple, cell: tl.tuple, settings: tl.tuple, OCTETS: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
+    """The four bytes of an octet, in blocks of OCTETS."""
+    matrix, _, rows, octet = cell
+    block = row_of(codes, matrix, rows) + octet // OCTETS * settings[BLOCK_STRIDE]
+    if FORM.layout == "general":
+        word = read((block, codes[COLUMN_STRIDE]), octet % OCTETS * 4, 4)
+    else:
+        word = load_bits(block + octet % OCTETS * 4, 4)
+    return word
+
+
+@triton.jit
+def mxfp4(
+    parts: tl.tuple, cell: tl.tuple, settings: tl.tuple, FORM: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    matrix, _, rows, octet = cell
+    word = _nibble_word(parts[CODES], cell, settings, 4, FORM)
+    scale = load_bits(address_of(parts[SCALES], matrix, rows, octet // 4), 1)
+    return tiny_e2m1(word, lanes() * 4) * 2.0**126 * decode(scale, "float8_e8m0fnu", ARCH)
+
+
+@triton.jit
+def nvfp4(
+    parts: tl.tuple, cell: tl.tuple, settings: tl.tuple, FORM: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    matrix, row, _, octet = cell
+    word = _nibble_word(parts[CODES], cell, settings, 2, FORM)
+    place = octet // 2
+    if settings[FLAGS] & SWIZZLED:  # tiles of 128 x 4; the row stride is zero
+        tile = row // 128 * ((settings[GROUPS] + 3) // 4) + place // 4
+        place = tile * 512 + row % 32 * 16 + row // 32 % 4 * 4 + place % 4
+    byte = tl.load(address_of(parts[SCALES], matrix, row, place))
+    outer = load_scalar(parts[OUTER_SCALES], matrix, settings, ARCH)
+    scale = decode(byte, "float8_e4m3fn", ARCH).to(tl.float32)
+    if settings[FLAGS] & DIVIDE:
+        scale = tl.div_rn(scale, outer)
+    else:
+        scale *= outer
+    if settings[FLAGS] & HIGH_FIRST:
+        word = word >> 4 & 0x0F0F0F0F | (word & 0x0F0F0F0F) << 4
+    return tiny_e2m1(word, lanes() * 4) * 2.0**126 * scale
+
+
+@triton.jit
+def _difference(codes: tl.tensor, zeros: tl.tensor) -> tl.tensor:
+    return as_float32(codes | 0x4B000000) - as_float32(zeros | 0x4B000000)
+
+
+@triton.jit
+def awq(
+    parts: tl.tuple, cell: tl.tuple, settings: tl.tuple, FORM: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    matrix, row, rows, octet = cell
+    group, shifts = quotient(row, settings[GROUP]), lanes() // 2 * 4 + lanes() % 2 * 16
+    codes = load_bits(address_of(parts[CODES], matrix, rows, octet), 4)
+    zeros = tl.full(octet.shape, 0x88888888, tl.uint32)
+    if is_given(parts[ZEROS]):
+        zeros = load_bits(address_of(parts[ZEROS], matrix, group, octet), 4)
+    if FORM.layout == "general":
+        address = address_of(parts[SCALES], matrix, group, columns_of(octet, settings))
+        scales = load_scales(parts[SCALES], address, ARCH)
+    else:
+        address = address_of(parts[SCALES], matrix, group, octet.to(tl.int64) * 8)
+        scales = load_scales(parts[SCALES], address, ARCH, "row")
+    return _difference(codes >> shifts & 15, zeros >> shifts & 15) * scales
+
+
+@triton.jit
+def _stream_octet(
+    words: tl.tensor,
+    stride: tl.tensor,
+    octet: tl.tensor,
+    fields: tl.tensor,
+    bits: tl.tensor,
+    ALONG: tl.constexpr = None,
+) -> tl.tensor:
+    """Some `fields` of an octet of a stream, in the low bits. The octet must be whole."""
+    if bits == 4:
+        codes = load_bits(words + octet * stride, 4, ALONG) >> fields * 4
+    else:
+        byte = octet.to(tl.int64) * bits
+        shift = (byte & 3).to(tl.uint32) * 8
+        first = load_bits(words + (byte >> 2) * stride, 4, ALONG).to(tl.uint64)
+        last = load_bits(words + (byte + bits - 1 >> 2) * stride, 4, ALONG).to(tl.uint64)
+        whole = (first | last << 32) >> shift
+        if bits == 7:  # the only width whose octets can touch three words
+            middle = load_bits(words + ((byte >> 2) + 1) * stride, 4, ALONG).to(tl.uint64)
+            whole = (first | middle << 32) >> shift | last << 32 << 32 - shift
+        halves = tl.where(fields < 4, whole.to(tl.uint32), (whole >> 4 * bits).to(tl.uint32))
+        codes = halves >> fields % 4 * bits
+    return codes
+
+
+@triton.jit
+def _stream_field(
+    words: tl.tensor, stride: tl.tensor, index: tl.tensor, bits: tl.tensor
+) -> tl.tensor:
+    """One field of a stream, in the low bits. No word past it is read."""
+    if bits == 4:
+        code = load_bits(words + (index >> 3) * stride, 4) >> (index & 7).to(tl.uint32) * 4
+    else:
+        bit = index.to(tl.int64) * bits
+        first = load_bits(words + (bit >> 5) * stride, 4).to(tl.uint64)
+        last = load_bits(words + (bit + bits - 1 >> 5) * stride, 4).to(tl.uint64)
+        code = ((first | last << 32) >> (bit & 31).to(tl.uint64)).to(tl.uint32)
+    return code
+
+
+@triton.jit
+def _groups(parts: tl.tuple, cell: tl.tuple, settings: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    matrix, _, _, octet = cell
+    if FORM.indexed:
+        address = address_of(parts[TABLE], matrix, 0, columns_of(octet, settings))
+        if parts[TABLE][DTYPE] == code_of("int64"):
+            index = load_bits(address, 8).to(tl.int64, bitcast=True)
+        else:
+            index = load_bits(address, 4).to(tl.int32, bitcast=True).to(tl.int64)
+        groups = tl.minimum(tl.maximum(index, 0), settings[GROUPS] - 1).to(tl.uint32)
+    elif FORM.layout == "general":
+        multiplier, shift = settings[GROUP_IN_ELEMENTS]
+        groups = divide(columns_of(octet, settings).to(tl.uint64), multiplier, shift).to(tl.int64)
+    else:
+        groups = quotient(octet, settings[GROUP])
+    return groups
+
+
+@triton.jit
+def stream(
+    parts: tl.tuple, cell: tl.tuple, settings: tl.tuple, FORM: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """GPTQ and pack-quantized. A cell of eight rows has its words and scales in vectors."""
+    matrix, row, rows, octet = cell
+    bits = 4 if FORM.four_bits else settings[BITS]
+    ALONG: tl.constexpr = None if FORM.layout == "rows" or FORM.layout == "general" else "column"
+    words, stride = row_of(parts[CODES], matrix, row), parts[CODES][COLUMN_STRIDE]
+    if FORM.layout == "general":
+        codes = _stream_field(words, stride, columns_of(octet, settings), bits)
+    else:
+        codes = _stream_octet(words, stride, octet, lanes(), bits, ALONG)
+
+    groups = _groups(parts, cell, settings, FORM)
+    # Without zero points the middle of the range stands in, for as many as there would be.
+    zeros = (rows * 0 + groups * 0).to(tl.uint32) + (1 << bits - 1)
+    if is_given(parts[ZEROS]):
+        column, down = address_of(parts[ZEROS], matrix, 0, groups), parts[ZEROS][ROW_STRIDE]
+        if ALONG is None:
+            zeros = _stream_field(column, down, row, bits)
+        else:
+            zeros = _stream_octet(column, down, row // 8, lanes()[:, :, None], bits)
+        zeros += ((settings[FLAGS] & ZERO_PLUS_ONE) != 0).to(tl.uint32)
+    scales = load_scales(parts[SCALES], address_of(parts[SCALES], matrix, row, groups), ARCH, ALONG)
+    mask = (1 << bits) - 1
+    return _difference(codes & mask, zeros & mask) * scales

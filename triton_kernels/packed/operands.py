@@ -1,0 +1,178 @@
+"""What the decoders share: finding and loading their operands, and turning codes into floats.
+
+A thread decodes a cell: an octet of eight neighbours in a row, or those of eight rows. Tensors
+broadcast to [rows, 8, cells]. With cells last, Triton keeps all of a cell in one thread.
+
+- A part is (address, stack stride, row stride, column stride, dtype code), with strides in bytes.
+- A cell is (matrix, first row, rows, octet).
+"""
+
+import triton
+import triton.language as tl
+
+from ..conversions import bits_type, code_of, decode, unsigned_type
+from ..indexing import divide
+
+# Parts and flags, as in csrc/core/packed.h.
+RESULT = tl.constexpr(0)
+CODES = tl.constexpr(1)
+SCALES = tl.constexpr(2)
+ZEROS = tl.constexpr(3)
+TABLE = tl.constexpr(4)
+OUTER_SCALES = tl.constexpr(5)
+SCALE_TABLE = tl.constexpr(6)
+DIVIDE = tl.constexpr(1)
+HIGH_FIRST = tl.constexpr(2)
+SWIZZLED = tl.constexpr(4)
+ZERO_PLUS_ONE = tl.constexpr(8)
+
+# Fields of a part.
+ROW_STRIDE = tl.constexpr(2)
+COLUMN_STRIDE = tl.constexpr(3)
+DTYPE = tl.constexpr(4)
+
+# Settings, as csrc/cuda/packed.cpp writes them.
+GROUP = tl.constexpr(0)  # a divisor, in octets; for AWQ in rows
+GROUP_IN_ELEMENTS = tl.constexpr(1)
+COLUMNS = tl.constexpr(2)
+BLOCK_STRIDE = tl.constexpr(3)
+CODEBOOKS = tl.constexpr(4)
+GROUPS = tl.constexpr(5)
+BITS = tl.constexpr(6)
+FLAGS = tl.constexpr(7)
+CONSTANT = tl.constexpr(8)
+
+_FLOATS = tl.constexpr(("float32", "float16", "bfloat16", "float64"))
+
+
+@triton.jit
+def lanes() -> tl.tensor:
+    return tl.arange(0, 8).to(tl.uint32)[:, None]
+
+
+@triton.jit
+def quotient(index: tl.tensor, divisor: tl.tuple) -> tl.tensor:
+    return divide(index, divisor[1], divisor[2])
+
+
+@triton.jit
+def columns_of(octet: tl.tensor, settings: tl.tuple) -> tl.tensor:
+    """Past the end of a ragged row, the last column again."""
+    return tl.minimum(octet.to(tl.int64) * 8 + lanes(), settings[COLUMNS] - 1)
+
+
+@triton.jit
+def is_given(part: tl.tuple) -> tl.tensor:
+    return part[0].to(tl.uint64) != 0
+
+
+@triton.jit
+def row_of(part: tl.tuple, matrix: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return part[0] + (matrix * part[1] + row * part[ROW_STRIDE])
+
+
+@triton.jit
+def address_of(part: tl.tuple, matrix: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return row_of(part, matrix, row) + column * part[COLUMN_STRIDE]
+
+
+@triton.jit
+def pointers_to(address: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return address.to(tl.pointer_type(unsigned_type(WIDTH)))
+
+
+@triton.jit
+def _flat(values: tl.tensor) -> tl.tensor:
+    """Triton spreads an access with several axes over threads as it likes; a flat one by cell."""
+    return values if len(values.shape) == 1 else tl.reshape(values, (values.numel,))
+
+
+@triton.jit
+def _vectors(address: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Eight aligned neighbours at each address, in vectors of at most 16 bytes: [lane, vector]."""
+    LANES: tl.constexpr = min(8, 16 // WIDTH)
+    starts = _flat(_flat(address) + 16 * tl.arange(0, 8 // LANES)[:, None])
+    pointers = pointers_to(starts, WIDTH)[None, :] + tl.arange(0, LANES)[:, None]
+    return tl.multiple_of(pointers, [LANES * WIDTH, WIDTH])
+
+
+@triton.jit
+def load_bits(address: tl.tensor, WIDTH: tl.constexpr, ALONG: tl.constexpr = None) -> tl.tensor:
+    """One element at each address, or eight neighbours ALONG the "row" or the "column"."""
+    if ALONG is None:
+        bits = tl.load(pointers_to(_flat(address), WIDTH))
+        if len(address.shape) > 1:
+            bits = tl.reshape(bits, address.shape)
+    else:
+        vectors = tl.load(_vectors(address, WIDTH))
+        LANES: tl.constexpr = vectors.shape[0]
+        CELLS: tl.constexpr = address.shape[len(address.shape) - 1]
+        bits = tl.permute(tl.reshape(vectors, (LANES, 8 // LANES, address.numel)), (1, 0, 2))
+        if ALONG == "row":
+            bits = tl.reshape(bits, (8, CELLS))
+        else:
+            bits = tl.reshape(bits, (8, address.numel // CELLS, CELLS))
+    return bits
+
+
+@triton.jit
+def store_bits(address: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
+    pointers = pointers_to(_flat(address), bits.dtype.primitive_bitwidth // 8)
+    tl.store(pointers, _flat(bits), _flat(mask))
+
+
+@triton.jit
+def store_vectors(address: tl.tensor, bits: tl.tensor, inside: tl.tensor) -> None:
+    """The first axis of `bits` is eight neighbours. `inside` masks whole cells."""
+    pointers = _vectors(address, bits.dtype.primitive_bitwidth // 8)
+    LANES: tl.constexpr = pointers.shape[0]
+    vectors = tl.permute(tl.reshape(bits, (8 // LANES, LANES, address.numel)), (1, 0, 2))
+    mask = tl.broadcast_to(inside[None, :], (pointers.shape[1] // inside.numel, inside.numel))
+    tl.store(pointers, tl.reshape(vectors, pointers.shape), _flat(mask)[None, :])
+
+
+@triton.jit
+def load_scales(
+    part: tl.tuple, address: tl.tensor, ARCH: tl.constexpr, ALONG: tl.constexpr = None
+) -> tl.tensor:
+    """float32, float16 or bfloat16. Call it last: the branch waits for its load."""
+    if part[DTYPE] == code_of("float32"):
+        scales = decode(load_bits(address, 4, ALONG), "float32", ARCH)
+    else:
+        bits = load_bits(address, 2, ALONG)
+        if part[DTYPE] == code_of("float16"):
+            scales = decode(bits, "float16", ARCH).to(tl.float32)
+        else:
+            scales = decode(bits, "bfloat16", ARCH)
+    return scales
+
+
+@triton.jit
+def load_scalar(
+    part: tl.tuple, matrix: tl.tensor, settings: tl.tuple, ARCH: tl.constexpr
+) -> tl.tensor:
+    """One float per matrix, or the constant that stands in for it."""
+    value = tl.broadcast_to(settings[CONSTANT], matrix.shape)
+    for choice in tl.static_range(4):
+        if part[DTYPE] == code_of(_FLOATS[choice]):
+            pointers = row_of(part, matrix, 0).to(tl.pointer_type(bits_type(_FLOATS[choice])))
+            value = decode(tl.load(pointers), tl.constexpr(_FLOATS[choice]), ARCH).to(tl.float32)
+    return value
+
+
+@triton.jit
+def as_float32(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def floats(codes: tl.tensor, MINUS: tl.constexpr = 0) -> tl.tensor:
+    """`codes - MINUS`, by way of the mantissa of 2^23: conversion instructions are slow."""
+    return as_float32(codes | 0x4B000000) - (8388608.0 + MINUS)
+
+
+@triton.jit
+def tiny_e2m1(word: tl.tensor, shifts: tl.tensor) -> tl.tensor:
+    """The nibbles at `shifts` dropped into a float32, which is then 2^-126 of their value."""
+    leading = (word << (28 - shifts)).to(tl.int32, bitcast=True)
+    return as_float32((leading >> 6) & (-(2**31) + (7 << 22)))
