@@ -80,7 +80,8 @@ def _stream_calls(variant):
         g_idx = None
         if variant.decoder.startswith("indexed"):
             g_idx = random_bits((2, 160), [torch.int32, torch.int64][at % 2]) % 3
-        args = (words(2, 5 * bits, n), random_values((2, 3, n), SCALES[at % 3]), zeros, g_idx)
+        dtype = SCALES[at % 3] if g_idx is None or general else torch.float16
+        args = (words(2, 5 * bits, n), random_values((2, 3, n), dtype), zeros, g_idx)
         options = {"version": 1 + at % 2, "transpose": variant.layout == "bands"}
         yield "dequantize_gptq", (*args, bits, 64), options
 

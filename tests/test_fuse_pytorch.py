@@ -214,7 +214,7 @@ def test_kernels_and_tuned_tiles_come_from_the_disk_cache(tmp_path):
         import sys, torch, fusedops
         x = torch.randn(1 << 22, device="cuda")
         ran = fusedops.explain(fusedops.fuse(lambda x: x * 3, autotune=True), x)
-        print(ran.path, ran.variant, torch.equal(ran.result, x * 3), "triton" in sys.modules)
+        print(*ran.kernels[-1], torch.equal(ran.result, x * 3), "triton" in sys.modules)
     """
     first, second = (run_python(code, FUSEDOPS_CACHE_DIR=tmp_path).split() for _ in range(2))
     assert (first, second) == (

@@ -69,3 +69,23 @@ def test_rows_that_lie_far_apart(block):
     scales, zeros = random_values(counts, torch.float32), random_bits(counts, torch.int8)
     ran = TRITON.check("dequantize_per_block", q, scales, zeros, block)
     assert len(ran.kernels) > 1
+
+
+def test_a_long_packed_row(device):
+    blocks, pattern = COUNT // 256 + 1, random_bits((PERIOD * 144,), torch.uint8)
+    result = fusedops.dequantize_gguf(repeating(pattern, blocks * 144, device), "Q4_K", torch.half)
+    at = places(blocks * 256)
+    expected = oracle.dequantize_gguf(pattern, "Q4_K", torch.half)[at % (PERIOD * 256)]
+    assert_same_bits(result[at], expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layouts"), [((5, 1, 64), ["rows", "rows"]), ((1, 5, 64), ["general"])]
+)
+def test_packed_codes_that_lie_far_apart(shape, layouts):
+    """A stack is cut into launches; a single matrix needs 64-bit offsets."""
+    stride = 2**30 + 16
+    memory = torch.empty(4 * stride + 64, dtype=torch.uint8, device=TRITON.device)
+    packed = memory.as_strided(shape, (stride, stride, 1)).copy_(random_bits(shape, torch.uint8))
+    ran = TRITON.check("dequantize_mxfp4", packed, random_bits((*shape[:2], 4), torch.uint8))
+    assert [variant.split("-")[1] for _, variant in ran.kernels] == layouts

@@ -23,7 +23,9 @@ def neighbour(result):
     """Something to fuse with that loses nothing, and shows a rounding that was skipped."""
     if not result.is_floating_point():
         return result ^ 1
-    return {4: result.double, 8: result.neg}.get(result.itemsize, result.float)()
+    if result.itemsize == 8:
+        return result * 2  # not a negation: Triton's loses the sign of a zero
+    return result.double() if result.itemsize == 4 else result.float()
 
 
 def check_fused(device, calls):

@@ -54,7 +54,8 @@ def test_gguf_on_random_bytes(backend, qtype):
 def test_every_pair_of_code_and_scale(backend):
     byte = torch.arange(256, dtype=torch.uint8)
     codes = (torch.arange(16, dtype=torch.uint8) * 17).expand(256, 16).contiguous()
-    check(backend, "dequantize_mxfp4", codes, byte[:, None])
+    for dtype in SCALES:
+        check(backend, "dequantize_mxfp4", codes, byte[:, None], dtype)
     check(backend, "dequantize_nvfp4", codes, byte[:, None].expand(256, 2))
     check(backend, "dequantize_gguf", torch.cat([byte[:, None], codes], 1), "MXFP4")
     blocks = torch.cat([byte[:, None].expand(256, 4), codes, codes.flip(1)], 1)

@@ -34,11 +34,11 @@ CANDIDATES: list[tuple[str, Tile]] = [
         for warps in (2, 4)
         for depth in (4, 8, 16, 32)
     ),
-    *(("packed-rows", Tile(4, depth)) for depth in (1, 2, 4)),
+    *(("packed-rows", Tile(4, depth)) for depth in (1, 2, 4, 8)),
     *(
-        (kernel, Tile(4, 1, height))
+        (kernel, Tile(warps, 1, height))
         for kernel in ("packed-bands", "packed-columns")
-        for height in (1, 2, 4, 8)
+        for warps, height in [(4, 1), (4, 2), (4, 4), (4, 8), (4, 32), (8, 8), (8, 64), (16, 8)]
     ),
 ]
 

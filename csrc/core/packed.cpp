@@ -6,7 +6,7 @@ void PackedProblem::bind(Part part, const Tensor& tensor, int matrix_rank) {
   const int64_t rank = tensor.rank(), width = width_of(tensor.dtype);
   const auto stride = [&](int64_t axis) { return axis < 0 ? 0 : tensor.strides[axis] * width; };
   parts[part] = {tensor.data, tensor.dtype, matrix_rank > 1 ? stride(rank - 2) : 0,
-                 matrix_rank > 0 ? stride(rank - 1) : 0};
+                 matrix_rank > 0 ? stride(rank - 1) : 0, tensor.extent};
   // The stack is kept innermost first.
   for (int64_t axis = rank - matrix_rank - 1, at = 0; axis >= 0; --axis, ++at) {
     if (at == std::ssize(stack)) stack.push_back({tensor.sizes[axis]});

@@ -35,6 +35,7 @@ struct Matrix {
   DType dtype = DType::Unsupported;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
+  int64_t extent = 0;  // of the whole stack
 };
 
 struct StackAxis {

@@ -51,6 +51,8 @@ struct Kernels {
   int gguf_type_count;
   void (*unpack_nibbles)(const void* in, float* out, int64_t count, const int32_t* shifts,
                          const float* table);
+  void (*look_up_nibbles)(const void* in, void* out, int64_t count, int64_t run, bool high_first,
+                          const void* tables);
   void (*unpack_stream)(const void* in, float* out, int64_t count, int bits, int added);
   void (*unpack_plane)(const void* low, const void* high, float* out, int64_t count, int shift,
                        int bits, int added);

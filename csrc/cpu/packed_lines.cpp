@@ -38,6 +38,11 @@ bool reads_columns(const PackedProblem& problem) {
 LineDecoder::LineDecoder(const PackedProblem& problem, const Kernels& kernels)
     : problem_(problem), kernels_(kernels), by_columns_(reads_columns(problem)) {
   std::ranges::fill(zeros_, problem.family >= Family::Stream ? 1 << (problem.bits - 1) : 0);
+  std::ranges::copy(kE2m1, levels_);
+  if (const Matrix& code = problem.parts[kTable]; problem.family == Family::Bnb4) {
+    read_floats(code.data, code.column_stride, DType::Float32, 16, levels_);
+  }
+  for (size_t at = 16; at < std::size(levels_); at += 16) std::copy_n(levels_, 16, levels_ + at);
 }
 
 void LineDecoder::select(int64_t matrix) {
@@ -96,16 +101,14 @@ bool LineDecoder::holds_group(int64_t group, int64_t first) {
   return std::exchange(held_, {group, first}) == std::array{group, first};
 }
 
-Parameters LineDecoder::decode_bnb4(int64_t first, int64_t count) {
-  float table[16];
-  read_floats(parts_[kTable].data, parts_[kTable].column_stride, DType::Float32, 16, table);
-  kernels_.unpack_nibbles(parts_[kCodes].data + first / 2, codes_, count, kHighNibbleFirst, table);
+const std::byte* LineDecoder::fetch_bnb4(int64_t first, int64_t count) {
+  const std::byte* nibbles = parts_[kCodes].data + first / 2;
   const int64_t begin = first / problem_.group,
                 blocks = (first + count - 1) / problem_.group + 1 - begin;
   const std::byte* absmax = row_of(kScales, 0, begin, blocks);
   if (!parts_[kOuterScales].data) {
     kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](absmax, scales_, blocks);
-    return in_groups(first);
+    return nibbles;
   }
   const float offset = read_one(kZeros);
   for (int64_t at = 0; at < blocks; ++at) {
@@ -113,24 +116,22 @@ Parameters LineDecoder::decode_bnb4(int64_t first, int64_t count) {
         read_one(kScaleTable, uint8_t(absmax[at])) * read_one(kOuterScales, (begin + at) / 256) +
         offset;
   }
-  return in_groups(first);
+  return nibbles;
 }
 
-Parameters LineDecoder::decode_e2m1(int64_t row, int64_t first, int64_t count) {
+const std::byte* LineDecoder::fetch_e2m1(int64_t row, int64_t first, int64_t count) {
   const Matrix &codes = parts_[kCodes], &scales = parts_[kScales];
   const int64_t group = problem_.group, begin = first / group, blocks = count / group;
-  const std::byte* bytes = codes.data + row * codes.row_stride + begin * problem_.block_stride;
+  const std::byte* nibbles = codes.data + row * codes.row_stride + begin * problem_.block_stride;
   if (codes.column_stride != 1 || problem_.block_stride != group / 2) {
     for (int64_t at = 0; at < blocks; ++at) {
-      gather(bytes + at * problem_.block_stride, codes.column_stride, 1, group / 2,
-             staging_[0] + at * group / 2);
+      gather(nibbles + at * problem_.block_stride, codes.column_stride, 1, group / 2,
+             staging_[1] + at * group / 2);
     }
-    bytes = staging_[0];
+    nibbles = staging_[1];
   }
-  kernels_.unpack_nibbles(bytes, codes_, count,
-                          problem_.flags & kHighFirst ? kHighNibbleFirst : kLowNibbleFirst, kE2m1);
 
-  bytes = staging_[0];
+  const std::byte* bytes = staging_[0];
   if (problem_.flags & kSwizzled) {
     const int64_t start =
         row / 128 * ceil_div(problem_.groups, 4) * 512 + row % 32 * 16 + row / 32 % 4 * 4;
@@ -146,10 +147,28 @@ Parameters LineDecoder::decode_e2m1(int64_t row, int64_t first, int64_t count) {
   if (!is_mx) {
     const float global = read_one(kOuterScales);
     const bool divides = problem_.flags & kDivide;
-    for (int64_t at = 0; at < blocks; ++at)
+    for (int64_t at = 0; at < blocks; ++at) {
       scales_[at] = divides ? scales_[at] / global : scales_[at] * global;
+    }
   }
-  return in_groups(first);
+  return nibbles;
+}
+
+void LineDecoder::decode_nibbles(int64_t row, int64_t first, int64_t count, std::byte* target) {
+  const bool is_bnb4 = problem_.family == Family::Bnb4;
+  const bool high_first = is_bnb4 || problem_.flags & kHighFirst;
+  const std::byte* nibbles = is_bnb4 ? fetch_bnb4(first, count) : fetch_e2m1(row, first, count);
+  const int64_t group = problem_.group;
+  // A block has only 16 possible results, and rounding those is less work than rounding them all.
+  if (width_of(parts_[kResult].dtype) == 2 && group % 32 == 0 && first % group == 0 &&
+      count % group == 0) {
+    std::byte* tables = reinterpret_cast<std::byte*>(codes_);
+    scale(levels_, count / group * 16, {scales_, zeros_, 16, 16}, tables);
+    return kernels_.look_up_nibbles(nibbles, target, count, group, high_first, tables);
+  }
+  kernels_.unpack_nibbles(nibbles, codes_, count, high_first ? kHighNibbleFirst : kLowNibbleFirst,
+                          levels_);
+  scale(codes_, count, in_groups(first), target);
 }
 
 Parameters LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count) {
@@ -206,27 +225,34 @@ Parameters LineDecoder::decode_stream_column(int64_t column, int64_t first, int6
   return {scales_, zeros_, 1, 1};
 }
 
-void LineDecoder::decode(int64_t line, int64_t first, int64_t count, std::byte* target) {
+void LineDecoder::scale(const float* codes, int64_t count, const Parameters& parameters,
+                        std::byte* target) {
   const int dtype = code_of(parts_[kResult].dtype);
-  void* products = dtype == kFloat32 ? static_cast<void*>(target) : products_;
-  if (problem_.family == Family::Gguf) {
-    const GgufType& type = kernels_.gguf_types[problem_.format];
-    const int64_t size = parts_[kCodes].dtype == DType::UInt8 ? type.bytes : 1;
-    type.decode(row_of(kCodes, line, first / type.elements * size, count / type.elements * size),
-                products, count);
-  } else {
-    const Family family = problem_.family;
-    const Parameters parameters = family == Family::Bnb4     ? decode_bnb4(first, count)
-                                  : family == Family::Awq    ? decode_awq(line, first, count)
-                                  : family != Family::Stream ? decode_e2m1(line, first, count)
-                                  : by_columns_ ? decode_stream_column(line, first, count)
-                                                : decode_stream_row(line, first, count);
-    if (const Affine straight = kernels_.affine[kFloat32][dtype]) {
-      return straight(codes_, target, count, parameters);
-    }
-    kernels_.affine[kFloat32][kFloat32](codes_, products, count, parameters);
+  if (const Affine straight = kernels_.affine[kFloat32][dtype]) {
+    return straight(codes, target, count, parameters);
   }
-  if (dtype != kFloat32) kernels_.convert[kFloat32][dtype](products, target, count);
+  kernels_.affine[kFloat32][kFloat32](codes, products_, count, parameters);
+  kernels_.convert[kFloat32][dtype](products_, target, count);
+}
+
+void LineDecoder::decode_gguf(int64_t row, int64_t first, int64_t count, std::byte* target) {
+  const GgufType& type = kernels_.gguf_types[problem_.format];
+  const int64_t size = parts_[kCodes].dtype == DType::UInt8 ? type.bytes : 1;
+  const std::byte* blocks =
+      row_of(kCodes, row, first / type.elements * size, count / type.elements * size);
+  const int dtype = code_of(parts_[kResult].dtype);
+  if (dtype == kFloat32) return type.decode(blocks, target, count);
+  type.decode(blocks, products_, count);
+  kernels_.convert[kFloat32][dtype](products_, target, count);
+}
+
+void LineDecoder::decode(int64_t line, int64_t first, int64_t count, std::byte* target) {
+  if (problem_.family == Family::Gguf) return decode_gguf(line, first, count, target);
+  if (problem_.family < Family::Stream) return decode_nibbles(line, first, count, target);
+  const Parameters parameters = problem_.family == Family::Awq ? decode_awq(line, first, count)
+                                : by_columns_ ? decode_stream_column(line, first, count)
+                                              : decode_stream_row(line, first, count);
+  scale(codes_, count, parameters, target);
 }
 
 }  // namespace fusedops::cpu

@@ -30,9 +30,15 @@ class LineDecoder {
                   int64_t count, int added, float* out);
   float read_one(Part part, int64_t index = 0) const;
 
+  void decode_gguf(int64_t row, int64_t first, int64_t count, std::byte* target);
+  void decode_nibbles(int64_t row, int64_t first, int64_t count, std::byte* target);
+  void scale(const float* codes, int64_t count, const Parameters& parameters, std::byte* target);
+
+  // Each fills `scales_`, and returns the contiguous nibbles.
+  const std::byte* fetch_bnb4(int64_t first, int64_t count);
+  const std::byte* fetch_e2m1(int64_t row, int64_t first, int64_t count);
+
   // Each fills `codes_`, and `scales_` and `zeros_` as its result describes.
-  Parameters decode_bnb4(int64_t first, int64_t count);
-  Parameters decode_e2m1(int64_t row, int64_t first, int64_t count);
   Parameters decode_awq(int64_t row, int64_t first, int64_t count);
   Parameters decode_stream_row(int64_t row, int64_t first, int64_t count);
   Parameters decode_stream_column(int64_t column, int64_t first, int64_t count);
@@ -48,6 +54,7 @@ class LineDecoder {
   std::array<int64_t, 2> held_;  // the group and the stretch that `scales_` and `zeros_` are for
 
   alignas(64) float codes_[kMostLineElements];
+  alignas(64) float levels_[kMostLineElements / 2];  // what the 16 nibbles mean, over and over
   alignas(64) float products_[kMostLineElements];
   alignas(64) float scales_[kMostLineElements + 8];
   alignas(64) float zeros_[kMostLineElements + 8];

@@ -15,7 +15,9 @@ namespace {
 using enum DType;
 
 constexpr int64_t kWarp = 32;
+constexpr int64_t kNarrowestPatch = 4;
 constexpr int64_t kMostCells = (int64_t{1} << 31) - (1 << 20);
+constexpr int64_t kMostOffset = UINT32_MAX;
 
 enum Layout { kRows, kBands, kColumns, kGeneral };
 constexpr const char* kLayoutNames[] = {"rows", "bands", "columns", "general"};
@@ -29,20 +31,15 @@ class PackedLauncher {
     const char* results =
         DTypeSet(Float16, BFloat16, Float32).contains(result) ? "common" : name_of(result);
     const Variant variant{{"packed", kLayoutNames[layout_], decoder(), results}};
-    const void* books = device < 0 ? &codebooks() : nullptr;
-    if (device >= 0 && problem_.family == Family::Gguf && cpu::format_name(problem_)[0] == 'I') {
-      if (!find_kernel(variant, device)) return false;
-      books = codebooks_on(device);
-    }
 
-    // A launch takes the innermost axis of the stack, or as much of it as 31 bits can count.
+    // A launch takes the innermost axis of the stack, or as much of it as 32 bits can count.
     Launches launches(device);
     const StackAxis inner = problem_.stack.empty() ? StackAxis{} : problem_.stack[0];
     for (int64_t outer = 0; outer < problem_.matrices() / inner.size; ++outer) {
       for (int64_t first = 0; first < inner.size;) {
         Launch* launch = launches.add(variant);
         if (!launch) return false;
-        first += fill(*launch, problem_.parts_of(outer, 1), inner, first, books);
+        first += fill(*launch, problem_.parts_of(outer, 1), inner, first, device);
       }
     }
     return launches.start();
@@ -67,20 +64,38 @@ class PackedLauncher {
            is_aligned(part, std::min(16, 8 * width), columns);
   }
 
+  int64_t matrix_extent(int part) const {
+    int64_t extent = problem_.parts[part].extent;
+    for (const StackAxis& axis : problem_.stack) extent -= axis.strides[part] * (axis.size - 1);
+    return extent;
+  }
+
+  // Every layout but the general one counts the inputs' bytes, and a stream's bits, in 32 bits.
+  bool has_small_inputs() const {
+    for (int part = kCodes; part < kPartCount; ++part) {
+      if (matrix_extent(part) > kMostOffset) return false;
+    }
+    return problem_.family < Family::Stream ||
+           std::max(problem_.rows, problem_.columns) <= kMostOffset / 8;
+  }
+
   bool has_fast_codes() const {
     const Matrix& codes = problem_.parts[kCodes];
     if (problem_.columns % 8 != 0) return false;
     if (problem_.family >= Family::Stream) return problem_.group % 8 == 0 && is_aligned(kCodes, 4);
     if (codes.column_stride != width_of(codes.dtype)) return false;
-    if (problem_.family != Family::Gguf)
+    if (problem_.family != Family::Gguf) {
       return is_aligned(kCodes, 4) && problem_.block_stride % 4 == 0;
+    }
     const cpu::GgufType& type = cpu::gguf_types()[problem_.format];
     return is_aligned(kCodes, type.elements == 1 ? 16 : std::min(8, type.bytes & -type.bytes));
   }
 
   void choose_layout() {
-    if (!has_fast_codes()) return;
+    if (!has_fast_codes() || !has_small_inputs()) return;
     const Family family = problem_.family;
+    if (family == Family::Bnb4 && problem_.parts[kTable].column_stride != 4) return;
+    if (is_indexed() && problem_.parts[kScales].dtype != Float16) return;
     const bool along_rows = has_vectors(kResult, false);
     if (!along_rows && !has_vectors(kResult, true)) return;
     // Whether the decoder can take eight rows at once.
@@ -106,6 +121,12 @@ class PackedLauncher {
     return four ? "stream4" : "stream";
   }
 
+  // Only the IQ types have them. The interpreter runs on the host.
+  const void* codebooks_for(int device) const {
+    if (cpu::format_name(problem_)[0] != 'I') return nullptr;
+    return device < 0 ? &codebooks() : codebooks_on(device);
+  }
+
   static void add_divisor(Launch& launch, int64_t divisor) {
     const Divider<uint32_t> divider(divisor);
     launch.add(static_cast<int32_t>(divisor), divider.multiplier, divider.shift);
@@ -113,12 +134,20 @@ class PackedLauncher {
 
   // Returns how many matrices the launch takes.
   int64_t fill(Launch& launch, const std::array<Matrix, kPartCount>& parts, const StackAxis& stack,
-               int64_t first, const void* books) const {
+               int64_t first, int device) const {
+    int64_t matrices = stack.size - first;
     for (int part = 0; part < kPartCount; ++part) {
       const Matrix& matrix = parts[part];
-      launch.add(matrix.data ? matrix.data + first * stack.strides[part] : nullptr,
-                 stack.strides[part], matrix.row_stride, matrix.column_stride,
-                 code_of(matrix.dtype));
+      const int64_t stride = stack.strides[part];
+      launch.add(matrix.data ? matrix.data + first * stride : nullptr);
+      if (part == kResult || layout_ == kGeneral) {
+        launch.add(stride, matrix.row_stride, matrix.column_stride, code_of(matrix.dtype));
+      } else {
+        launch.add(uint32_t(stride), uint32_t(matrix.row_stride), uint32_t(matrix.column_stride),
+                   code_of(matrix.dtype));
+        if (stride > 0)
+          matrices = std::min(matrices, 1 + (kMostOffset - matrix_extent(part)) / stride);
+      }
     }
     // A cell is an octet, or those of eight rows. The minor axis is the result's contiguous one.
     const int64_t octets = ceil_div(problem_.columns, 8);
@@ -126,12 +155,14 @@ class PackedLauncher {
         layout_ == kBands || layout_ == kColumns ? problem_.rows / 8 : problem_.rows;
     const auto [minor, major] =
         layout_ == kColumns ? std::pair(lines, octets) : std::pair(octets, lines);
-    const int64_t height = launch.kernel.repeats, width = height > 1 ? kWarp / height : 1;
+    const int64_t height = launch.kernel.repeats,
+                  width = height > 1 ? std::max(kWarp / height, kNarrowestPatch) : 1;
     const int64_t per_row = ceil_div(minor, width), per_column = ceil_div(major, height);
     const int64_t cells = per_row * per_column * width * height;
-    if (cells > kMostCells || problem_.rows > kMostCells)
+    if (cells > kMostCells || problem_.rows > kMostCells) {
       fail("a matrix of ", problem_.rows, " x ", problem_.columns, " is too narrow for its size");
-    const int64_t matrices = std::min(stack.size - first, kMostCells / cells);
+    }
+    matrices = std::min(matrices, kMostCells / cells);
     launch.add(int32_t(cells * matrices), int32_t(minor), int32_t(major));
     add_divisor(launch, per_row);
     add_divisor(launch, per_column);
@@ -141,8 +172,9 @@ class PackedLauncher {
     const Divider<uint64_t> by_element(layout_ == kGeneral ? problem_.group : 1);
     add_divisor(launch,
                 std::min(whole_octets ? problem_.group / 8 : problem_.group, int64_t{INT32_MAX}));
-    launch.add(by_element.multiplier, int64_t{by_element.shift}, problem_.columns,
-               problem_.block_stride, books, int32_t(std::min<int64_t>(problem_.groups, INT32_MAX)),
+    launch.add(by_element.multiplier, int64_t{by_element.shift}, problem_.columns);
+    launch.add_low_bytes(problem_.block_stride);
+    launch.add(codebooks_for(device), int32_t(std::min<int64_t>(problem_.groups, INT32_MAX)),
                problem_.bits, problem_.flags, problem_.constant);
     launch.programs = ceil_div(cells * matrices, launch.kernel.tile_elements);
     return matrices;

@@ -65,7 +65,8 @@ void bind_flat(PackedProblem& problem, Part part, const Tensor& tensor, int64_t 
     fail(tensor.name, " has ", tensor.numel, " elements, but needs ", count);
   if (tensor.rank() != 1) check_contiguous(tensor);
   const int64_t step = tensor.rank() == 1 ? tensor.strides[0] : 1;
-  problem.parts[part] = {tensor.data, tensor.dtype, 0, step * width_of(tensor.dtype)};
+  problem.parts[part] = {tensor.data, tensor.dtype, 0, step * width_of(tensor.dtype),
+                         tensor.extent};
 }
 
 // A single value on the host travels as a constant, so it also serves a GPU input.
@@ -170,7 +171,7 @@ void dequantize_bnb4(Call& call, Tensor& packed, Tensor& absmax, Tensor& code, i
 
   PackedProblem problem{.family = Family::Bnb4, .columns = count, .group = blocksize};
   problem.groups = ceil_div(count, blocksize);
-  problem.parts[kCodes] = {packed.data, UInt8, 0, 1};
+  problem.parts[kCodes] = {packed.data, UInt8, 0, 1, packed.extent};
   bind_flat(problem, kScales, absmax, problem.groups);
   bind_flat(problem, kTable, code, 16);
   if (nested_absmax) {

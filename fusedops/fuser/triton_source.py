@@ -304,9 +304,9 @@ class _LoopWriter:
                 f"{'entries' if by_table else f't{number}'} = {self.load(step.detail, body, lanes)}"
             )
             if by_table:
-                self.line(
-                    f"t{number} = tl.arange(0, 256).to(tl.uint8)  # every byte, to be looked up"
-                )
+                # Given a literal range, Triton 3.6's LLVM folds `int8(128 + n) < 0` to false.
+                every_byte = f"{self.parameter('first_byte', 'i32', 0)} + tl.arange(0, 256)"
+                self.line(f"t{number} = ({every_byte}).to(tl.uint8)")
         for number, step in steps:
             if step.kind not in ("load", "store"):
                 self.line(f"t{number} = {self.expression(number, step)}")

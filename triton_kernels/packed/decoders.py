@@ -31,6 +31,7 @@ from .operands import (
     ZEROS,
     address_of,
     as_float32,
+    as_offset,
     columns_of,
     is_given,
     lanes,
@@ -57,7 +58,7 @@ def plain(
         step = tl.where(in_bytes, data[COLUMN_STRIDE], 1)
         bits = read((address_of(data, matrix, row, column), step), 0, WIDTH)
     else:
-        bits = load_bits(row_of(data, matrix, row) + octet.to(tl.int64) * 8 * WIDTH, WIDTH, "row")
+        bits = load_bits(row_of(data, matrix, row) + octet * 8 * WIDTH, WIDTH, "row")
     return decode(bits.to(bits_type(FORM.floats)), tl.constexpr(FORM.floats), ARCH).to(tl.float32)
 
 
@@ -70,21 +71,21 @@ def _flat_floats(part: tl.tuple, index: tl.tensor) -> tl.tensor:
 def bnb4(
     parts: tl.tuple, cell: tl.tuple, settings: tl.tuple, FORM: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
-    matrix, _, _, octet = cell
+    _, _, _, octet = cell
     if FORM.layout == "general":
         byte = load_bits(parts[CODES][0] + (columns_of(octet, settings) >> 1), 1)
-        codes = byte.to(tl.uint32) >> (lanes() ^ 1) % 2 * 4 & 15
+        levels = (byte.to(tl.uint32) >> (lanes() ^ 1) % 2 * 4 & 15) * parts[TABLE][COLUMN_STRIDE]
     else:
-        codes = load_bits(parts[CODES][0] + octet * 4, 4) >> (lanes() ^ 1) * 4 & 15
+        levels = (load_bits(parts[CODES][0] + octet * 4, 4) >> (lanes() ^ 1) * 4 & 15) * 4
     block = quotient(octet, settings[GROUP])
     absmax = parts[SCALES][0] + block * parts[SCALES][COLUMN_STRIDE]
     if is_given(parts[OUTER_SCALES]):
         byte_scale, outer = tl.load(absmax), _flat_floats(parts[OUTER_SCALES], block // 256)
-        offset = load_scalar(parts[ZEROS], matrix, settings, ARCH)
+        offset = load_scalar(parts[ZEROS], 0, settings, ARCH)
         scale = _flat_floats(parts[SCALE_TABLE], byte_scale.to(tl.uint32)) * outer + offset
     else:
         scale = load_scales(parts[SCALES], absmax, ARCH)
-    return _flat_floats(parts[TABLE], codes) * scale
+    return as_float32(load_bits(parts[TABLE][0] + levels, 4)) * scale
 
 
 @triton.jit
@@ -152,65 +153,74 @@ def awq(
         address = address_of(parts[SCALES], matrix, group, columns_of(octet, settings))
         scales = load_scales(parts[SCALES], address, ARCH)
     else:
-        address = address_of(parts[SCALES], matrix, group, octet.to(tl.int64) * 8)
+        address = address_of(parts[SCALES], matrix, group, octet * 8)
         scales = load_scales(parts[SCALES], address, ARCH, "row")
     return _difference(codes >> shifts & 15, zeros >> shifts & 15) * scales
 
 
 @triton.jit
-def _stream_octet(
+def _load_octet(
     words: tl.tensor,
     stride: tl.tensor,
     octet: tl.tensor,
-    fields: tl.tensor,
     bits: tl.tensor,
-    ALONG: tl.constexpr = None,
+    FORM: tl.constexpr,
+    ALONG: tl.constexpr,
 ) -> tl.tensor:
-    """Some `fields` of an octet of a stream, in the low bits. The octet must be whole."""
-    if bits == 4:
-        codes = load_bits(words + octet * stride, 4, ALONG) >> fields * 4
+    """A whole octet of a stream, in the low bits of a word."""
+    if FORM.four_bits:
+        whole = load_bits(words + octet * stride, 4, ALONG)
     else:
-        byte = octet.to(tl.int64) * bits
-        shift = (byte & 3).to(tl.uint32) * 8
-        first = load_bits(words + (byte >> 2) * stride, 4, ALONG).to(tl.uint64)
-        last = load_bits(words + (byte + bits - 1 >> 2) * stride, 4, ALONG).to(tl.uint64)
+        byte = octet * bits
+        shift = byte % 4 * 8
+        first = load_bits(words + byte // 4 * stride, 4, ALONG).to(tl.uint64)
+        last = load_bits(words + (byte + bits - 1) // 4 * stride, 4, ALONG).to(tl.uint64)
         whole = (first | last << 32) >> shift
         if bits == 7:  # the only width whose octets can touch three words
-            middle = load_bits(words + ((byte >> 2) + 1) * stride, 4, ALONG).to(tl.uint64)
+            middle = load_bits(words + (byte // 4 + 1) * stride, 4, ALONG).to(tl.uint64)
             whole = (first | middle << 32) >> shift | last << 32 << 32 - shift
-        halves = tl.where(fields < 4, whole.to(tl.uint32), (whole >> 4 * bits).to(tl.uint32))
-        codes = halves >> fields % 4 * bits
-    return codes
+    return whole
 
 
 @triton.jit
-def _stream_field(
-    words: tl.tensor, stride: tl.tensor, index: tl.tensor, bits: tl.tensor
+def _fields(whole: tl.tensor, numbers: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """Some fields of an octet, in the low bits."""
+    if whole.dtype == tl.uint32:
+        fields = whole >> numbers * bits
+    else:
+        halves = tl.where(numbers < 4, whole.to(tl.uint32), (whole >> 4 * bits).to(tl.uint32))
+        fields = halves >> numbers % 4 * bits
+    return fields
+
+
+@triton.jit
+def _load_field(
+    words: tl.tensor, stride: tl.tensor, index: tl.tensor, bits: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
     """One field of a stream, in the low bits. No word past it is read."""
-    if bits == 4:
-        code = load_bits(words + (index >> 3) * stride, 4) >> (index & 7).to(tl.uint32) * 4
-    else:
-        bit = index.to(tl.int64) * bits
-        first = load_bits(words + (bit >> 5) * stride, 4).to(tl.uint64)
-        last = load_bits(words + (bit + bits - 1 >> 5) * stride, 4).to(tl.uint64)
-        code = ((first | last << 32) >> (bit & 31).to(tl.uint64)).to(tl.uint32)
-    return code
+    bit = as_offset(index, stride) * bits
+    first = load_bits(words + (bit >> 5) * stride, 4)
+    if not FORM.four_bits:
+        last = load_bits(words + (bit + bits - 1 >> 5) * stride, 4)
+        first = first.to(tl.uint64) | last.to(tl.uint64) << 32
+    return (first >> (bit & 31).to(first.dtype)).to(tl.uint32)
 
 
 @triton.jit
 def _groups(parts: tl.tuple, cell: tl.tuple, settings: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
     matrix, _, _, octet = cell
+    columns = columns_of(octet, settings) if FORM.layout == "general" else octet * 8 + lanes()
     if FORM.indexed:
-        address = address_of(parts[TABLE], matrix, 0, columns_of(octet, settings))
+        address = address_of(parts[TABLE], matrix, 0, columns)
         if parts[TABLE][DTYPE] == code_of("int64"):
-            index = load_bits(address, 8).to(tl.int64, bitcast=True)
+            wide = load_bits(address, 8).to(tl.int64, bitcast=True)
+            index = tl.minimum(tl.maximum(wide, 0), settings[GROUPS]).to(tl.int32)
         else:
-            index = load_bits(address, 4).to(tl.int32, bitcast=True).to(tl.int64)
-        groups = tl.minimum(tl.maximum(index, 0), settings[GROUPS] - 1).to(tl.uint32)
+            index = load_bits(address, 4).to(tl.int32, bitcast=True)
+        groups = tl.minimum(tl.maximum(index, 0).to(tl.uint32), settings[GROUPS] - 1)
     elif FORM.layout == "general":
         multiplier, shift = settings[GROUP_IN_ELEMENTS]
-        groups = divide(columns_of(octet, settings).to(tl.uint64), multiplier, shift).to(tl.int64)
+        groups = divide(columns.to(tl.uint64), multiplier, shift).to(tl.int64)
     else:
         groups = quotient(octet, settings[GROUP])
     return groups
@@ -221,25 +231,35 @@ def stream(
     parts: tl.tuple, cell: tl.tuple, settings: tl.tuple, FORM: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
     """GPTQ and pack-quantized. A cell of eight rows has its words and scales in vectors."""
-    matrix, row, rows, octet = cell
-    bits = 4 if FORM.four_bits else settings[BITS]
+    bits = tl.full((), 4, tl.uint32) if FORM.four_bits else settings[BITS]
+    matrix, row, _, octet = cell
     ALONG: tl.constexpr = None if FORM.layout == "rows" or FORM.layout == "general" else "column"
     words, stride = row_of(parts[CODES], matrix, row), parts[CODES][COLUMN_STRIDE]
     if FORM.layout == "general":
-        codes = _stream_field(words, stride, columns_of(octet, settings), bits)
+        codes = _load_field(words, stride, columns_of(octet, settings), bits, FORM)
     else:
-        codes = _stream_octet(words, stride, octet, lanes(), bits, ALONG)
+        codes = _load_octet(words, stride, octet, bits, FORM, ALONG)
 
+    # Words are taken apart after the branches, across which each field would need a register.
     groups = _groups(parts, cell, settings, FORM)
-    # Without zero points the middle of the range stands in, for as many as there would be.
-    zeros = (rows * 0 + groups * 0).to(tl.uint32) + (1 << bits - 1)
+    WORD: tl.constexpr = tl.uint32 if ALONG is None else codes.dtype
+    zeros, added = tl.zeros(groups.shape, WORD), 1 << bits - 1
     if is_given(parts[ZEROS]):
         column, down = address_of(parts[ZEROS], matrix, 0, groups), parts[ZEROS][ROW_STRIDE]
         if ALONG is None:
-            zeros = _stream_field(column, down, row, bits)
+            zeros = _load_field(column, down, row, bits, FORM)
         else:
-            zeros = _stream_octet(column, down, row // 8, lanes()[:, :, None], bits)
-        zeros += ((settings[FLAGS] & ZERO_PLUS_ONE) != 0).to(tl.uint32)
-    scales = load_scales(parts[SCALES], address_of(parts[SCALES], matrix, row, groups), ARCH, ALONG)
+            zeros = _load_octet(column, down, row // 8, bits, FORM, None)
+        added = settings[FLAGS] // ZERO_PLUS_ONE % 2
+    address = address_of(parts[SCALES], matrix, row, groups)
+    if FORM.indexed and ALONG is not None:  # only GPTQ's usual dtype, to spare 64 registers
+        scales = decode(load_bits(address, 2, ALONG), "float16", ARCH).to(tl.float32)
+    else:
+        scales = load_scales(parts[SCALES], address, ARCH, ALONG)
+
+    if FORM.layout != "general":
+        codes = _fields(codes, lanes(), bits)
+    if ALONG is not None:
+        zeros = _fields(zeros, lanes()[:, :, None], bits)
     mask = (1 << bits) - 1
-    return _difference(codes & mask, zeros & mask) * scales
+    return _difference(codes & mask, zeros + added & mask) * scales

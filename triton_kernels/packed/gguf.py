@@ -48,12 +48,16 @@ def _bytes(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _values(word: tl.tensor, MINUS: tl.constexpr = 0) -> tl.tensor:
-    return floats(_bytes(word), MINUS)
+    """As `floats`, but an odd byte stays in place, under an exponent that is lower by 8."""
+    place = lanes() % 2 * 8
+    base = 0x4B000000 - (place << 23)
+    pair = _halves(word) >> lanes() % 4 // 2 * 16
+    return as_float32(pair & 255 << place | base) - (as_float32(base) + MINUS)
 
 
 @triton.jit
 def _signed_values(word: tl.tensor) -> tl.tensor:
-    return floats(_bytes(word) ^ 128, 128)
+    return _values(word ^ 0x8080808080808080, 128)
 
 
 @triton.jit

@@ -22,6 +22,7 @@ from .operands import (
     DTYPE,
     RESULT,
     address_of,
+    as_offset,
     lanes,
     pointers_to,
     quotient,
@@ -36,13 +37,15 @@ def _decode_block(
     data: tl.tuple, cell: tl.tuple, settings: tl.tuple, DECODE: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tensor:
     matrix, row, _, octet = cell
-    offset = (octet // FORM.block_octets).to(tl.int64) * FORM.block_bytes
+    offset = as_offset(octet // FORM.block_octets, data[COLUMN_STRIDE]) * FORM.block_bytes
     if FORM.layout == "general":
         block = (address_of(data, matrix, row, offset), data[COLUMN_STRIDE])
     else:
         ALIGNMENT: tl.constexpr = min(8, FORM.block_bytes & -FORM.block_bytes)
         block = (pointers_to(row_of(data, matrix, row) + offset, ALIGNMENT), 1)
-    return DECODE(block, octet % FORM.block_octets, settings[CODEBOOKS])
+    # Rows are whole blocks, so a thread has the same octet of each, and works out its place once.
+    within = tl.arange(0, octet.numel).to(tl.uint32) % FORM.block_octets
+    return DECODE(block, within, settings[CODEBOOKS])
 
 
 @triton.jit
@@ -88,12 +91,12 @@ def packed(
 ) -> None:
     """The minor axis is the one along which the result is contiguous.
 
-    Where the codes are contiguous along the other, a warp takes a patch HEIGHT cells high, so that
-    both its loads and its stores fill whole sectors.
+    Where the codes are contiguous along the other, neighbouring threads take a patch HEIGHT cells
+    high, so that both their loads and their stores fill whole sectors.
     """
     wanted = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)).to(tl.uint32)
     index = tl.minimum(wanted, cells - 1)  # keeps every load in bounds without a mask
-    WIDTH: tl.constexpr = 1 if HEIGHT == 1 else 32 // HEIGHT
+    WIDTH: tl.constexpr = 1 if HEIGHT == 1 else max(32 // HEIGHT, 4)
     patch = index // (WIDTH * HEIGHT)
     line = quotient(patch, patches_across)
     matrix = quotient(line, patches_down)

@@ -4,6 +4,7 @@ A thread decodes a cell: an octet of eight neighbours in a row, or those of eigh
 broadcast to [rows, 8, cells]. With cells last, Triton keeps all of a cell in one thread.
 
 - A part is (address, stack stride, row stride, column stride, dtype code), with strides in bytes.
+  Those of inputs have 32 bits, except in the "general" layout.
 - A cell is (matrix, first row, rows, octet).
 """
 
@@ -62,6 +63,12 @@ def columns_of(octet: tl.tensor, settings: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def as_offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """As wide as the layout's offsets, so that it can be multiplied."""
+    return index.to(stride.dtype)
+
+
+@triton.jit
 def is_given(part: tl.tuple) -> tl.tensor:
     return part[0].to(tl.uint64) != 0
 
@@ -73,7 +80,7 @@ def row_of(part: tl.tuple, matrix: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def address_of(part: tl.tuple, matrix: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return row_of(part, matrix, row) + column * part[COLUMN_STRIDE]
+    return part[0] + (matrix * part[1] + row * part[ROW_STRIDE] + column * part[COLUMN_STRIDE])
 
 
 @triton.jit
@@ -88,11 +95,10 @@ def _flat(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _vectors(address: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Eight aligned neighbours at each address, in vectors of at most 16 bytes: [lane, vector]."""
+def _vectors(starts: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """[lane, vector], for aligned vectors of at most eight elements and 16 bytes."""
     LANES: tl.constexpr = min(8, 16 // WIDTH)
-    starts = _flat(_flat(address) + 16 * tl.arange(0, 8 // LANES)[:, None])
-    pointers = pointers_to(starts, WIDTH)[None, :] + tl.arange(0, LANES)[:, None]
+    pointers = pointers_to(_flat(starts), WIDTH)[None, :] + tl.arange(0, LANES)[:, None]
     return tl.multiple_of(pointers, [LANES * WIDTH, WIDTH])
 
 
@@ -104,8 +110,8 @@ def load_bits(address: tl.tensor, WIDTH: tl.constexpr, ALONG: tl.constexpr = Non
         if len(address.shape) > 1:
             bits = tl.reshape(bits, address.shape)
     else:
-        vectors = tl.load(_vectors(address, WIDTH))
-        LANES: tl.constexpr = vectors.shape[0]
+        LANES: tl.constexpr = min(8, 16 // WIDTH)
+        vectors = tl.load(_vectors(_flat(address) + 16 * tl.arange(0, 8 // LANES)[:, None], WIDTH))
         CELLS: tl.constexpr = address.shape[len(address.shape) - 1]
         bits = tl.permute(tl.reshape(vectors, (LANES, 8 // LANES, address.numel)), (1, 0, 2))
         if ALONG == "row":
@@ -122,13 +128,32 @@ def store_bits(address: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def _traded(values: tl.tensor, PAIR: tl.constexpr, CELLS: tl.constexpr) -> tl.tensor:
+    """From [lane, part, line, cell], the order in which PAIR threads share each one's cell."""
+    LANES: tl.constexpr = values.shape[0]
+    LINES: tl.constexpr = values.shape[2] // CELLS
+    parts = tl.reshape(values, (LANES, values.shape[1], LINES, CELLS // PAIR, PAIR))
+    return tl.reshape(tl.permute(parts, (0, 2, 4, 3, 1)), (LANES, values.numel // LANES))
+
+
+@triton.jit
 def store_vectors(address: tl.tensor, bits: tl.tensor, inside: tl.tensor) -> None:
-    """The first axis of `bits` is eight neighbours. `inside` masks whole cells."""
-    pointers = _vectors(address, bits.dtype.primitive_bitwidth // 8)
-    LANES: tl.constexpr = pointers.shape[0]
-    vectors = tl.permute(tl.reshape(bits, (8 // LANES, LANES, address.numel)), (1, 0, 2))
-    mask = tl.broadcast_to(inside[None, :], (pointers.shape[1] // inside.numel, inside.numel))
-    tl.store(pointers, tl.reshape(vectors, pointers.shape), _flat(mask)[None, :])
+    """The first axis of `bits` is eight neighbours. `inside` masks whole cells.
+
+    Eight float32 are two vectors. Neighbouring threads trade them, since a store that fills only
+    half of each 32-byte sector is much slower.
+    """
+    WIDTH: tl.constexpr = bits.dtype.primitive_bitwidth // 8
+    PARTS: tl.constexpr = max(1, WIDTH // 2)
+    CELLS: tl.constexpr = inside.numel
+    vectors = tl.permute(tl.reshape(bits, (PARTS, 8 // PARTS, address.numel)), (1, 0, 2))
+    starts = (_flat(address) + 16 * tl.arange(0, PARTS)[:, None])[None, :, :]
+    mask = tl.broadcast_to(inside[None, :], (starts.numel // CELLS, CELLS))
+    tl.store(
+        _vectors(_traded(starts, PARTS, CELLS), WIDTH),
+        _traded(vectors, PARTS, CELLS),
+        _traded(tl.reshape(mask, starts.shape), PARTS, CELLS),
+    )
 
 
 @triton.jit
@@ -152,10 +177,13 @@ def load_scalar(
     part: tl.tuple, matrix: tl.tensor, settings: tl.tuple, ARCH: tl.constexpr
 ) -> tl.tensor:
     """One float per matrix, or the constant that stands in for it."""
-    value = tl.broadcast_to(settings[CONSTANT], matrix.shape)
+    address = part[0] + matrix * part[1]
+    value = settings[CONSTANT]
+    if len(address.shape) > 0:
+        value = tl.broadcast_to(value, address.shape)
     for choice in tl.static_range(4):
         if part[DTYPE] == code_of(_FLOATS[choice]):
-            pointers = row_of(part, matrix, 0).to(tl.pointer_type(bits_type(_FLOATS[choice])))
+            pointers = address.to(tl.pointer_type(bits_type(_FLOATS[choice])))
             value = decode(tl.load(pointers), tl.constexpr(_FLOATS[choice]), ARCH).to(tl.float32)
     return value
 

@@ -10,15 +10,17 @@ from ..tiles import Tile
 from ..variants import FLOATS, Packed
 from . import decoders, gguf, kernel
 
-_PART = ("*u8", "i64", "i64", "i64", "i32")
 _DIVISOR = ("u32", "u32", "u32")
-_SETTINGS = (_DIVISOR, ("u64", "u64"), "i64", "i64", "*u8", "u32", "u32", "u32", "fp32")
-_TYPES = {
-    "parts": (_PART,) * 7,
-    **dict.fromkeys(("cells", "minors", "majors"), "u32"),
-    **dict.fromkeys(("patches_across", "patches_down"), _DIVISOR),
-    "settings": _SETTINGS,
-}
+
+
+def _types(offset: str) -> dict[str, Any]:
+    result, operand = (("*u8", stride, stride, stride, "i32") for stride in ("i64", offset))
+    return {
+        "parts": (result, *[operand] * 6),
+        **dict.fromkeys(("cells", "minors", "majors"), "u32"),
+        **dict.fromkeys(("patches_across", "patches_down"), _DIVISOR),
+        "settings": (_DIVISOR, ("u64", "u64"), "i64", offset, "*u8", "u32", "u32", "u32", "fp32"),
+    }
 
 
 @dataclass(frozen=True)
@@ -49,4 +51,4 @@ def parts_of_signature(variant: Packed, tile: Tile) -> tuple[Any, dict[str, Any]
     decode, form = _decoder(variant.layout, variant.decoder)
     results = FLOATS if variant.result == "common" else (variant.result,)
     constants = {"DECODE": decode, "FORM": form, "RESULTS": results, "HEIGHT": tile.repeats}
-    return kernel.packed, _TYPES, constants
+    return kernel.packed, _types("i64" if variant.layout == "general" else "u32"), constants

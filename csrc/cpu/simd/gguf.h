@@ -60,10 +60,15 @@ inline Octet q3_k(Block b, int o, Books) {
 
 // Q4_K and Q5_K keep eight 6-bit scales and as many minima in twelve bytes.
 inline Octet scaled_k(Block b, int o, Codes codes) {
-  const int s = o / 4 % 4, first = b[4 + s], second = b[8 + s], third = b[12 + s];
-  const int scale = o < 16 ? first & 63 : (third & 15) | first >> 6 << 4;
-  const int minimum = o < 16 ? second & 63 : third >> 4 | second >> 6 << 4;
-  return half_at(b) * scale * floats(codes) - half_at(b + 2) * minimum;
+  const uint32_t first = read<uint32_t>(b + 4), second = read<uint32_t>(b + 8),
+                 third = read<uint32_t>(b + 12);
+  const auto eight = [](uint32_t word, uint32_t nibbles) {
+    const uint64_t upper = (nibbles & 0x0F0F0F0F) | (word >> 2 & 0x30303030);
+    return floats(spread_bytes((word & 0x3F3F3F3F) | upper << 32));
+  };
+  const Octet scales = half_at(b) * eight(first, third),
+              minima = half_at(b + 2) * eight(second, third >> 4);
+  return scales[o / 4] * floats(codes) - minima[o / 4];
 }
 
 inline Octet q4_k(Block b, int o, Books) { return scaled_k(b, o, planes<4, 32>(b + 16, o)); }
@@ -177,12 +182,11 @@ inline Octet nvfp4(Block b, int o, Books) {
   return (byte == 127 ? 0 : scale) * look_up(kDoubledE2m1, planes<4, 8>(b + 4, o));
 }
 
-// Unrolling turns the index arithmetic into constants, and shares each scale among its octets.
+// Unrolling turns the index arithmetic into constants, and shares each scale among its octets. For
+// that the compiler must know that stores leave the block alone, which only parameters tell it.
 template <int kElements, int kBytes, Octet (*kDecode)(Block, int, Books)>
-[[gnu::flatten]] void decode_blocks(const void* source, void* target, int64_t count) {
-  Block block = static_cast<const uint8_t*>(source);
-  char* __restrict out = static_cast<char*>(target);
-  Books books = codebooks();
+[[gnu::flatten, gnu::noinline]] void decode_apart(Block block, char* __restrict out, int64_t count,
+                                                  Books books) {
   for (; count > 0; count -= kElements, block += kBytes, out += 4 * kElements) {
 #ifdef __AVX2__
 #pragma GCC unroll 32
@@ -192,6 +196,12 @@ template <int kElements, int kBytes, Octet (*kDecode)(Block, int, Books)>
       *reinterpret_cast<Unaligned*>(out + 32 * o) = kDecode(block, o, books);
     }
   }
+}
+
+template <int kElements, int kBytes, Octet (*kDecode)(Block, int, Books)>
+void decode_blocks(const void* source, void* target, int64_t count) {
+  decode_apart<kElements, kBytes, kDecode>(static_cast<const uint8_t*>(source),
+                                           static_cast<char*>(target), count, codebooks());
 }
 
 template <int kElements, int kBytes, Octet (*kDecode)(Block, int, Books)>

@@ -60,6 +60,7 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.gguf_types = kGgufTypes;
   table.gguf_type_count = std::size(kGgufTypes);
   table.unpack_nibbles = unpack_nibbles;
+  table.look_up_nibbles = look_up_nibbles;
   table.unpack_stream = unpack_stream;
   table.unpack_plane = unpack_plane;
   return table;

@@ -30,6 +30,22 @@ void unpack_nibbles(const void* in, float* out, int64_t count, const int32_t* sh
                  [&](uint64_t word) { return look_up(entries, shifted(word, amounts) & 15); });
 }
 
+// 16-bit results straight from nibbles. Each run of `run` values, a multiple of 16, has its table.
+void look_up_nibbles(const void* source, void* target, int64_t count, int64_t run, bool high_first,
+                     const void* tables) {
+  using Sixteen [[gnu::vector_size(32)]] = uint16_t;
+  const char *in = static_cast<const char*>(source), *next_table = static_cast<const char*>(tables);
+  char* out = static_cast<char*>(target);
+  const int first = high_first ? 4 : 0, second = high_first ? 16 : 12;
+  for (; count > 0; count -= run, next_table += sizeof(Sixteen)) {
+    const Sixteen table = read<Sixteen>(next_table);
+    for (int64_t left = run; left > 0; left -= 16, in += 8, out += sizeof table) {
+      const Codes bytes = load_bytes(in);
+      write(out, __builtin_shuffle(table, Sixteen(bytes >> first | bytes << second)));  // modulo 16
+    }
+  }
+}
+
 void unpack_stream(const void* in, float* out, int64_t count, int bits, int added) {
   const Codes amounts = (kLane & 3) * bits;
   for_each_octet(in, bits, out, count, [=](uint64_t word) {
