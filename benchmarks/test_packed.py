@@ -38,7 +38,10 @@ def prepare(case, contender):
 @pytest.mark.parametrize("name", packed_cases.CASES)
 def test_bandwidth(report, device, name, contender):
     call, moved = prepare(packed_cases.CASES[name](cases.large_shape(device), device), contender)
-    report(f"packed {name}", contender, timing.kernel_time(call, device), moved, 5)
+    # diffusers copies constants from the host in each call, which a CUDA graph cannot capture.
+    in_graph = contender != "diffusers"
+    measure = timing.kernel_time(call, device) if in_graph else timing.wall_time(call, device, 2)
+    report(f"packed {name}", contender, measure, moved)
 
 
 @pytest.mark.parametrize("contender", ["fusedops", "multiply"])

@@ -4,6 +4,7 @@ import pytest
 from backends import BACKENDS, DEVICES, HAS_GPU
 from hypothesis import HealthCheck, settings
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # or importing bitsandbytes would look for kernels to download
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 if not HAS_GPU:

@@ -20,7 +20,7 @@ def test_the_code_samples_run(page):
 
 
 def test_the_documented_schemas_are_the_real_ones():
-    documented = (ROOT / "docs/ops.md").read_text().splitlines()
+    documented = [line for page in PAGES for line in page.read_text().splitlines()]
     for op in OPS.values():
         schema = str(op.overloads.default._schema)
         assert schema.removeprefix("fusedops::").removesuffix(" -> Tensor") in documented

@@ -16,6 +16,7 @@ from .reference import e2m1
 
 Decoder = Callable[[Tensor, Tensor], Tensor]
 _DECODERS: dict[str, Decoder] = {}
+_CODEBOOKS_ON: dict[str, Tensor] = {}
 
 
 def _decoder(function: Decoder) -> Decoder:
@@ -23,10 +24,11 @@ def _decoder(function: Decoder) -> Decoder:
     return function
 
 
-@functools.cache
 def _codebooks(device: torch.device) -> Tensor:
-    data = bytearray(ctypes.string_at(library.fusedops_codebooks(), CODEBOOK_BYTES))
-    return torch.frombuffer(data, dtype=torch.int8).to(device)
+    if str(device) not in _CODEBOOKS_ON:
+        data = bytearray(ctypes.string_at(library.fusedops_codebooks(), CODEBOOK_BYTES))
+        _CODEBOOKS_ON[str(device)] = torch.frombuffer(data, dtype=torch.int8).to(device)
+    return _CODEBOOKS_ON[str(device)]
 
 
 def _entry(name: str, index: Tensor, e: Tensor, size: int = 8) -> Tensor:
