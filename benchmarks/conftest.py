@@ -47,6 +47,8 @@ def report(benchmark, device):
         def advance():
             CLOCK.now += measure()
 
+        if device == "cpu" and "cost" not in group:
+            rounds = max(rounds, timing.settle(measure))
         benchmark.group = f"{device} {group}"
         benchmark.pedantic(advance, rounds=rounds, warmup_rounds=1)
         if benchmark.stats is None:  # --benchmark-disable

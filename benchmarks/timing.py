@@ -51,6 +51,19 @@ def kernel_time(call: Callable[[], object], device: str) -> Measure:
     return graph_time(call) if device == "cuda" else wall_time(call, device, 1)
 
 
+def settle(measure: Measure, seconds: float = 1.5) -> int:
+    """Warms up, and returns how many rounds fit in that time.
+
+    A virtual machine may give freed huge pages back to its host. For about a second after a large
+    temporary is freed, new ones then cost ten times as much.
+    """
+    end, rounds = time.perf_counter() + seconds, 0
+    while time.perf_counter() < end:
+        measure()
+        rounds += 1
+    return min(rounds, 101)
+
+
 def median(measure: Measure, rounds: int) -> float:
     return statistics.median(measure() for _ in range(rounds))
 

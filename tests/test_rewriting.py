@@ -252,3 +252,16 @@ def test_a_rewrite_describes_itself():
     assert isinstance(rewrite, fusedops.Rewrite)
     assert rewrite.replaced == ("aten.div.Tensor_mode", "prims.convert_element_type.default")
     assert rewrite.source.startswith(__file__)
+
+
+def test_a_bare_product_is_rewritten_only_for_a_large_cpu_input():
+    x = random_values((2048, 4096), torch.float32)
+    for function, argument, ops in [
+        (lambda x: x * 0.3, x, ["scale_mul"]),
+        (lambda x: x * 0.3, x[1:], []),
+        (lambda x: x.abs() * 0.3, x, []),
+        (lambda x: (x * 0.3).sum(0), x, []),
+    ]:
+        result, rewrites = run_rewritten_eagerly(function, argument)
+        assert rewrites == ops
+        assert_same_bits(result, function(argument))

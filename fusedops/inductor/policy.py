@@ -64,6 +64,10 @@ def _elements(node: Node) -> int:
     return count if isinstance(count, int) else count.node.hint or 0
 
 
+def is_freshly_mapped(node: Node) -> bool:
+    return _elements(node) * node.meta["val"].itemsize >= _FRESHLY_MAPPED_BYTES
+
+
 def _cpu_kernel_is_quicker(node: Node, users: list[Node]) -> bool:
     """On a CPU, fusing saves less than Inductor's slow narrow types and its page faults cost."""
     x, result = node.all_input_nodes[0].meta["val"], node.meta["val"]
@@ -77,7 +81,7 @@ def _cpu_kernel_is_quicker(node: Node, users: list[Node]) -> bool:
         and _elements(users[0]) == _elements(node)
         and users[0].meta["val"].dtype == result.dtype
     )
-    return overwritten and _elements(node) * result.itemsize >= _FRESHLY_MAPPED_BYTES
+    return overwritten and is_freshly_mapped(node)
 
 
 def _dtypes_of(node: Node) -> set[torch.dtype]:

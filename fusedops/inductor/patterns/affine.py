@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from ...affine import WHOLE_AXIS
 from ...dtypes import QUANTIZED, WIDE_FLOATS, ZERO_POINTS, compute_dtype
+from ..policy import is_freshly_mapped, source_of
 from .exactness import Span, Steps, exact_integers, holds
 from .graph import (
     CAST,
@@ -63,6 +64,20 @@ def match_affine(root: Node) -> Match | None:
     return Match([*match.nodes, *views, root], build)
 
 
+def _faults_pages(x: Node, product: Node) -> bool:
+    """Inductor cannot overwrite an input, and the memory that it maps instead has small pages."""
+    pointwise = torch.Tag.pointwise
+    return (
+        tensor_of(product).is_cpu
+        and is_freshly_mapped(product)
+        and source_of(x).op == "placeholder"
+        and all(
+            user.op == "output" or pointwise in getattr(user.target, "tags", ())
+            for user in product.users
+        )
+    )
+
+
 def _match(product: Node, x: Any, scale: Any, dtype: torch.dtype, casts_last: bool) -> Match | None:
     nodes = [product]
     zero: Any = None
@@ -89,8 +104,9 @@ def _match(product: Node, x: Any, scale: Any, dtype: torch.dtype, casts_last: bo
     if is_tensor(scale) and dtype_of(uncast(scale)).is_floating_point:
         scale = uncast(scale)
 
-    # A float product with a cast on one side at most gains nothing, and may be another's pattern.
-    scales_floats = dtype_of(x) in WIDE_FLOATS and zero is None and cast_first and casts_last
+    # Other float products gain nothing, and may be part of one of Inductor's own patterns.
+    gains = (cast_first and casts_last) or (not is_tensor(scale) and _faults_pages(x, product))
+    scales_floats = dtype_of(x) in WIDE_FLOATS and zero is None and gains
     if not (dtype_of(x) in QUANTIZED or scales_floats):
         return None
     parameters = [tensor_of(value) for value in (scale, zero) if is_tensor(value)]
