@@ -46,7 +46,7 @@ aarch64: .venv/tools
 	touch $@
 
 .venv/installed: .venv/tools $(SOURCES)
-	@echo "Building the wheel: about six minutes on two cores the first time."
+	@echo "Building the wheel: about five minutes on two cores the first time."
 	rm -rf dist build/lib.*
 	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist .
 	$(BIN)/pip install --quiet --force-reinstall --no-deps dist/*.whl

@@ -19,6 +19,18 @@ class Compiled(NamedTuple):
     asm: dict[str, Any]  # by stage, such as "ptx" and "cubin"
 
 
+_INTERNALS_MOVED = (ImportError, AttributeError, KeyError, TypeError)
+
+
+def _settings(tile: Tile) -> dict[str, Any]:
+    return {
+        "num_warps": tile.warps,
+        "num_stages": 1,
+        "enable_fp_fusion": False,  # an FMA rounds once where the numerics round twice
+        "enable_reflect_ftz": False,  # or libdevice would flush subnormals
+    }
+
+
 def _run_stages(source: ASTSource, target: GPUTarget, settings: dict[str, Any]) -> Compiled:
     """`triton.compile` without its cache, whose key hashes all of Triton: half of a first call."""
     from triton._C.libtriton import ir
@@ -51,18 +63,26 @@ def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Compi
             for name, alignment in signature.vector_pointers.items()
         },
     )
-    options = {
-        "num_warps": tile.warps,
-        "num_stages": 1,
-        "enable_fp_fusion": False,  # an FMA rounds once where the numerics round twice
-        "enable_reflect_ftz": False,  # or libdevice would flush subnormals
-    }
+    options = _settings(tile)
     target = GPUTarget("cuda", architecture, 32)
     try:
         return _run_stages(source, target, options)
-    except (ImportError, AttributeError, KeyError, TypeError):  # a Triton with other internals
+    except _INTERNALS_MOVED:
         kernel = triton.compile(source, target=target, options=options)
         return Compiled(kernel.metadata._asdict(), kernel.asm)
+
+
+def reassemble(kernel: Compiled, tile: Tile, architecture: int) -> Compiled | None:
+    """The same PTX for a newer GPU, in a sixth of the time. None if Triton's internals moved."""
+    ptx = re.sub(r"(\.target sm_\d+)a", r"\1", kernel.asm["ptx"])  # "a" means that GPU alone
+    try:
+        from triton.compiler import make_backend
+
+        backend = make_backend(GPUTarget("cuda", architecture, 32))
+        cubin = backend.make_cubin(ptx, {}, backend.parse_options(_settings(tile)), architecture)
+    except _INTERNALS_MOVED:
+        return None
+    return Compiled(kernel.metadata, {"ptx": ptx, "cubin": cubin})
 
 
 def _parameter_widths(ptx: str) -> str:
@@ -90,7 +110,10 @@ def pack_image(
 
 
 def compile_image(signature: Signature, tile: Tile, architecture: int) -> bytes:
-    kernel = compile_kernel(signature, tile, architecture)
+    return image_of(compile_kernel(signature, tile, architecture), signature, tile)
+
+
+def image_of(kernel: Compiled, signature: Signature, tile: Tile) -> bytes:
     built = kernel.metadata
     if (
         built["num_warps"] != tile.warps

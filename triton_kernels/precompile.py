@@ -7,21 +7,28 @@ import os
 import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
 from pathlib import Path
 
 from .tiles import tile_of
 from .variants import ARCHITECTURES, PRECOMPILED, Variant, name_of
 
+_NEWEST_SOURCE = 90  # no kernel uses a later instruction, so later GPUs get the same PTX
 
-def _write_image(folder: Path, variant: Variant, architecture: int) -> None:
-    from .compiler import compile_image
+
+def _write_images(folder: Path, variant: Variant, architectures: list[int]) -> None:
+    from .compiler import compile_kernel, image_of, reassemble
     from .signatures import signature_of
 
-    path = folder / f"sm_{architecture}" / name_of(variant)
-    path.parent.mkdir(exist_ok=True)
-    tile = tile_of(variant)
-    path.write_bytes(compile_image(signature_of(variant, tile, architecture), tile, architecture))
+    tile, shared = tile_of(variant), None
+    for architecture in sorted(architectures):
+        signature = signature_of(variant, tile, architecture)
+        kernel = shared and reassemble(shared, tile, architecture)
+        kernel = kernel or compile_kernel(signature, tile, architecture)
+        if architecture == _NEWEST_SOURCE:
+            shared = kernel
+        path = folder / f"sm_{architecture}" / name_of(variant)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(image_of(kernel, signature, tile))
 
 
 def main() -> None:
@@ -38,8 +45,9 @@ def main() -> None:
             TRITON_CACHE_DIR=cache, TRITON_DISABLE_LINE_INFO="1", TRITON_INTERPRET="0"
         )
         jobs = [
-            pool.submit(_write_image, options.folder, variant, architecture)
-            for variant, architecture in product(PRECOMPILED, options.architectures)
+            pool.submit(_write_images, options.folder, variant, options.architectures)
+            for variant in PRECOMPILED
+            if options.architectures
         ]
         try:
             for job in jobs:
