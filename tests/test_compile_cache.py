@@ -36,9 +36,7 @@ def test_a_changed_lowering_is_not_served_stale(tmp_path, backend_name):
 
     def run():
         places = {"PYTHONPATH": package.parent, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
-        # Without vector headers the C++ compiler is done in a second.
-        plain = {"ATEN_CPU_CAPABILITY": "default", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": 0}
-        return run_python(PROGRAM, backend_name, **places, **plain)
+        return run_python(PROGRAM, backend_name, **places)
 
     assert run() == "16.0 miss"
     assert run() == "16.0 hit"
