@@ -10,6 +10,7 @@ import packed_cases
 import pytest
 import timing
 import torch
+from skipping import call_or_skip
 
 import fusedops
 from fusedops.packed import samples
@@ -18,12 +19,7 @@ from fusedops.registry import bytes_moved
 
 def prepare(case, contender):
     """The call to time. It is checked first, so that a wrong or absent kernel cannot win."""
-    try:
-        call = packed_cases.CONTENDERS[contender](case)
-    except ImportError as error:
-        pytest.skip(str(error))
-    if call is None:
-        pytest.skip(f"{contender} does not have this format")
+    call = call_or_skip(packed_cases.CONTENDERS, contender, case)
     ran = fusedops.explain(case.op, *case.args)
     assert ran.path != "reference"
     # Peers round along the way, and may overflow float16 on random scales.

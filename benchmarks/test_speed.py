@@ -6,6 +6,7 @@ import cases
 import pytest
 import timing
 import torch
+from skipping import call_or_skip
 
 import fusedops
 from fusedops.registry import OPS, bytes_moved
@@ -18,12 +19,7 @@ def prepare(work, contender):
     moved = bytes_moved(work.args, ran.result)
     if contender == "floor":
         return None, moved
-    try:
-        call = cases.CONTENDERS[contender](work)
-    except ImportError as error:
-        pytest.skip(str(error))
-    if call is None:
-        pytest.skip(f"{contender} has no such op")
+    call = call_or_skip(cases.CONTENDERS, contender, work)
     tolerance = 0 if contender in ("fusedops_out", "eager") else 2**-6  # peers round elsewhere
     torch.testing.assert_close(call(), ran.result, rtol=tolerance, atol=0)
     return call, moved

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from oracle import random_bits, random_values
 from strategies import tensors
 
+from fusedops.registry import OPS
 from fusedops.triton_kernels.formats import GGUF_BLOCKS, GGUF_FLOATS
 
+PACKED_OPS = [name for name, op in OPS.items() if op.unpack]
 BYTES, WORDS, FLOAT32 = [torch.uint8], [torch.int32], [torch.float32]
 SCALES = [torch.float16, torch.bfloat16, torch.float32]
 

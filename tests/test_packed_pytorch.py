@@ -5,11 +5,10 @@ import pytest
 import torch
 from compiling import compile_and_run
 from oracle import assert_same_bits
+from packed_calls import PACKED_OPS
 
 import fusedops
 from fusedops.registry import OPS
-
-PACKED_OPS = [name for name, op in OPS.items() if op.unpack]
 
 
 class EveryFormat(torch.nn.Module):

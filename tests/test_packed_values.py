@@ -10,7 +10,7 @@ from backends import TRITON, move
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_same_bits, random_bits, random_values
-from packed_calls import SCALES, calls, calls_for, words
+from packed_calls import PACKED_OPS, SCALES, calls, calls_for, words
 from strategies import tensors, whole_storage
 
 import fusedops
@@ -18,7 +18,6 @@ from fusedops.registry import OPS
 from fusedops.triton_kernels import variants
 from fusedops.triton_kernels.formats import GGUF_BLOCKS
 
-PACKED_OPS = [name for name, op in OPS.items() if op.unpack]
 VARIANTS = [variant for variant in variants.PRECOMPILED if isinstance(variant, variants.Packed)]
 
 

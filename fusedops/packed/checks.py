@@ -27,7 +27,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_ELEMENTS = 2**33
 
 
-def _ceil_div(size: int, step: int) -> int:
+def ceil_div(size: int, step: int) -> int:
     return (size + step - 1) // step
 
 
@@ -61,11 +61,10 @@ class _Codes:
             )
 
     def admit_matrices(
-        self, name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype], *sizes: int
+        self, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], *sizes: int
     ) -> None:
-        if tensor is not None or name == "scales":
-            self.admit(name, tensor, dtypes)  # type: ignore[arg-type]
-            self.needs_shape(name, tensor, [*self.shape[:-2], *sizes])  # type: ignore[arg-type]
+        self.admit(name, tensor, dtypes)
+        self.needs_shape(name, tensor, [*self.shape[:-2], *sizes])
 
     def blocks_per_row(self, size: int, of: str = "") -> int:
         self.needs_rank(1)
@@ -100,7 +99,7 @@ def _result(shape: list[int], out_dtype: DType, transposed: bool = False) -> Res
 def _groups(group_size: int, length: int) -> int:
     if group_size < 1 and group_size != -1:
         raise BadArgument(f"group_size is {group_size}, but must be positive, or -1 for one group")
-    return 1 if group_size == -1 else _ceil_div(length, group_size)
+    return 1 if group_size == -1 else ceil_div(length, group_size)
 
 
 def gguf(data: Tensor, qtype: str, out_dtype: DType) -> Result:
@@ -135,20 +134,20 @@ def bnb4(
     if any(size < 0 for size in known) or math.prod(filter(None, known)) > _MOST_ELEMENTS:
         raise BadArgument(f"shape is {shape}, but needs sizes from 0 up and at most 2^33 elements")
     count = math.prod(shape)
-    if packed.numel() != _ceil_div(count, 2 * packed.itemsize):
+    if packed.numel() != ceil_div(count, 2 * packed.itemsize):
         raise BadArgument(
             f"packed has {packed.numel() * packed.itemsize} bytes, but shape {shape} needs "
-            f"{_ceil_div(count, 2)}"
+            f"{ceil_div(count, 2)}"
         )
     check_contiguous("packed", packed)
-    blocks = _ceil_div(count, blocksize)
+    blocks = ceil_div(count, blocksize)
     _check_flat("absmax", absmax, blocks)
     _check_flat("code", code, 16)
     if nested_absmax is not None and nested_code is not None and nested_offset is not None:
         codes.admit("nested_absmax", nested_absmax, _FLOAT32)
         codes.admit("nested_code", nested_code, _FLOAT32)
         codes.admit_scalar("nested_offset", nested_offset)
-        _check_flat("nested_absmax", nested_absmax, _ceil_div(blocks, 256))
+        _check_flat("nested_absmax", nested_absmax, ceil_div(blocks, 256))
         _check_flat("nested_code", nested_code, 256)
         _check_flat("nested_offset", nested_offset, 1)
     return _result(list(shape), out_dtype)._replace(is_flat=True)
@@ -183,7 +182,7 @@ def nvfp4(
     codes.admit("scales", scales, (torch.uint8, torch.float8_e4m3fn))
     blocks, matrices = codes.blocks_per_row(8), math.prod(codes.shape[:-2])
     if swizzled:
-        tiles = _ceil_div([1, *codes.shape][-2], 128) * _ceil_div(blocks, 4)
+        tiles = ceil_div([1, *codes.shape][-2], 128) * ceil_div(blocks, 4)
         _check_flat("scales", scales, matrices * tiles * 512)
     else:
         codes.needs_shape("scales", scales, [*codes.shape[:-1], blocks])
@@ -217,7 +216,8 @@ def gptq(
     k = words * 32 // bits
     groups = _groups(group_size, k)
     codes.admit_matrices("scales", scales, _FLOATS, groups, n)
-    codes.admit_matrices("qzeros", qzeros, _WORDS, groups, _ceil_div(n * bits, 32))
+    if qzeros is not None:
+        codes.admit_matrices("qzeros", qzeros, _WORDS, groups, ceil_div(n * bits, 32))
     if g_idx is not None:
         codes.admit("g_idx", g_idx, (torch.int32, torch.int64))
         codes.needs_shape("g_idx", g_idx, [k] if g_idx.dim() == 1 else [*stack, k])
@@ -237,7 +237,8 @@ def awq(
     *stack, k, words = codes.shape
     groups = _groups(group_size, k)
     codes.admit_matrices("scales", scales, _FLOATS, groups, words * 8)
-    codes.admit_matrices("qzeros", qzeros, _WORDS, groups, words)
+    if qzeros is not None:
+        codes.admit_matrices("qzeros", qzeros, _WORDS, groups, words)
     return _result([*stack, k, words * 8], out_dtype, transpose)
 
 
@@ -255,11 +256,12 @@ def pack_quantized(
     if not 1 <= bits <= 8:
         raise BadArgument(f"bits is {bits}, but must be from 1 to 8")
     *stack, n, words = codes.shape
-    if columns < 0 or _ceil_div(columns * bits, 32) != words:
+    if columns < 0 or ceil_div(columns * bits, 32) != words:
         raise BadArgument(
             f"columns is {columns}, which at {bits} bits does not fill rows of {words} words"
         )
     groups = _groups(group_size, columns)
     codes.admit_matrices("scales", scales, _FLOATS, n, groups)
-    codes.admit_matrices("zero_points", zero_points, _WORDS, _ceil_div(n * bits, 32), groups)
+    if zero_points is not None:
+        codes.admit_matrices("zero_points", zero_points, _WORDS, ceil_div(n * bits, 32), groups)
     return _result([*stack, n, columns], out_dtype)

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from .checks import is_in_blocks
+from .checks import ceil_div, is_in_blocks
 
 
 def _count(size: int, like: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def nvfp4(
     *stack, rows, size = torch.atleast_2d(packed).shape
     factors = scales.view(torch.float8_e4m3fn).float()
     if swizzled:
-        down, across = -(-rows // 128), -(-size // 32)
+        down, across = ceil_div(rows, 128), ceil_div(size, 32)
         tiles = factors.reshape(*stack, down, across, 32, 4, 4).transpose(-4, -2)
         factors = tiles.reshape(*stack, down * 128, across * 4)[..., :rows, : size // 8]
     if global_scale is not None:
