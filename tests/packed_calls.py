@@ -35,11 +35,13 @@ def calls_for(variant):
     if decoder in GGUF_BLOCKS:
         elements, size = GGUF_BLOCKS[decoder]
         yield "dequantize_gguf", (data(5, 768 // elements * size), decoder), {}
-    elif decoder == "bnb4":
+    elif decoder in ("bnb4", "nested"):
         shape, code = [41 - general * 2, 64 - general], random_values((16,), torch.float32)
         packed, blocks = data(up(math.prod(shape), 2), 1), up(math.prod(shape), 8)
         nested = [random_values(size, torch.float32, 1) for size in ((2,), (256,), ())]
-        yield "dequantize_bnb4", (packed, data(blocks, seed=1), code, 8, shape, *nested), {}
+        if decoder == "nested":
+            yield "dequantize_bnb4", (packed, data(blocks, seed=1), code, 8, shape, *nested), {}
+            return
         for dtype in SCALES:
             absmax = random_values((up(math.prod(shape), 64),), dtype)
             yield "dequantize_bnb4", (packed, absmax, code, 64, shape, None, None, None), {}

@@ -34,7 +34,7 @@ CANDIDATES: list[tuple[str, Tile]] = [
         for warps in (2, 4)
         for depth in (4, 8, 16, 32)
     ),
-    *(("packed-rows", Tile(4, depth)) for depth in (1, 2, 4, 8)),
+    *(("packed-rows", Tile(warps, depth)) for warps in (4, 8) for depth in (1, 2, 4)),
     *(
         (kernel, Tile(warps, 1, height))
         for kernel in ("packed-bands", "packed-columns")

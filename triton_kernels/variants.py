@@ -44,7 +44,7 @@ class Chain(NamedTuple):
 
 class Packed(NamedTuple):
     layout: str  # rows, bands, columns or general
-    decoder: str  # a GGUF type, a function of packed/decoders.py, or a special case of "stream"
+    decoder: str  # a GGUF type, a function of packed/decoders.py, or a special case of one
     result: str = "common"  # one dtype, or any of FLOATS
 
 
@@ -78,10 +78,10 @@ _CHAINS = [
 ]
 _STREAMS = ("stream", "stream4", "indexed", "indexed4")
 _DECODERS = {
-    "rows": (*GGUF_BLOCKS, "bnb4", "mxfp4", "nvfp4", "stream", "stream4"),
+    "rows": (*GGUF_BLOCKS, "bnb4", "nested", "mxfp4", "nvfp4", "stream", "stream4"),
     "bands": ("awq", *_STREAMS),
     "columns": ("mxfp4", "awq", *_STREAMS),
-    "general": ("bnb4", "mxfp4", "nvfp4", "awq", "stream", "indexed"),
+    "general": ("bnb4", "nested", "mxfp4", "nvfp4", "awq", "stream", "indexed"),
 }
 
 PRECOMPILED: list[Variant] = [

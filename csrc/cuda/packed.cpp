@@ -115,6 +115,7 @@ class PackedLauncher {
   }
 
   const char* decoder() const {
+    if (problem_.family == Family::Bnb4 && problem_.parts[kOuterScales].data) return "nested";
     if (problem_.family != Family::Stream) return cpu::format_name(problem_);
     const bool four = problem_.bits == 4 && layout_ != kGeneral;
     if (is_indexed()) return four ? "indexed4" : "indexed";

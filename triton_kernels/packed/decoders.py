@@ -36,6 +36,7 @@ from .operands import (
     is_given,
     lanes,
     load_bits,
+    load_if,
     load_scalar,
     load_scales,
     quotient,
@@ -79,7 +80,7 @@ def bnb4(
         levels = (load_bits(parts[CODES][0] + octet * 4, 4) >> (lanes() ^ 1) * 4 & 15) * 4
     block = quotient(octet, settings[GROUP])
     absmax = parts[SCALES][0] + block * parts[SCALES][COLUMN_STRIDE]
-    if is_given(parts[OUTER_SCALES]):
+    if FORM.nested:
         byte_scale, outer = tl.load(absmax), _flat_floats(parts[OUTER_SCALES], block // 256)
         offset = load_scalar(parts[ZEROS], 0, settings, ARCH)
         scale = _flat_floats(parts[SCALE_TABLE], byte_scale.to(tl.uint32)) * outer + offset
@@ -176,7 +177,12 @@ def _load_octet(
         first = load_bits(words + byte // 4 * stride, 4, ALONG).to(tl.uint64)
         last = load_bits(words + (byte + bits - 1) // 4 * stride, 4, ALONG).to(tl.uint64)
         whole = (first | last << 32) >> shift
-        if bits == 7:  # the only width whose octets can touch three words
+        # The only width whose octets can touch three words.
+        if ALONG is None:
+            middle = load_if(bits == 7, words + (byte // 4 + 1) * stride, 4).to(tl.uint64)
+            three = (first | middle << 32) >> shift | last << 32 << 32 - shift
+            whole = tl.where(bits == 7, three, whole)
+        elif bits == 7:
             middle = load_bits(words + (byte // 4 + 1) * stride, 4, ALONG).to(tl.uint64)
             whole = (first | middle << 32) >> shift | last << 32 << 32 - shift
     return whole
@@ -195,13 +201,18 @@ def _fields(whole: tl.tensor, numbers: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_field(
-    words: tl.tensor, stride: tl.tensor, index: tl.tensor, bits: tl.tensor, FORM: tl.constexpr
+    given: tl.tensor,
+    words: tl.tensor,
+    stride: tl.tensor,
+    index: tl.tensor,
+    bits: tl.tensor,
+    FORM: tl.constexpr,
 ) -> tl.tensor:
     """One field of a stream, in the low bits. No word past it is read."""
     bit = as_offset(index, stride) * bits
-    first = load_bits(words + (bit >> 5) * stride, 4)
+    first = load_if(given, words + (bit >> 5) * stride, 4)
     if not FORM.four_bits:
-        last = load_bits(words + (bit + bits - 1 >> 5) * stride, 4)
+        last = load_if(given, words + (bit + bits - 1 >> 5) * stride, 4)
         first = first.to(tl.uint64) | last.to(tl.uint64) << 32
     return (first >> (bit & 31).to(first.dtype)).to(tl.uint32)
 
@@ -236,21 +247,21 @@ def stream(
     ALONG: tl.constexpr = None if FORM.layout == "rows" or FORM.layout == "general" else "column"
     words, stride = row_of(parts[CODES], matrix, row), parts[CODES][COLUMN_STRIDE]
     if FORM.layout == "general":
-        codes = _load_field(words, stride, columns_of(octet, settings), bits, FORM)
+        codes = _load_field(True, words, stride, columns_of(octet, settings), bits, FORM)
     else:
         codes = _load_octet(words, stride, octet, bits, FORM, ALONG)
 
     # Words are taken apart after the branches, across which each field would need a register.
     groups = _groups(parts, cell, settings, FORM)
-    WORD: tl.constexpr = tl.uint32 if ALONG is None else codes.dtype
-    zeros, added = tl.zeros(groups.shape, WORD), 1 << bits - 1
-    if is_given(parts[ZEROS]):
-        column, down = address_of(parts[ZEROS], matrix, 0, groups), parts[ZEROS][ROW_STRIDE]
-        if ALONG is None:
-            zeros = _load_field(column, down, row, bits, FORM)
-        else:
+    has_zeros = is_given(parts[ZEROS])
+    column, down = address_of(parts[ZEROS], matrix, 0, groups), parts[ZEROS][ROW_STRIDE]
+    added = tl.where(has_zeros, settings[FLAGS] // ZERO_PLUS_ONE % 2, 1 << bits - 1)
+    if ALONG is None:
+        zeros = _load_field(has_zeros, column, down, row, bits, FORM)
+    else:
+        zeros = tl.zeros(groups.shape, codes.dtype)
+        if has_zeros:
             zeros = _load_octet(column, down, row // 8, bits, FORM, None)
-        added = settings[FLAGS] // ZERO_PLUS_ONE % 2
     address = address_of(parts[SCALES], matrix, row, groups)
     if FORM.indexed and ALONG is not None:  # only GPTQ's usual dtype, to spare 64 registers
         scales = decode(load_bits(address, 2, ALONG), "float16", ARCH).to(tl.float32)

@@ -31,6 +31,25 @@ def read(b: tl.tuple, offset: tl.tensor, BYTES: tl.constexpr = 1) -> tl.tensor:
 
 
 @triton.jit
+def _read_from_words(b: tl.tuple, offset: tl.tensor, AT_END: tl.constexpr) -> tl.tensor:
+    """Eight unaligned bytes, cut from the aligned words that hold them, in fewer loads than `read`.
+
+    Nothing after the block is touched, so a field AT_END of it takes its last three bytes singly.
+    """
+    start = b[0].to(tl.pointer_type(tl.uint8)) + offset
+    UNIT: tl.constexpr = 4 if AT_END else 8
+    skipped = start.to(tl.uint64).to(tl.uint32) % UNIT
+    aligned = start - skipped.to(tl.int64)
+    first, second = load_bits(aligned, UNIT), load_bits(aligned + UNIT, UNIT)
+    if AT_END:
+        last = read(b, offset + 5) << 8 | read(b, offset + 6, 2) << 16
+        word = _join(first, second) >> skipped * 8 | last.to(tl.uint64) << 32
+    else:
+        word = first >> skipped * 8 | second << 1 << 63 - skipped * 8
+    return word
+
+
+@triton.jit
 def _join(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return low.to(tl.uint64) | high.to(tl.uint64) << 32
 
@@ -83,12 +102,25 @@ def _nibble(b: tl.tuple, offset: tl.constexpr, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _planes(
-    b: tl.tuple, offset: tl.constexpr, o: tl.tensor, BITS: tl.constexpr, RUN: tl.constexpr
+    b: tl.tuple,
+    offset: tl.constexpr,
+    o: tl.tensor,
+    BITS: tl.constexpr,
+    RUN: tl.constexpr,
+    FROM_WORDS: tl.constexpr = False,
+    AT_END: tl.constexpr = False,
 ) -> tl.tensor:
-    """A run of RUN bytes holds its first values in the lowest field of each, the next above."""
+    """A run of RUN bytes holds its first values in the lowest field of each, the next above.
+
+    FROM_WORDS is for the types whose speed is limited by their number of loads.
+    """
     OCTETS: tl.constexpr = RUN // 8
     FIELDS: tl.constexpr = 8 // BITS
-    word = read(b, offset + o // (OCTETS * FIELDS) * RUN + o % OCTETS * 8, 8)
+    start = offset + o // (OCTETS * FIELDS) * RUN + o % OCTETS * 8
+    if FROM_WORDS and b[1].dtype != tl.int64:  # the general layout's bytes may have gaps
+        word = _read_from_words(b, start, AT_END)
+    else:
+        word = read(b, start, 8)
     return word >> o // OCTETS % FIELDS * BITS & 0x0101010101010101 * ((1 << BITS) - 1)
 
 
@@ -137,7 +169,8 @@ def q2_k(b: tl.tuple, o: tl.tensor, books: tl.tensor) -> tl.tensor:
 def q3_k(b: tl.tuple, o: tl.tensor, books: tl.tensor) -> tl.tensor:
     s = o // 2
     low, high = read(b, 96 + s % 8) >> s // 8 * 4 & 15, read(b, 104 + s % 4) >> s // 4 * 2 & 3
-    codes = _planes(b, 32, o, 2, 32) | _planes(b, 0, o, 1, 32) << 2
+    codes = _planes(b, 32, o, 2, 32, FROM_WORDS=True)
+    codes |= _planes(b, 0, o, 1, 32, FROM_WORDS=True) << 2
     return _half_at(b, 108) * floats(low | high << 4, 32) * _values(codes, 4)
 
 
@@ -164,7 +197,8 @@ def q5_k(b: tl.tuple, o: tl.tensor, books: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def q6_k(b: tl.tuple, o: tl.tensor, books: tl.tensor) -> tl.tensor:
-    codes = _planes(b, 0, o, 4, 64) | _planes(b, 128, o, 2, 32) << 4
+    codes = _planes(b, 0, o, 4, 64, FROM_WORDS=True)
+    codes |= _planes(b, 128, o, 2, 32, FROM_WORDS=True) << 4
     return _half_at(b, 208) * floats(read(b, 192 + o // 2) ^ 128, 128) * _values(codes, 32)
 
 
@@ -302,7 +336,7 @@ def _doubled_e2m1(codes: tl.tensor) -> tl.tensor:
 def mxfp4(b: tl.tuple, o: tl.tensor, books: tl.tensor) -> tl.tensor:
     byte = read(b, 0)
     scale = as_float32(tl.where(byte < 2, (byte + 1) << 21, (byte - 1) << 23))
-    return scale * _doubled_e2m1(_planes(b, 1, o, 4, 16))
+    return scale * _doubled_e2m1(_planes(b, 1, o, 4, 16, FROM_WORDS=True, AT_END=True))
 
 
 @triton.jit

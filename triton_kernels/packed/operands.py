@@ -122,6 +122,13 @@ def load_bits(address: tl.tensor, WIDTH: tl.constexpr, ALONG: tl.constexpr = Non
 
 
 @triton.jit
+def load_if(wanted: tl.tensor, address: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Zeros if not wanted. Unlike a branch, this does not hold back the loads that follow it."""
+    bits = tl.load(pointers_to(_flat(address), WIDTH), wanted, 0)
+    return tl.reshape(bits, address.shape)
+
+
+@triton.jit
 def store_bits(address: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
     pointers = pointers_to(_flat(address), bits.dtype.primitive_bitwidth // 8)
     tl.store(pointers, _flat(bits), _flat(mask))

@@ -33,6 +33,7 @@ class Form:
     floats: str = ""  # the dtype of an ordinary GGUF tensor
     four_bits: bool = False
     indexed: bool = False
+    nested: bool = False
 
 
 def _decoder(layout: str, name: str) -> tuple[Any, Form]:
@@ -44,6 +45,8 @@ def _decoder(layout: str, name: str) -> tuple[Any, Form]:
     if name.startswith(("stream", "indexed")):
         indexed = name.startswith("indexed")
         return decoders.stream, Form(layout, four_bits=name.endswith("4"), indexed=indexed)
+    if name == "nested":
+        return decoders.bnb4, Form(layout, nested=True)
     return getattr(decoders, name), Form(layout)
 
 
