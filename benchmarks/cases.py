@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedops import workloads
+from fusedops.ops.parameters import block_counts
 from fusedops.ops.samples import random_int8, random_scales
 from fusedops.workloads import Workload
 
@@ -19,7 +20,7 @@ ops = torch.ops.fusedops
 
 def blocked(shape: Sequence[int], device: str, block: Sequence[int], fp8: bool) -> Workload:
     """int8 with zero points, or FP8 without, to bfloat16."""
-    counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]
+    counts = block_counts(shape, block)
     q = random_int8(shape, device)
     zero_points = None if fp8 else random_int8(counts, device)
     q = q.to(torch.float8_e4m3fn) if fp8 else q

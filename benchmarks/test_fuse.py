@@ -65,7 +65,7 @@ def prepare(work, contender):
     ran = fusedops.explain(CONTENDERS["fusedops"](work))
     assert [path != "reference" for path, _ in ran.kernels] == [True]
     torch.testing.assert_close(ran.result, work.eager(*work.args))
-    return CONTENDERS[contender](work), bytes_moved(work.args, *workloads.as_tuple(ran.result))
+    return CONTENDERS[contender](work), bytes_moved(work.args, ran.result)
 
 
 @pytest.mark.parametrize("contender", ["fusedops", "eager", "compile", "numexpr"])

@@ -22,13 +22,14 @@ import timing
 import torch
 
 import fusedops
+from fusedops.ops.parameters import block_counts
 from fusedops.ops.samples import random_int8, random_scales
 from fusedops.registry import bytes_moved
 from fusedops.runtime import jit, native
 from fusedops.triton_kernels import tiles, variants
 
 ROWS, COLUMNS = cases.large_shape("cuda")
-Problem = tuple[Callable[..., torch.Tensor], tuple[Any, ...]]
+Problem = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def random_input(variant: variants.Variant, dtype: str, shape: tuple[int, int]) -> torch.Tensor:
@@ -52,10 +53,31 @@ def affine_problems(variant: variants.Affine) -> Iterator[Problem]:
             continue
         blocks = [(shape[0], 1), (1, 128)] if columns else [(1, shape[1]), (1, 128), (128, 128)]
         for block in blocks + [shape] * (variant.layout == "runs"):
-            counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]
+            counts = block_counts(shape, block)
             q = x.view(shape[::-1]).T if columns and block == (1, 128) else x
             parameters = (random_scales(counts, "cuda").half(), random_int8(counts, "cuda"))
             yield fusedops.dequantize_per_block, (q, *parameters, block, out)
+
+
+def quantize_problems(variant: variants.Quantize) -> Iterator[Problem]:
+    odd = variant.layout == "straddling"
+    x = random_input(variant, f"float{variant.x_bits}", (ROWS - odd, COLUMNS - odd))
+    blocks = [(ROWS, 1)] if variant.layout == "columns" else [(1, COLUMNS), (1, 128)]
+    for block in blocks:
+        counts = block_counts(x.shape, block)
+        parameters = (random_scales(counts, "cuda"), random_int8(counts, "cuda"), block)
+        yield (
+            fusedops.quantize_per_block,
+            (x, *parameters, getattr(torch, f"int{variant.out_bits}")),
+        )
+
+
+def dynamic_problems(variant: variants.Dynamic) -> Iterator[Problem]:
+    if variant.layout == "resident":
+        shape = (ROWS * COLUMNS // variant.span, variant.span)
+        x = random_input(variant, f"float{variant.x_bits}", shape)
+        for dtype in (torch.int8, torch.float8_e4m3fn):
+            yield fusedops.quantize_dynamic, (x, [1, variant.span], dtype)
 
 
 def chain_problems(variant: variants.Chain) -> Iterator[Problem]:
@@ -81,6 +103,8 @@ def packed_problems(variant: variants.Packed) -> Iterator[Problem]:
 
 PROBLEMS: dict[type, Callable[[Any], Iterator[Problem]]] = {
     variants.Affine: affine_problems,
+    variants.Quantize: quantize_problems,
+    variants.Dynamic: dynamic_problems,
     variants.Chain: chain_problems,
     variants.Packed: packed_problems,
 }
@@ -103,7 +127,7 @@ def floor_fraction(problem: Problem, variant: variants.Variant) -> float:
 def best_tile(variant: variants.Variant, candidates: list[tiles.Tile]) -> tiles.Tile:
     key = tiles.tuning_key(variant)
     problems, scores = list(PROBLEMS[type(variant)](variant)), {}
-    if not problems:
+    if not problems or not candidates:
         return tiles.tile_of(variant)
     for tile in candidates:
         tiles.winners[key] = tile
@@ -129,7 +153,7 @@ def main() -> None:
     # The first variant of each key stands for the others.
     by_key = {tiles.tuning_key(variant): variant for variant in reversed(variants.PRECOMPILED)}
     candidates = {
-        variant: [tile for kernel, tile in tiles.CANDIDATES if kernel == tiles.kernel_of(variant)]
+        variant: tiles.candidates_of(variant)
         for key, variant in sorted(by_key.items())
         if key.startswith(tuple(options.keys))
     }

@@ -17,6 +17,12 @@ from .ops.packed import (
     dequantize_packed,
     formats,
 )
+from .ops.quantize import (
+    quantize_dynamic,
+    quantize_per_block,
+    quantize_per_channel,
+    quantize_per_tensor,
+)
 from .ops.scale import scale_mul, scale_mul_tensor
 from .runtime.import_hook import import_after as _import_after
 from .runtime.jit import FallbackWarning
@@ -51,6 +57,10 @@ __all__ = [
     "formats",
     "fuse",
     "fuser",
+    "quantize_dynamic",
+    "quantize_per_block",
+    "quantize_per_channel",
+    "quantize_per_tensor",
     "scale_mul",
     "scale_mul_tensor",
 ]

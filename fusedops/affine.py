@@ -1,4 +1,4 @@
-"""`(x - zero) * scale`: the one computation behind the scale and dequantize ops.
+"""`(x - zero) * scale`: the computation behind the scale and dequantize ops, or its inverse.
 
 The reference, gradients, batching, sharding and lowering are each written once, on this form.
 """
@@ -15,6 +15,8 @@ from .dtypes import compute_dtype, round_once
 
 # A block size that covers any dimension, so that it need not name a symbolic size.
 WHOLE_AXIS = 2**62
+
+LARGEST_ZERO = 2.0**20  # the zero point of an integer result is clamped to this size
 
 
 class Follows(NamedTuple):
@@ -37,10 +39,11 @@ class Affine(NamedTuple):
     out_dtype: torch.dtype
     axis: int | None = None
     blocks: Sequence[int] | None = None
+    limits: tuple[int, int] | None = None  # if given: `round(x / scale) + zero`, clamped to these
 
     @property
     def compute(self) -> torch.dtype:
-        return compute_dtype(self.x.dtype, self.out_dtype)
+        return torch.float32 if self.limits else compute_dtype(self.x.dtype, self.out_dtype)
 
     def axes(self, position: int, rank: int) -> dict[int, Follows]:
         """The axes of the result along which operand `position` (0 is x) varies."""
@@ -89,5 +92,18 @@ class Affine(NamedTuple):
     def factor(self, shape: Sequence[int]) -> Tensor | float:
         return self.spread(1, self.scale, shape) if isinstance(self.scale, Tensor) else self.scale
 
+    def _quantized(self, lowest: int, highest: int) -> Tensor:
+        x = self.x.float()
+        scale = self.spread(1, self.scale, x.shape)
+        # A GPU would multiply by the reciprocal of a host scalar.
+        values = x / (scale if scale.device == x.device else x.new_full((), scale.item()))
+        zero = x.new_zeros(()) if self.zero is None else self.spread(2, self.zero, x.shape)
+        if self.out_dtype.is_floating_point:
+            return (values - (0.0 - zero)).clamp(lowest, highest).to(self.out_dtype)
+        zero = zero.nan_to_num(0.0).clamp(-LARGEST_ZERO, LARGEST_ZERO).round()
+        return (values.nan_to_num(0.0).round() + zero).clamp(lowest, highest).to(self.out_dtype)
+
     def reference(self, shape: Sequence[int]) -> Tensor:
+        if self.limits:
+            return self._quantized(*self.limits)
         return round_once(self.centred() * self.factor(shape), self.out_dtype)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .registry import Op
 
 
-def run_batched(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+def run_batched(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
     batched = [isinstance(dim, int) for dim in in_dims]
     args = tuple(
         value.movedim(dim, 0) if has_batch else value
@@ -31,8 +31,10 @@ def run_batched(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tupl
         for value, has_batch in zip(args, batched, strict=True)
     )
     result, _ = op.checked(one_sample, None)
+    if result.scales:
+        return op.overloads.default(args[0], [1, *args[1]], *args[2:]), (0, 0)
     has_parameter_axes = any(isinstance(value, Tensor) and value.dim() for value in args[1:])
-    if not has_parameter_axes and op.name not in ("dequantize_per_channel", "dequantize_per_block"):
+    if not has_parameter_axes and not op.name.endswith(("channel", "block")):
         return op.overloads.default(*args), 0
 
     call, rank = op.as_affine(one_sample, result.dtype), len(result.shape)
@@ -43,7 +45,7 @@ def run_batched(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tupl
         return args[position].reshape(shape).to(call.x.device)
 
     ops = torch.ops.fusedops
-    if call.zero is None and call.blocks is None:
+    if call.zero is None and call.blocks is None and call.limits is None:
         return ops.scale_mul_tensor(aligned(0), aligned(1), result.dtype), 0
 
     axes = call.axes(1, rank)
@@ -52,4 +54,6 @@ def run_batched(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tupl
     counts = [-(-size // block) for size, block in zip(shape, blocks, strict=True)]
     zeros = None if call.zero is None else aligned(2).expand(counts)
     q, scales = aligned(0).expand(shape), aligned(1).expand(counts)
+    if call.limits:
+        return ops.quantize_per_block(q, scales, zeros, blocks, result.dtype, *call.limits), 0
     return ops.dequantize_per_block(q, scales, zeros, blocks, result.dtype), 0

@@ -22,6 +22,11 @@ class Result(NamedTuple):
     dtype: torch.dtype
     leaders: tuple[Tensor, ...]  # the inputs whose strides it follows; with none it is contiguous
     is_flat: bool = False  # whether `out` has to be contiguous
+    scales: Result | None = None  # a second result
+
+    @property
+    def parts(self) -> tuple[Result, ...]:
+        return (self,) if self.scales is None else (self, self.scales)
 
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
@@ -66,21 +71,23 @@ def _byte_range(tensor: Tensor) -> range:
     return range(first * tensor.itemsize, (first + reach + 1) * tensor.itemsize)
 
 
-def check_out(out: Tensor, result: Result, inputs: dict[str, Tensor]) -> None:
+def check_out(role: str, out: Tensor, result: Result, inputs: dict[str, Tensor]) -> None:
     if result.is_flat:
-        check_contiguous("out", out)
-    check_device("out", out, *next(iter(inputs.items())))
+        check_contiguous(role, out)
+    check_device(role, out, *next(iter(inputs.items())))
     if out.dtype != result.dtype:
-        raise BadArgument(f"out is {name_of(out.dtype)}, but the result is {name_of(result.dtype)}")
-    shape = list(out.shape)
-    if shape != list(result.shape):
-        raise BadArgument(f"out has shape {shape}, but the result has shape {list(result.shape)}")
+        given, needed = name_of(out.dtype), name_of(result.dtype)
+        raise BadArgument(f"{role} is {given}, but the result is {needed}")
+    shape, needed_shape = list(out.shape), list(result.shape)
+    if shape != needed_shape:
+        raise BadArgument(f"{role} has shape {shape}, but the result has shape {needed_shape}")
     if out.numel() == 0:
         return
     reach = 0
     for stride, size in sorted(zip(out.stride(), shape, strict=True)):
         if size > 1 and stride <= reach:
-            raise BadArgument(f"out overlaps itself (shape {shape}, strides {list(out.stride())})")
+            strides = list(out.stride())
+            raise BadArgument(f"{role} overlaps itself (shape {shape}, strides {strides})")
         reach += (size - 1) * stride
     for name, tensor in inputs.items():
         if type(out) is not Tensor or type(tensor) is not Tensor:  # a subclass may have no storage
@@ -90,4 +97,4 @@ def check_out(out: Tensor, result: Result, inputs: dict[str, Tensor]) -> None:
         if shares_storage and out.is_contiguous() and tensor.is_contiguous():
             written, read = _byte_range(out), _byte_range(tensor)
             if written.start < read.stop and read.start < written.stop:
-                raise BadArgument(f"out overlaps {name}; pass separate memory")
+                raise BadArgument(f"{role} overlaps {name}; pass separate memory")

@@ -15,7 +15,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import Placement
 
 from .affine import Follows
-from .registry import ELEMENTWISE_OPS, Op, library
+from .checks import Result
+from .registry import ELEMENTWISE_OPS, OPS, Op, library
 from .strides import result_strides
 
 
@@ -65,6 +66,44 @@ def _local_part(tensor: Tensor, mesh: Any, placements: list[Placement]) -> Tenso
     return tensor._local_tensor
 
 
+def _mesh_of(op: Op, args: tuple[Any, ...], outs: dict[str, Tensor]) -> Any:
+    meshes = [value.device_mesh for value in args if isinstance(value, DTensor)]
+    for name, out in outs.items():
+        if not meshes or not isinstance(out, DTensor):
+            raise RuntimeError(f"{op.name}: {name} must be a DTensor if, and only if, an input is")
+    for name, value in (op.named(args) | outs).items():
+        if isinstance(value, DTensor) and value.device_mesh != meshes[0]:
+            raise RuntimeError(f"{op.name}: {name} is on another device mesh than the first input")
+    return meshes[0]
+
+
+def _distributed(local: Tensor, mesh: Any, placements: list[Placement], result: Result) -> DTensor:
+    strides = tuple(result_strides(result.shape, result.leaders))
+    shape = torch.Size(result.shape)
+    return DTensor.from_local(local, mesh, placements, shape=shape, stride=strides)
+
+
+@torch.no_grad()
+def _quantize_sharded(op: Op, cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """quantize_dynamic. The scales are sharded along the same dimensions as `x`."""
+    result, (x, blocks, *rest) = op.checked(args, **{"out": None, **kwargs})
+    mesh = _mesh_of(op, args, kwargs)
+
+    def is_usable(axis: int | None) -> bool:
+        return axis is not None and _keeps_blocks_whole(x.shape[axis], blocks[axis], x, axis)
+
+    wanted = [Replicate() if _sharded_axis(place) is None else place for place in x.placements]
+    usable = [place if is_usable(_sharded_axis(place)) else Replicate() for place in wanted]
+    local = op.overloads.default(_local_part(x, mesh, usable), blocks, *rest)
+    q, scales = (
+        _distributed(part, mesh, usable, whole)
+        for part, whole in zip(local, result.parts, strict=True)
+    )
+    if kwargs:
+        return kwargs["out"].copy_(q), kwargs["out_scales"].copy_(scales)
+    return q if usable == wanted else q.redistribute(mesh, wanted), scales
+
+
 @torch.no_grad()
 def _run_sharded(op: Op, cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     out = kwargs.get("out")
@@ -72,13 +111,8 @@ def _run_sharded(op: Op, cls: Any, func: Any, types: Any, args: Any, kwargs: Any
     shape, rank = result.shape, len(result.shape)
     positions = [position for position, value in enumerate(values) if isinstance(value, Tensor)]
     distributed = [position for position in positions if isinstance(values[position], DTensor)]
-    if not distributed or not (out is None or isinstance(out, DTensor)):
-        raise RuntimeError(f"{op.name}: out must be a DTensor if, and only if, an input is")
+    mesh = _mesh_of(op, args, kwargs)
     leader = values[distributed[0]]
-    mesh = leader.device_mesh
-    for name, value in [*op.named(args).items(), ("out", out)]:
-        if isinstance(value, DTensor) and value.device_mesh != mesh:
-            raise RuntimeError(f"{op.name}: {name} is on another device mesh than the first input")
 
     # Unlike a parameter, x keeps its sharding along an axis of size 1.
     sizes = enumerate(zip(args[0].shape, shape[rank - args[0].dim() :], strict=True))
@@ -111,8 +145,7 @@ def _run_sharded(op: Op, cls: Any, func: Any, types: Any, args: Any, kwargs: Any
     else:
         local = op.overloads.default(*values)
 
-    strides = tuple(result_strides(shape, result.leaders))
-    whole = DTensor.from_local(local, mesh, usable, shape=torch.Size(shape), stride=strides)
+    whole = _distributed(local, mesh, usable, result)
     if out is not None:
         return out.copy_(whole)
     return whole if usable == wanted else whole.redistribute(mesh, wanted)
@@ -126,8 +159,8 @@ def _local_shape(values: list[Any], axes: dict[int, dict[int, Follows]], rank: i
     return shape
 
 
-for _op in ELEMENTWISE_OPS.values():
-    for _overload in (_op.overloads.default, _op.overloads.out):
-        torch.library.register_torch_dispatch(
-            _overload, DTensor, partial(_run_sharded, _op), lib=library
-        )
+for _op in OPS.values():
+    if not _op.unpack:
+        _rule = partial(_run_sharded if _op.name in ELEMENTWISE_OPS else _quantize_sharded, _op)
+        for _overload in (_op.overloads.default, _op.overloads.out):
+            torch.library.register_torch_dispatch(_overload, DTensor, _rule, lib=library)

@@ -13,6 +13,8 @@ SCALES = (*FLOAT8, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8
 ZERO_POINTS = (*INTEGERS, *SCALES)
 REAL = (torch.bool, *ZERO_POINTS)
 QUANTIZED = (*SMALL_INTEGERS, torch.int32, *FLOAT8)
+TARGETS = (*SMALL_INTEGERS, *FLOAT8)  # of quantize
+SYMMETRIC_TARGETS = (torch.int8, *FLOAT8)
 RESULTS = (*FLOAT8, *WIDE_FLOATS)
 CHAIN = (*SMALL_INTEGERS, torch.int32, torch.int64, *RESULTS)
 

@@ -1,4 +1,4 @@
-"""Twins of the ops that take `out_dtype` by name.
+"""Twins of the ops that take their dtype by name.
 
 Before torch 2.13, AOTInductor hands a custom op the wrong dtype: float16 arrives as float32. There,
 compiled packages call these instead, so the twins' names and schemas must not change.
@@ -6,6 +6,7 @@ compiled packages call these instead, so the twins' names and schemas must not c
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,12 +24,14 @@ def twin_of(op: Op) -> Any:
 
 
 def define_twin(op: Op) -> None:
-    def call(*args: Any) -> torch.Tensor:
+    argument = str(op.dtype_argument)
+
+    def call(*args: Any) -> Any:
         named = op.named(args)
-        named["out_dtype"] = getattr(torch, named["out_dtype"])
+        named[argument] = getattr(torch, named[argument])
         return op.overloads.default(*named.values())
 
-    arguments = op.required_arguments.replace("ScalarType?", "str")
-    callbacks.define(f"{op.name}_as({arguments}) -> Tensor")
+    arguments = re.sub(r"ScalarType\??", "str", op.required_arguments)
+    callbacks.define(f"{op.name}_as({arguments}) -> ({', '.join(['Tensor'] * len(op.outs))})")
     callbacks.impl(f"{op.name}_as", call, "CompositeExplicitAutograd")
     torch.library.register_fake(twin_of(op), call, lib=callbacks)

@@ -4,6 +4,7 @@ So CI checks the real choice of kernel and the real arguments, not a Python copy
 TRITON_INTERPRET=1 must be set before this is imported.
 """
 
+import dataclasses
 import io
 import traceback
 
@@ -22,8 +23,16 @@ _NUMPY_TYPES = {"i32": "i4", "i64": "i8", "u32": "u4", "u64": "u8", "fp32": "f4"
 
 
 def _fused_multiply_add(builder, a, b, c):
-    """The interpreter rounds the product. float64 holds a product of two float32 exactly."""
-    result = a.data.astype(np.float64) * b.data + c.data
+    """The interpreter rounds the product. float64 holds a product of two float32 exactly.
+
+    The sum is rounded to odd, so that rounding it again to float32 does no harm.
+    """
+    product, addend = a.data.astype(np.float64) * b.data, c.data.astype(np.float64)
+    result = product + addend
+    lost = (product - (result - (result - product))) + (addend - (result - product))
+    moves = np.isfinite(lost) & (lost != 0) & (result.view(np.int64) % 2 == 0)
+    if c.data.dtype == np.float32:
+        result = np.where(moves, np.nextafter(result, lost * np.inf), result)
     return interpreter.TensorHandle(result.astype(c.data.dtype), c.dtype.scalar)
 
 
@@ -61,6 +70,9 @@ _patches = {}
 interpreter._patch_lang = _patch_once_per_launch
 interpreter.InterpreterBuilder.create_fma = _fused_multiply_add
 interpreter.InterpreterBuilder.create_splat = _splat
+# Half of the interpreter's time, for assertions that it then skips.
+_builder = interpreter.interpreter_builder
+_builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 
 
 def _signature(name):

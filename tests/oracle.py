@@ -168,9 +168,18 @@ def cast_floordiv(x, divisors, dtypes):
     return result
 
 
+def each(function, results):
+    """Applied to a result, or to both if there are two."""
+    return tuple(map(function, results)) if isinstance(results, tuple) else function(results)
+
+
 @np.errstate(all="ignore")
 def assert_same_bits(actual, expected, where=True):
     """Any NaN equals any NaN; zeros of different sign differ."""
+    if isinstance(expected, tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_same_bits(*pair, where)
+        return
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     got, wanted = (to_numpy(tensor).astype(np.float64) for tensor in (actual, expected))
     wrong = (bits(actual) != bits(expected)) & ~(np.isnan(got) & np.isnan(wanted)) & where
@@ -184,4 +193,5 @@ def assert_same_bits(actual, expected, where=True):
 
 def __getattr__(op):
     """So that every op's oracle is found here by its name."""
-    return getattr(importlib.import_module("packed_oracle"), op)
+    module = "quantize_oracle" if op.startswith("quantize") else "packed_oracle"
+    return getattr(importlib.import_module(module), op)

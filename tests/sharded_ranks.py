@@ -10,6 +10,7 @@ import torch.distributed as dist
 from oracle import assert_same_bits, random_bits, random_values
 
 import fusedops
+from fusedops.registry import as_tuple
 
 
 def check(name, args, placements, collectives, mesh):
@@ -25,8 +26,9 @@ def check(name, args, placements, collectives, mesh):
         ran = fusedops.explain(name, *sharded)
     assert traffic.get_total_counts() == collectives, (name, args[0].shape, placements)
     assert ran.path != "reference"
-    assert ran.result.placements == sharded[0].placements
-    assert_same_bits(ran.result.full_tensor(), getattr(oracle, name)(*args))
+    assert as_tuple(ran.result)[0].placements == sharded[0].placements
+    whole = oracle.each(lambda result: result.full_tensor(), ran.result)
+    assert_same_bits(whole, getattr(oracle, name)(*args))
     return sharded
 
 
@@ -55,6 +57,24 @@ def main(rank, store):
                 ((16, 64), [4, 16], [whole, rows, whole], 1),
             ]:
                 check("dequantize_per_block", blocked(shape, block), placements, collectives, mesh)
+                x, parameters = random_values(shape, torch.float16), blocked(shape, block)[1:4]
+                check(
+                    "quantize_per_block",
+                    (x, *parameters, torch.int8),
+                    placements,
+                    collectives,
+                    mesh,
+                )
+
+            for shape, block, place, collectives in [
+                ((15, 64), [4, 16], rows, 0),
+                ((1, 64), [1, 64], rows, 0),
+                ((16, 64), [1, 32], columns, 0),
+                ((16, 64), [1, 64], columns, 1),  # a block lies on both ranks
+                ((12, 64), [4, 16], rows, 1),
+            ]:
+                x = random_values(shape, torch.float16)
+                check("quantize_dynamic", (x, block, torch.int8), [place], collectives, mesh)
 
             q, scales, zeros, *_ = blocked((7, 10), [1, 10])
             check("dequantize_per_channel", (q, scales, zeros[:, 0], 0), [rows] * 3, 0, mesh)

@@ -3,6 +3,7 @@
 import math
 
 import oracle
+import quantize_oracle
 import torch
 from hypothesis import strategies as st
 
@@ -50,9 +51,17 @@ def chain_steps(draw, dtype):
 
 
 @st.composite
+def targets(draw, dtypes):
+    """A dtype, quant_min and quant_max."""
+    dtype = draw(st.sampled_from(dtypes))
+    lowest = draw(st.sampled_from([None, -8 if dtype.is_signed else 2]))
+    return dtype, lowest, draw(st.sampled_from([None, 7]))
+
+
+@st.composite
 def calls(draw, name):
     """The arguments of a valid call."""
-    shape = draw(shapes(min_rank=1 if name == "dequantize_per_channel" else 0))
+    shape = draw(shapes(min_rank=1 if name.endswith("channel") else 0))
     if name == "cast_floordiv":
         x = draw(tensors(shape, oracle.CHAIN))
         return x, *draw(chain_steps(x.dtype))
@@ -68,22 +77,25 @@ def calls(draw, name):
         x, scale = draw(tensors(x_shape, oracle.CHAIN)), draw(tensors(scale_shape, oracle.SCALES))
         return x, scale, out_dtype
 
-    if name == "dequantize_per_tensor":
+    if name.endswith("per_tensor"):
         parameter_shape, where = [1] * draw(st.integers(0, 2)), ()
-    elif name == "dequantize_per_channel":
+    elif name.endswith("per_channel"):
         axis = draw(st.integers(-len(shape), len(shape) - 1))
         parameter_shape, where = [shape[axis]] + [1] * draw(st.integers(0, 1)), (axis,)
     else:
-        assert name == "dequantize_per_block", "a new op needs a strategy"
+        assert name.endswith(("per_block", "dynamic")), "a new op needs a strategy"
         blocks = [draw(st.sampled_from([1, 1, 2, 3, 8, 16, 20, 32, 2**62])) for _ in shape]
         parameter_shape = [-(-size // block) for size, block in zip(shape, blocks, strict=True)]
         where = (blocks,)
-    q, scales = (
-        draw(tensors(shape, oracle.QUANTIZED)),
-        draw(tensors(parameter_shape, oracle.SCALES)),
-    )
+    if name == "quantize_dynamic":
+        x = draw(tensors(shape, quantize_oracle.INPUTS))
+        return x, *where, *draw(targets(quantize_oracle.SYMMETRIC_TARGETS))
+    scales = draw(tensors(parameter_shape, oracle.SCALES))
     zeros = draw(st.one_of(tensors(parameter_shape, oracle.ZERO_POINTS), st.none()))
-    return q, scales, zeros, *where, out_dtype
+    if name.startswith("quantize"):
+        x = draw(tensors(shape, quantize_oracle.INPUTS))
+        return x, scales, zeros, *where, *draw(targets(quantize_oracle.TARGETS))
+    return draw(tensors(shape, oracle.QUANTIZED)), scales, zeros, *where, out_dtype
 
 
 def whole_storage(tensor):

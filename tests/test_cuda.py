@@ -7,12 +7,13 @@ from backends import TRITON, needs_gpu, run_python
 from oracle import assert_same_bits, random_values
 
 import fusedops
-from fusedops.registry import OPS
+from fusedops.registry import OPS, bytes_moved
 from fusedops.runtime import jit, native
 from fusedops.triton_kernels import variants
 
 pytestmark = needs_gpu
 
+TESTED_ELSEWHERE = (variants.Packed, variants.Dynamic)
 PRELUDE = """
 import sys, threading, warnings, torch, fusedops
 x = torch.arange(4096., device="cuda")
@@ -32,6 +33,11 @@ def call_for(variant):
         kind = "float" if variant.values.startswith("any") and variant.x_bits > 8 else "int"
         steps = [f"int{variant.values[-2:]}", f"int{variant.out_bits}"]
         return "cast_floordiv", data(f"{kind}{variant.x_bits}"), [3, -7], steps
+    if isinstance(variant, variants.Quantize):
+        axis = int(variant.layout == "columns")
+        scales = random_values((1040 if axis else 72,), torch.float32) / 32
+        x, dtype = data(f"float{variant.x_bits}"), getattr(torch, f"int{variant.out_bits}")
+        return "quantize_per_channel", x, scales, scales * 64, axis, dtype
     if variant.layout == "paired":
         scale = data(variant.scale, seed=1)
     else:
@@ -41,7 +47,7 @@ def call_for(variant):
 
 @pytest.mark.parametrize(
     "variant",
-    [variant for variant in variants.PRECOMPILED if not isinstance(variant, variants.Packed)],
+    [variant for variant in variants.PRECOMPILED if not isinstance(variant, TESTED_ELSEWHERE)],
     ids=variants.name_of,
 )
 def test_every_precompiled_variant(variant):
@@ -98,9 +104,14 @@ def test_the_conversions_for_older_gpus(monkeypatch, tmp_path):
             with fusedops.force_path("jit"):
                 result = fusedops.scale_mul(x.cuda(), 0.3, torch.bfloat16)
             assert_same_bits(result, oracle.scale_mul(x, 0.3, torch.bfloat16))
+        for dtype in oracle.FLOAT8:
+            args = (oracle.every_value(torch.bfloat16), torch.tensor(0.3), None, dtype)
+            with fusedops.force_path("jit"):
+                result = fusedops.quantize_per_tensor(args[0].cuda(), *args[1:])
+            assert_same_bits(result, oracle.quantize_per_tensor(*args))
     finally:
         native.reset_kernels()
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -137,7 +148,7 @@ def test_allocates_the_result_and_nothing_else(name):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     result = OPS[name].overloads(first, *rest)
-    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == result.nbytes
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == bytes_moved((), result)
 
 
 def test_the_first_call_can_be_captured_and_imports_no_triton():

@@ -12,6 +12,7 @@ from fusedops.registry import ELEMENTWISE_OPS, OPS
 
 Q = torch.zeros(8, 4, dtype=torch.int8)
 X = torch.zeros(8, 4)
+I8 = torch.int8
 ones = torch.ones
 
 BAD_CALLS = [
@@ -55,6 +56,28 @@ BAD_CALLS = [
         "scales has shape [2, 1], but q (shape [8, 4]) in blocks of [3, 4] needs [3, 1]",
     ),
     ("dequantize_per_block", (Q, ones(8, 2), ones(8), [1, 2]), "zero_points has shape [8], but"),
+    ("quantize_per_tensor", (Q, ones(1), None, I8), "x is int8, but must be one of float16,"),
+    ("quantize_per_tensor", (X, ones(1), None, torch.int32), "dtype is int32, but must be one of"),
+    ("quantize_per_tensor", (X, ones(2), None, I8), "scale must have one element"),
+    (
+        "quantize_per_tensor",
+        (X, ones(1), None, I8, -129),
+        "quant_min is -129 and quant_max is 127, but int8 needs "
+        "-128 <= quant_min <= quant_max <= 127",
+    ),
+    ("quantize_per_tensor", (X, ones(1), None, torch.uint16, 5, 4), "quant_min is 5 and quant_max"),
+    ("quantize_per_tensor", (X, ones(1), None, I8, None, 2**63 - 1), "quant_min is -128 and"),
+    ("quantize_per_tensor", (X, ones(1), None, torch.float8_e5m2, 0), "quant_min is 0 and"),
+    ("quantize_per_channel", (X, ones(4), None, 0, I8), "scales has 4 elements, but x has 8"),
+    ("quantize_per_block", (X, ones(8), None, [1, 4], I8), "scales has shape [8], but x (shape"),
+    ("quantize_dynamic", (X, [4], I8), "block_size is [4], but needs one positive entry"),
+    ("quantize_dynamic", (X, [1, 4], torch.uint8), "dtype is uint8, but must be one of int8,"),
+    (
+        "quantize_dynamic",
+        (X, [1, 4], I8, -8, 0),
+        "quant_min is -8 and quant_max is 0, but int8 needs "
+        "-128 <= quant_min < 0 < quant_max <= 127",
+    ),
     ("cast_floordiv", (Q, [0], ["float32"]), "divisors[0] is 0, which divides int8 by zero"),
     ("cast_floordiv", (X, [0], ["float32"]), "divisors[0] is 0, which divides float32 by zero"),
     ("cast_floordiv", (Q[:0], [0], ["float32"]), "divisors[0] is 0"),
@@ -78,7 +101,7 @@ def test_a_bad_argument_is_named(name, args, message):
     for device in [*DEVICES, "meta"]:
         moved = [move(value, device) for value in args]
         out = torch.full((8, 4), 7.0, device=device)
-        for extra in ({}, {"out": out}):
+        for extra in ({}, dict.fromkeys(OPS[name].outs, out)):
             with refused(name, message) as caught:
                 op(*moved, **extra)
             texts.add(str(caught.value))

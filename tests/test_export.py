@@ -15,7 +15,7 @@ class Model(torch.nn.Module):
         self.scales = torch.nn.Buffer(random_values((64,), torch.float32))
         self.zeros = torch.nn.Buffer(random_bits((64,), torch.int8))
 
-    def every_op(self, q):
+    def every_op(self, q, x):
         groups = self.scales[None, :2].expand(q.shape[0], 2)
         return [
             fusedops.scale_mul(q, 0.3, torch.bfloat16),
@@ -24,19 +24,24 @@ class Model(torch.nn.Module):
             fusedops.dequantize_per_tensor(q, self.scales[0]),
             fusedops.dequantize_per_channel(q, self.scales, self.zeros, 1, torch.float16),
             fusedops.dequantize_per_block(q, groups, None, [1, 32], torch.float16),
+            fusedops.quantize_per_tensor(x, self.scales[0], None, torch.int16),
+            fusedops.quantize_per_channel(x, self.scales, self.zeros, 1, torch.int8, -8, 7),
+            fusedops.quantize_per_block(x, groups, None, [1, 32], torch.uint8),
+            *fusedops.quantize_dynamic(x, [1, 32], torch.int8),
         ]
 
-    def forward(self, q, other):
-        return self.every_op(q) + [result + 1 for result in self.every_op(other)]
+    def forward(self, q, x, other_q, other_x):
+        return self.every_op(q, x) + [result + 1 for result in self.every_op(other_q, other_x)]
 
 
 def inputs(rows, device):
-    return tuple(random_bits((rows, 64), torch.int8, seed).to(device) for seed in range(2))
+    dtypes = enumerate([torch.int8, torch.float16] * 2)
+    return tuple(random_values((rows, 64), dtype, seed).to(device) for seed, dtype in dtypes)
 
 
 def export(device):
     rows = {0: torch.export.Dim("rows")}
-    return torch.export.export(Model().to(device), inputs(8, device), dynamic_shapes=(rows, rows))
+    return torch.export.export(Model().to(device), inputs(8, device), dynamic_shapes=(rows,) * 4)
 
 
 def assert_equals_eager(runner, device):
@@ -59,4 +64,4 @@ def test_aot_inductor(device, tmp_path):
     runner = torch._inductor.aoti_load_package(path)
     assert_equals_eager(runner, device)
     lone_ops = fusedops.explain(runner, *inputs(32, device)).kernels
-    assert len(lone_ops) == len(ELEMENTWISE_OPS)
+    assert len(lone_ops) == len(ELEMENTWISE_OPS) + 2  # quantize_dynamic fuses with a producer only

@@ -44,6 +44,18 @@ def test_a_long_vector(device):
     assert_same_bits(result, oracle.scale_mul(some, scales[at // 1000], torch.float16))
 
 
+@pytest.mark.parametrize("block", [128, COUNT])
+def test_quantizing_a_long_vector(device, block):
+    x, at = repeating(random_values((PERIOD,), torch.bfloat16), COUNT, device), places(COUNT)
+    x[-1] = 1000  # the largest value lies past 2^31
+    q, scales = fusedops.quantize_dynamic(x, [block], torch.int8)
+    neighbours = (at[:, None] // 128 * 128 + torch.arange(128)).clamp(max=COUNT - 1)
+    largest = x[neighbours].abs().amax(1).cpu() if block == 128 else torch.full(at.shape, 1000)
+    assert_same_bits(scales[at // block], largest.float() / 127)
+    expected = oracle.quantize_per_channel(x[at], scales[at // block], None, 0, torch.int8)
+    assert_same_bits(q[at], expected)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_large_matrix(device, axis):
     shape = (65539, 32771)
@@ -69,6 +81,10 @@ def test_rows_that_lie_far_apart(block):
     scales, zeros = random_values(counts, torch.float32), random_bits(counts, torch.int8)
     ran = TRITON.check("dequantize_per_block", q, scales, zeros, block)
     assert len(ran.kernels) > 1
+
+    memory = torch.empty(2 * stride + 64, dtype=torch.float16, device=TRITON.device)
+    x = memory.as_strided((3, 64), (stride, 1)).copy_(random_values((3, 64), torch.float16))
+    assert len(TRITON.check("quantize_dynamic", x, block, torch.int8).kernels) > 1
 
 
 def test_a_long_packed_row(device):

@@ -131,6 +131,18 @@ def test_blocked_layouts(backend, shape, block, arrange, kernels):
         assert layouts_of(ran) == kernels
 
 
+@pytest.mark.parametrize(
+    ("shape", "block", "arrange", "kernels"), [BLOCKED_CASES[at] for at in (2, 6, 13, 14, 27)]
+)
+def test_quantize_has_the_same_layouts(backend, shape, block, arrange, kernels):
+    counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]
+    x, scales = arrange(random_values(shape, torch.float16)), random_values(counts, torch.float32)
+    zeros = random_bits(counts, torch.int8) // 2
+    ran = backend.check("quantize_per_block", x, scales / 32, zeros, block, torch.int8)
+    if backend.runs_triton:
+        assert layouts_of(ran) == kernels
+
+
 @pytest.mark.parametrize("scale_dtype", [torch.float16, torch.float32], ids=oracle.name)
 @pytest.mark.parametrize(
     ("shape", "arrange", "kernels"),
@@ -184,6 +196,6 @@ def test_nothing_past_the_end_is_touched(backend, name, shape):
         pytest.skip("guard pages are host memory")
     args = OPS[name].sample(shape, "cpu")
     expected = getattr(oracle, name)(*args)
-    out = before_a_forbidden_page(torch.zeros_like(expected))
+    out = oracle.each(lambda result: before_a_forbidden_page(torch.zeros_like(result)), expected)
     backend.explain(name, *map(before_a_forbidden_page, args), out=out)
     assert_same_bits(out, expected)

@@ -91,6 +91,18 @@ def test_dynamic_shapes_compile_once(device, name):
             assert_same_bits(compiled(first, *rest), graph(*tensors, *rest[len(tensors) - 1 :]))
 
 
+def test_quantize_keeps_its_bits(device):
+    scales = torch.tensor([1.0, 0.3, -0.0173, 0.0, 1e-42, float("inf")])
+    zeros = torch.tensor([0.0, 3.0, -2.5, float("nan"), 0.0, 1e9])
+    x, wide = every_value(torch.float16)[::3].expand(6, -1), random_values((6, 64), torch.float64)
+    targets = [(torch.uint8,), (torch.int16,), (torch.int8, -8, 7), *zip(oracle.FLOAT8)]
+    calls = [("quantize_per_channel", (x, scales, zeros, 0, *target)) for target in targets]
+    calls.append(("quantize_per_tensor", (wide, scales[1], None, torch.int8)))
+    blocks = random_values((3, 2), torch.float16) / 64
+    calls.append(("quantize_per_block", (wide, blocks, None, [2, 32], torch.float8_e4m3fn)))
+    check_fused(device, calls)
+
+
 @pytest.mark.parametrize("out_dtype", oracle.FLOATS, ids=oracle.name)
 def test_scale_mul_keeps_its_bits(device, out_dtype):
     inputs = [every_value(dtype) for dtype in (torch.int8, *oracle.FLOAT8, *HALVES)]

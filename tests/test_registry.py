@@ -9,9 +9,13 @@ import torch
 from oracle import assert_same_bits
 
 import fusedops
-from fusedops.registry import OPS
+from fusedops.registry import OPS, as_tuple
 
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
+
+
+def outs_for(op, results):
+    return dict(zip(op.outs, map(torch.zeros_like, as_tuple(results)), strict=True))
 
 
 @every_op
@@ -20,7 +24,7 @@ def test_opcheck(op, device, permuted):
     first, *rest = op.sample((6, 40), device)
     args = (first.T.contiguous().T if permuted else first, *rest)
     torch.library.opcheck(op.overloads.default, args)
-    torch.library.opcheck(op.overloads.out, args, {"out": op.overloads.default(*args)})
+    torch.library.opcheck(op.overloads.out, args, outs_for(op, op.overloads.default(*args)))
 
 
 @every_op
@@ -29,7 +33,7 @@ def test_the_function_mirrors_the_schema(op):
     assert op.name in fusedops.__all__
     assert function.__doc__
     schema = [argument.name for argument in op.overloads.out._schema.arguments]
-    assert list(inspect.signature(function).parameters) == schema
+    assert list(inspect.signature(function).parameters) == schema[: schema.index("out") + 1]
     assert op.overloads.overloads() == ["default", "out"]
 
 
@@ -40,7 +44,7 @@ def test_the_kernel_for_other_devices(op):
     ran = fusedops.explain(op.on_other_devices, *args)
     assert ran.path == "reference"
     assert_same_bits(ran.result, expected)
-    assert_same_bits(op.on_other_devices(*args, out=torch.zeros_like(expected)), expected)
+    assert_same_bits(op.on_other_devices(*args, **outs_for(op, expected)), expected)
     with fusedops.force_path("portable"), pytest.raises(RuntimeError, match="forced to portable"):
         op.on_other_devices(*args)
 
@@ -50,11 +54,11 @@ def test_the_kernel_for_other_devices(op):
 def test_an_inference_call_runs_no_python_of_ours(op, device):
     args = op.sample((6, 40), device)
     overloads, files = op.overloads, []
-    out = overloads(*args)
+    outs = outs_for(op, overloads(*args))
     sys.setprofile(lambda frame, event, _: files.append(frame.f_code.co_filename))
     try:
         overloads(*args)
-        overloads.out(*args, out=out)
+        overloads.out(*args, **outs)
     finally:
         sys.setprofile(None)
     assert files
@@ -68,7 +72,7 @@ def test_compiles_without_a_graph_break(op, device):
     torch.compiler.reset()
     compiled = torch.compile(getattr(fusedops, op.name), fullgraph=True, backend="aot_eager")
     assert_same_bits(compiled(*args), expected)
-    out = torch.zeros_like(expected, device=device)
+    out = oracle.each(lambda result: torch.zeros_like(result, device=device), expected)
     compiled(*args, out=out)
     assert_same_bits(out, expected)
 

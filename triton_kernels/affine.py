@@ -1,4 +1,4 @@
-"""`(x - zero) * scale`: the kernels behind scale_mul and every dequantize op.
+"""`(x - zero) * scale` for scale_mul and dequantize; with a `target`, its inverse for quantize.
 
 A thread works on vectors of LANES neighbouring elements, 16 bytes of the wider of `x` and `out`.
 `scale` and `zero` are each (address, dtype code, value); the value stands in for a missing tensor.
@@ -12,6 +12,7 @@ import triton.language as tl
 from . import dtypes
 from .conversions import bits_type, code_of, decode, encode, unsigned_type
 from .indexing import locate, vector_pointers
+from .quantizing import divisor_of, offset_of, quantize
 
 
 @triton.constexpr_function
@@ -51,26 +52,33 @@ def _load_parameters(
     zero: tl.tuple,
     scale_at: tl.tensor,
     zero_at: tl.tensor,
+    target: tl.tuple,
     SCALES: tl.constexpr,
     ZEROS: tl.constexpr,
     ARCH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, ...]:
     """Both loads are issued before either value is used, so that their latencies overlap."""
     scale_bits, zero_bits = _fetch(scale, scale_at, SCALES), _fetch(zero, zero_at, ZEROS)
     scales = _decode_parameter(scale, scale_bits, SCALES, ARCH)
-    return scales, _decode_parameter(zero, zero_bits, ZEROS, ARCH)
+    zeros = _decode_parameter(zero, zero_bits, ZEROS, ARCH)
+    return (scales, zeros) if target is None else divisor_of(scales) + (offset_of(zeros, target),)
 
 
 @triton.jit
 def _apply(
     bits: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
+    parameters: tl.tuple,
+    target: tl.tuple,
     X: tl.constexpr,
     RESULT: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    return encode((decode(bits, X, ARCH).to(scales.dtype) - zeros) * scales, RESULT, ARCH)
+    if target is None:
+        scales, zeros = parameters
+        result = encode((decode(bits, X, ARCH).to(scales.dtype) - zeros) * scales, RESULT, ARCH)
+    else:
+        result = quantize(bits, parameters, parameters[3], target, bits_type(RESULT), ARCH)
+    return result
 
 
 @triton.jit
@@ -82,6 +90,7 @@ def affine_runs(
     end: tl.tensor,
     scale: tl.tuple,
     zero: tl.tuple,
+    target: tl.tuple,
     STRADDLES: tl.constexpr,
     X: tl.constexpr,
     RESULT: tl.constexpr,
@@ -99,15 +108,16 @@ def affine_runs(
     index = tl.minimum(wanted, end - LANES)  # keeps every load in bounds without a mask
     out_at, x_at, scale_at, zero_at, left_in_run = locate(index, dims)
     bits = tl.load(vector_pointers(x, x_at, LANES))
-    scales, zeros = _load_parameters(scale, zero, scale_at, zero_at, SCALES, ZEROS, ARCH)
-    scales, zeros = scales[:, None], zeros[:, None]
+    first = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH)
+    parameters = [values[:, None] for values in first]
     if STRADDLES:
         _, _, scale_at, zero_at, _ = locate(index + (LANES - 1), dims)
-        following = _load_parameters(scale, zero, scale_at, zero_at, SCALES, ZEROS, ARCH)
+        following = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH)
         in_first_run = tl.arange(0, LANES)[None, :] < left_in_run[:, None]
-        scales = tl.where(in_first_run, scales, following[0][:, None])
-        zeros = tl.where(in_first_run, zeros, following[1][:, None])
-    result = _apply(bits, scales, zeros, X, RESULT, ARCH)
+        parameters = []
+        for at in tl.static_range(len(first)):
+            parameters += [tl.where(in_first_run, first[at][:, None], following[at][:, None])]
+    result = _apply(bits, parameters, target, X, RESULT, ARCH)
     tl.store(vector_pointers(out, out_at, LANES), result, mask=(wanted < end)[:, None])
 
 
@@ -125,6 +135,7 @@ def affine_columns(
     end: tl.tensor,
     scale: tl.tuple,
     zero: tl.tuple,
+    target: tl.tuple,
     period: tl.tensor,
     repeats: tl.tensor,
     out_step: tl.tensor,
@@ -156,11 +167,10 @@ def affine_columns(
 
     elements = tl.minimum(band_begin + first_column + tl.arange(0, VECTORS * LANES), end - 1)
     _, _, scale_at, zero_at, _ = locate(elements, dims)
-    scales, zeros = _load_parameters(scale, zero, scale_at, zero_at, SCALES, ZEROS, ARCH)
-    scales = _for_each_row(scales, ROWS).reshape(bits.shape)
-    zeros = _for_each_row(zeros, ROWS).reshape(bits.shape)
+    parameters = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH)
+    parameters = [_for_each_row(values, ROWS).reshape(bits.shape) for values in parameters]
     targets = vector_pointers(out, _for_each_row(out_at, ROWS) + row * out_step, LANES)
-    tl.store(targets, _apply(bits, scales, zeros, X, RESULT, ARCH), mask=inside)
+    tl.store(targets, _apply(bits, parameters, target, X, RESULT, ARCH), mask=inside)
 
 
 @triton.jit

@@ -26,6 +26,7 @@ def _settings(tile: Tile) -> dict[str, Any]:
     return {
         "num_warps": tile.warps,
         "num_stages": 1,
+        "sanitize_overflow": False,  # its checks take time to build, and are then dropped
         "enable_fp_fusion": False,  # an FMA rounds once where the numerics round twice
         "enable_reflect_ftz": False,  # or libdevice would flush subnormals
     }

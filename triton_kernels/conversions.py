@@ -100,7 +100,11 @@ def encode(value: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tens
     """The bits of a float32 or float64 `value`, rounded once to the float type DTYPE."""
     if value.dtype == tl.float64 and DTYPE != "float64" and DTYPE != "float32":
         value = _narrow_to_odd(value)
-    if DTYPE == "float8_e4m3fn":
+    if ARCH >= 90 and (DTYPE == "float8_e4m3fn" or DTYPE == "float8_e5m2"):
+        # On sm_89 Triton would round to float16 first.
+        FLOAT8: tl.constexpr = tl.float8e5 if DTYPE == "float8_e5m2" else tl.float8e4nv
+        bits = value.to(FLOAT8).to(tl.uint8, bitcast=True)
+    elif DTYPE == "float8_e4m3fn":
         bits = _encode_float8(value, 3, 7, 448.0)
     elif DTYPE == "float8_e5m2":
         bits = _encode_float8(value, 2, 15, 57344.0)

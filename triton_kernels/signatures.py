@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from . import affine, chain
+from . import affine, chain, dynamic
 from .packed.signature import parts_of_signature
 from .tiles import Tile
-from .variants import Affine, Chain, Packed, Variant, lanes_of
+from .variants import Affine, Chain, Dynamic, Packed, Quantize, Variant, lanes_of
 
 # csrc/cuda/affine.cpp has the same two lists.
 _COMMON_SCALES = ("float32", "float16", "bfloat16", "float64", "float8_e8m0fnu")
 _COMMON_ZEROS = ("int8", "uint8", "int32", "int64", "float32", "float16", "bfloat16")
+
+_TARGET = ("i32", "i32", "fp32", "fp32")
 
 _SMALL_FLOATS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 _REGISTERS = {
@@ -38,9 +40,22 @@ def _affine(variant: Affine, tile: Tile) -> tuple[Any, dict[str, Any], dict[str,
     if variant.layout == "paired":
         constants |= {"SCALE_DTYPE": variant.scale, "COMPUTE": tl.dtype(compute)}
         return affine.affine_paired, {"scale": f"*u{8 * variant.widths[2]}"}, constants
+    return _with_parameters(variant, tile, compute, {}, constants | {"target": None})
 
-    parameter = ("*u8", "i32", compute)
-    types: dict[str, Any] = {"scale": parameter, "zero": parameter}
+
+def _quantize(variant: Quantize, tile: Tile) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    constants = {"X": None, "RESULT": f"uint{variant.out_bits}"}
+    return _with_parameters(variant, tile, "fp32", {"target": _TARGET}, constants)
+
+
+def _with_parameters(
+    variant: Affine | Quantize,
+    tile: Tile,
+    compute: str,
+    types: dict[str, Any],
+    constants: dict[str, Any],
+) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    types = dict.fromkeys(("scale", "zero"), ("*u8", "i32", compute)) | types
     constants["SCALES"] = _COMMON_SCALES if variant.scale == "common" else (variant.scale,)
     constants["ZEROS"] = _COMMON_ZEROS if variant.zero == "common" else (variant.zero,)
     if variant.layout == "columns":
@@ -64,22 +79,48 @@ def _chain(variant: Chain) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     return chain.chain, types, {"SOURCES": sources, "TARGETS": targets}
 
 
+def _dynamic(variant: Dynamic, shape: dict[str, Any]) -> Signature:
+    if variant.layout == "settle":
+        types = _geometry("*fp32", "*fp32", variant.rank) | {"highest": "fp32"}
+        return Signature(dynamic.settle, types, shape, {})
+    types = {
+        "out": "*u8",
+        "x": f"*u{variant.x_bits}",
+        "scales_out": "*fp32",
+        "dims": (("u32",) * 10,) * variant.rank,
+        "blocks": "u32",
+        "places": "u32",
+        "target": _TARGET,
+    }
+    lanes = shape["LANES"]
+    alignments = {"x": min(16, lanes * variant.widths[0]), "out": lanes}
+    constants = shape | {"PLACES": variant.span // lanes}
+    if variant.layout == "resident":
+        return Signature(dynamic.resident, types, constants, alignments)
+    types |= {"share": "u32", "finishes": "i32"}
+    constants["ACROSS"] = variant.layout == "across"
+    return Signature(dynamic.looping, types, constants, alignments)
+
+
+def _geometry(out: str, x: str, rank: int) -> dict[str, Any]:
+    return {"out": out, "x": x, "dims": (("i32",) * 10,) * rank, "begin": "i32", "end": "i32"}
+
+
 def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
     shape = {"LANES": 1, "VECTORS": 32 * tile.warps * tile.depth, "ARCH": architecture}
     if isinstance(variant, Packed):
         function, types, constants = parts_of_signature(variant, tile)
         return Signature(function, types, shape | constants, {})
-    function, types, constants = (
-        _affine(variant, tile) if isinstance(variant, Affine) else _chain(variant)
-    )
     shape["LANES"] = lanes = lanes_of(variant)
-    geometry = {
-        "out": f"*u{8 * variant.widths[1]}",
-        "x": f"*u{8 * variant.widths[0]}",
-        "dims": (("i32",) * 10,) * variant.rank,
-        "begin": "i32",
-        "end": "i32",
-    }
+    if isinstance(variant, Dynamic):
+        return _dynamic(variant, shape)
+    if isinstance(variant, Chain):
+        function, types, constants = _chain(variant)
+    elif isinstance(variant, Quantize):
+        function, types, constants = _quantize(variant, tile)
+    else:
+        function, types, constants = _affine(variant, tile)
+    geometry = _geometry(f"*u{8 * variant.widths[1]}", f"*u{8 * variant.widths[0]}", variant.rank)
     alignments = {
         name: lanes * width
         for name, width in zip(("x", "out", "scale"), variant.widths, strict=False)

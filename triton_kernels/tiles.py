@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from .variants import Chain, Packed, Variant
+from .variants import Chain, Dynamic, Packed, Variant, lanes_of
 
 
 class Tile(NamedTuple):
@@ -18,22 +19,27 @@ class Tile(NamedTuple):
 CANDIDATES: list[tuple[str, Tile]] = [
     *(
         (kernel, Tile(warps, depth))
-        for kernel in ("affine-runs", "affine-straddling", "affine-paired", "chain-vector")
+        for kernel in (
+            *("affine-runs", "affine-straddling", "affine-paired", "chain-vector"),
+            *("quantize-runs", "quantize-straddling"),
+        )
         for warps in (4, 8)
         for depth in (1, 2, 4, 8)
     ),
     *(
-        ("affine-columns", Tile(warps, depth, repeats))
+        (kernel, Tile(warps, depth, repeats))
+        for kernel in ("affine-columns", "quantize-columns")
         for warps in (4, 8)
         for depth in (2, 4, 8)
         for repeats in (8, 16, 32, 64)
     ),
     *(
         (kernel, Tile(warps, depth))
-        for kernel in ("affine-strided", "chain-strided")
+        for kernel in ("affine-strided", "quantize-strided", "chain-strided")
         for warps in (2, 4)
         for depth in (4, 8, 16, 32)
     ),
+    *(("dynamic-resident", Tile(*pair)) for pair in product((2, 4, 8, 16, 32), (2, 4, 8))),
     *(("packed-rows", Tile(warps, depth)) for warps in (4, 8) for depth in (1, 2, 4)),
     *(
         (kernel, Tile(warps, 1, height))
@@ -44,6 +50,10 @@ CANDIDATES: list[tuple[str, Tile]] = [
 
 _UNTUNED = {
     "affine-columns": Tile(4, 4, 16),
+    "quantize-columns": Tile(4, 8, 16),
+    "quantize-strided": Tile(4, 8),
+    "dynamic-along": Tile(4, 8),
+    "dynamic-across": Tile(4, 8),
     "packed-rows": Tile(4, 2),
     "packed-bands": Tile(4, 1, 4),
     "packed-columns": Tile(4, 1, 4),
@@ -62,9 +72,25 @@ def tuning_key(variant: Variant) -> str:
     """Variants that move the same bytes with about the same arithmetic share a tile."""
     if isinstance(variant, Packed):
         return f"{kernel_of(variant)}-{variant.decoder}"
+    if isinstance(variant, Dynamic):
+        return f"{kernel_of(variant)}-{variant.widths[0]}-{variant.span}"
     values = [variant.values] if isinstance(variant, Chain) else []
     return "-".join([kernel_of(variant), *map(str, variant.widths), *values])
 
 
+def _holds_a_block(variant: Variant, tile: Tile) -> bool:
+    if not isinstance(variant, Dynamic):
+        return True
+    return 32 * tile.warps * tile.depth * lanes_of(variant) >= variant.span
+
+
+def candidates_of(variant: Variant) -> list[Tile]:
+    listed = [tile for kernel, tile in CANDIDATES if kernel == kernel_of(variant)]
+    return [tile for tile in listed if _holds_a_block(variant, tile)]
+
+
 def tile_of(variant: Variant) -> Tile:
-    return winners.get(tuning_key(variant)) or _UNTUNED.get(kernel_of(variant), Tile(4, 4))
+    tile = winners.get(tuning_key(variant)) or _UNTUNED.get(kernel_of(variant), Tile(4, 4))
+    while not _holds_a_block(variant, tile):
+        tile = tile._replace(warps=2 * tile.warps)
+    return tile

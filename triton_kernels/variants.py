@@ -6,7 +6,7 @@ A name is the layout followed by its options, joined by hyphens. csrc/cuda build
 from __future__ import annotations
 
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from .dtypes import WIDTHS
 from .formats import GGUF_BLOCKS
@@ -29,6 +29,30 @@ class Affine(NamedTuple):
         return (WIDTHS[self.x], WIDTHS[self.out], *scale)
 
 
+class Quantize(NamedTuple):
+    layout: str  # as for Affine, but not paired
+    x_bits: int
+    out_bits: int
+    scale: str = "common"
+    zero: str = "common"
+    rank: int = 3
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.x_bits // 8, self.out_bits // 8)
+
+
+class Dynamic(NamedTuple):
+    layout: str  # resident, settle, or a loop over vectors, along elements or across blocks
+    x_bits: int
+    span: int  # the elements of one block that a program holds at a time
+    rank: int = 4
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.x_bits // 8, 1)
+
+
 class Chain(NamedTuple):
     layout: str  # vector or strided
     x_bits: int
@@ -48,8 +72,8 @@ class Packed(NamedTuple):
     result: str = "common"  # one dtype, or any of FLOATS
 
 
-Variant = Affine | Chain | Packed
-_FAMILIES: dict[str, type[Variant]] = {"affine": Affine, "chain": Chain, "packed": Packed}
+Variant = Affine | Quantize | Dynamic | Chain | Packed
+_FAMILIES: dict[str, type[Variant]] = {kind.__name__.lower(): kind for kind in get_args(Variant)}
 
 
 def name_of(variant: Variant) -> str:
@@ -61,7 +85,9 @@ def parse(name: str) -> Variant:
     return _FAMILIES[family]._make(int(field) if field.isdigit() else field for field in fields)
 
 
-def lanes_of(variant: Affine | Chain) -> int:
+def lanes_of(variant: Affine | Quantize | Dynamic | Chain) -> int:
+    if isinstance(variant, Dynamic):
+        return 8 if variant.layout in ("resident", "vectors") else 1
     return 1 if variant.layout == "strided" else 16 // max(variant.widths)
 
 
@@ -75,6 +101,13 @@ _CHAINS = [
     (8, 64, "int64"),
     (64, 32, "int64"),
     (64, 64, "int64"),
+]
+_SPANS = [
+    *(("resident", 32 << doublings) for doublings in range(11)),
+    ("vectors", 4096),
+    ("along", 32),
+    ("along", 1024),
+    ("across", 16),
 ]
 _STREAMS = ("stream", "stream4", "indexed", "indexed4")
 _DECODERS = {
@@ -92,6 +125,13 @@ PRECOMPILED: list[Variant] = [
     *(Affine("strided", x, out, rank=4) for x, out in _AFFINE_DTYPES),
     *(Affine("paired", x, x, x, "none") for x in FLOATS),
     *(Affine("paired", x, x, "float32", "none") for x in FLOATS[:2]),
+    *(
+        Quantize(layout, *bits, rank=4 if layout == "strided" else 3)
+        for layout in ("runs", "straddling", "columns", "strided")
+        for bits in product((16, 32), (8, 16))
+    ),
+    *(Dynamic(layout, bits, span) for (layout, span), bits in product(_SPANS, (16, 32))),
+    Dynamic("settle", 32, 1),
     *(Chain("vector", *chain) for chain in _CHAINS),
     *(Chain("strided", *chain, rank=4) for chain in _CHAINS),
     *(Packed(layout, name) for layout, names in _DECODERS.items() for name in names),

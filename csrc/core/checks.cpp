@@ -60,7 +60,7 @@ void check_no_self_overlap(const Tensor& out) {
   int64_t reach = 0;
   for (auto [stride, size] : steps) {
     if (stride <= reach) {
-      fail("out overlaps itself (shape ", out.sizes, ", strides ", out.strides, ")");
+      fail(out.name, " overlaps itself (shape ", out.sizes, ", strides ", out.strides, ")");
     }
     reach += (size - 1) * stride;
   }
@@ -69,7 +69,7 @@ void check_no_self_overlap(const Tensor& out) {
 void check_no_overlap(const Tensor& out, const Tensor& input) {
   if (out.numel == 0 || input.numel == 0 || out.device.type != input.device.type) return;
   if (out.data >= input.data + input.extent || input.data >= out.data + out.extent) return;
-  if (!interleaved(out, input)) fail("out overlaps ", input.name, "; pass separate memory");
+  if (!interleaved(out, input)) fail(out.name, " overlaps ", input.name, "; pass separate memory");
 }
 
 }  // namespace fusedops

@@ -66,6 +66,23 @@ void Plan::simplify() {
   dims.resize(last + 1);
 }
 
+Plan Plan::slice(size_t axis, int64_t start, int64_t length) const {
+  Plan part = *this;
+  part.dims[axis].size = length;
+  for (int role = 0; role < kRoleCount; ++role) {
+    Operand& operand = part.operands[role];
+    if (operand.data) operand.data = operand.at(dims[axis].offset(role, start));
+  }
+  part.simplify();
+  return part;
+}
+
+int64_t Plan::blocks() const {
+  int64_t blocks = 1;
+  for (const Dim& dim : dims) blocks *= dim.blocks();
+  return blocks;
+}
+
 int64_t Plan::count() const {
   int64_t count = 1;
   for (const Dim& dim : dims) count *= dim.size;

@@ -8,6 +8,8 @@
 
 namespace fusedops {
 
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+
 enum Role { kOut, kInput, kScale, kZero, kRoleCount };
 
 // Position p is element p of the output and the input, and element p / block of a parameter.
@@ -20,6 +22,7 @@ struct Dim {
 
   // How many positions in a row share their parameters.
   int64_t run() const { return varies() ? block : size; }
+  int64_t blocks() const { return ceil_div(size, run()); }
 
   int64_t offset(int role, int64_t position) const {
     return (role >= kScale && block > 1 ? position / block : position) * strides[role];
@@ -46,7 +49,11 @@ struct Plan {
   // Drops, orders and merges dimensions. At least one remains. The shape must not be empty.
   void simplify();
 
+  // Simplified. It starts between two blocks.
+  Plan slice(size_t axis, int64_t start, int64_t length) const;
+
   int64_t count() const;
+  int64_t blocks() const;
 };
 
 // The stride of `tensor` along an axis of a shape that it broadcasts to.
@@ -54,7 +61,5 @@ int64_t broadcast_stride(const Tensor& tensor, Ints shape, size_t axis);
 
 // The strides that eager PyTorch gives the result of an elementwise op. Earlier inputs count more.
 std::vector<int64_t> result_strides(Ints shape, std::span<const Tensor* const> inputs);
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 
 }  // namespace fusedops

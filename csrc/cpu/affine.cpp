@@ -1,9 +1,10 @@
+#include "cpu/affine.h"
+
 #include <algorithm>
 #include <tuple>
 
 #include "cpu/isa.h"
 #include "cpu/run.h"
-#include "cpu/tiles.h"
 
 namespace fusedops::cpu {
 namespace {
@@ -70,14 +71,18 @@ class ParameterReader {
   int64_t filled_ = 0;
 };
 
-void run_share(TileWalk& walk, const Kernels& kernels, DType compute) {
+}  // namespace
+
+void run_share(const AffineProblem& problem, TileWalk& walk, const Kernels& kernels) {
+  const DType compute = problem.in_float64() ? DType::Float64 : DType::Float32;
+  const Limits limits = problem.limits.value_or(Limits{});
+  const auto& table = problem.limits ? kernels.quantize : kernels.affine;
   const DType in_dtype = walk.plan.operands[kInput].dtype;
   const DType out_dtype = walk.plan.operands[kOut].dtype;
   // Where there is no fused kernel, the input and the result pass through the compute type.
   const DType kernel_out = compute == DType::Float64 ? compute : out_dtype;
-  const DType kernel_in =
-      kernels.affine[code_of(in_dtype)][code_of(kernel_out)] ? in_dtype : compute;
-  const Affine affine = kernels.affine[code_of(kernel_in)][code_of(kernel_out)];
+  const DType kernel_in = table[code_of(in_dtype)][code_of(kernel_out)] ? in_dtype : compute;
+  const Affine affine = table[code_of(kernel_in)][code_of(kernel_out)];
 
   std::byte *staging = walk.buffer(0), *widened = walk.buffer(1), *product = walk.buffer(2);
   ParameterReader scales(walk, kScale, kernels, compute, walk.buffer(3));
@@ -85,7 +90,7 @@ void run_share(TileWalk& walk, const Kernels& kernels, DType compute) {
 
   for (Tile tile; walk.next(tile);) {
     const int64_t count = tile.count();
-    Parameters parameters{.scales = nullptr, .zeros = nullptr, .first_run = count, .run = count};
+    Parameters parameters{nullptr, nullptr, count, count, limits.lowest, limits.highest};
     if (walk.inner.varies() || (tile.rows > 1 && walk.second.varies())) {
       const int64_t block = walk.inner.block;
       parameters.run = tile.rows > 1 || block < kShortRun ? 1 : block;
@@ -112,17 +117,16 @@ void run_share(TileWalk& walk, const Kernels& kernels, DType compute) {
   }
 }
 
-}  // namespace
+void record_affine(Path path, const char* family, const Plan& plan) {
+  if (!is_recording()) return;
+  record(path, concat(family, "-", name_of(plan.operands[kInput].dtype), "-",
+                      name_of(plan.operands[kOut].dtype)));
+}
 
 void run(const AffineProblem& problem) {
   const Path path = chosen_path();
-  const Plan& plan = problem.plan;
-  if (is_recording()) {
-    record(path, concat("affine-", name_of(plan.operands[kInput].dtype), "-",
-                        name_of(plan.operands[kOut].dtype)));
-  }
-  const DType compute = problem.in_float64() ? DType::Float64 : DType::Float32;
-  for_each_share(plan, [&](TileWalk& walk) { run_share(walk, kernels_of(path), compute); });
+  record_affine(path, problem.limits ? "quantize" : "affine", problem.plan);
+  for_each_share(problem.plan, [&](TileWalk& walk) { run_share(problem, walk, kernels_of(path)); });
 }
 
 double read_scalar(const std::byte* data, DType dtype, bool in_float64) {

@@ -25,8 +25,14 @@ struct Parameters {
   const void* zeros;
   int64_t first_run;
   int64_t run;
+  float lowest = 0;  // of a quantized result
+  float highest = 0;
 };
 using Affine = void (*)(const void* in, void* out, int64_t count, const Parameters& parameters);
+
+// Writes the bits of each run's largest magnitude, as float32.
+using Measure = void (*)(const void* in, int32_t* sizes, int64_t count, int64_t first_run,
+                         int64_t run);
 
 struct GgufType {
   const char* name;
@@ -42,7 +48,9 @@ struct Kernels {
   Divide floor_divide[kDTypeCount];
   Lookup lookup[9];                         // bytes to entries, by the entry's width
   Affine affine[kDTypeCount][kDTypeCount];  // [in][out]; in float64 only from and to float64
-  Fill fill[9];                             // by width
+  Affine quantize[kDTypeCount][kDTypeCount];
+  Measure measure[kDTypeCount];
+  Fill fill[9];  // by width
   const Operation* operations;
   int operation_count;
 

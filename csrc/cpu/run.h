@@ -11,6 +11,7 @@ namespace fusedops::cpu {
 
 void run(const AffineProblem& problem);
 void run(const ChainProblem& problem);
+void run(const DynamicProblem& problem);
 void run(const FusedProblem& problem);
 void run(const PackedProblem& problem);
 

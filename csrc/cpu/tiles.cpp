@@ -118,13 +118,18 @@ void gather(const std::byte* source, int64_t stride, int width, int64_t count, s
   });
 }
 
+int64_t TileWalk::panels() const {
+  return plan.count() / (inner.size * second.size) * ceil_div(inner.size, columns_) *
+         ceil_div(second.size, panel_);
+}
+
+void walk_alone(const Plan& plan, const std::function<void(TileWalk&)>& work) {
+  TileWalk walk(plan, 0, TileWalk(plan, 0, 0).panels());
+  work(walk);
+}
+
 void for_each_share(const Plan& plan, const std::function<void(TileWalk&)>& work) {
-  const TileWalk shape(plan, 0, 0);
-  const int64_t count = plan.count();
-  const int64_t panels = count / (shape.inner.size * shape.second.size) *
-                         ceil_div(shape.inner.size, shape.columns_) *
-                         ceil_div(shape.second.size, shape.panel_);
-  share_among_threads(panels, count, [&](int64_t begin, int64_t end) {
+  share_among_threads(TileWalk(plan, 0, 0).panels(), plan.count(), [&](int64_t begin, int64_t end) {
     TileWalk walk(plan, begin, end);
     work(walk);
   });

@@ -30,6 +30,9 @@ class TileWalk {
 
   bool next(Tile& tile);
 
+  // In the whole plan. `begin` and `end` count these.
+  int64_t panels() const;
+
   // Scratch memory that belongs to this thread.
   static constexpr int kBufferCount = 5;
   std::byte* buffer(int index) const { return buffers_[index].bytes; }
@@ -58,12 +61,13 @@ class TileWalk {
   int64_t rows_left_ = 0;
   Tile current_{};
   Buffer* buffers_;
-
-  friend void for_each_share(const Plan&, const std::function<void(TileWalk&)>&);
 };
 
 // Calls `work` once per thread. It must not throw.
 void for_each_share(const Plan& plan, const std::function<void(TileWalk&)>& work);
+
+// The same on the calling thread alone.
+void walk_alone(const Plan& plan, const std::function<void(TileWalk&)>& work);
 
 // Calls `work` once per thread with its range of `items`, which hold `elements` in all.
 void share_among_threads(int64_t items, int64_t elements,

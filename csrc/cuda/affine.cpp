@@ -1,4 +1,6 @@
 // Chooses among the kernels of triton_kernels/affine.py.
+#include "cuda/affine.h"
+
 #include <numeric>
 
 #include "cuda/geometry.h"
@@ -16,9 +18,10 @@ constexpr DTypeSet kCommonZeros{Int8, UInt8, Int32, Int64, Float32, Float16, BFl
 
 class AffineLauncher {
  public:
-  AffineLauncher(const Plan& plan, bool in_float64, Launches& launches)
+  AffineLauncher(const Plan& plan, const AffineProblem& whole, Launches& launches)
       : plan_(plan),
-        in_float64_(in_float64),
+        in_float64_(whole.in_float64()),
+        limits_(whole.limits),
         launches_(launches),
         widest_(std::max(width_of(dtype(kInput)), width_of(dtype(kOut)))),
         lanes_(kVectorBytes / widest_) {}
@@ -46,8 +49,12 @@ class AffineLauncher {
 
   Launch* add(const char* layout, const char* scale, const char* zero, int64_t rank, int64_t begin,
               int64_t end) {
+    const auto field = [&](Role role) -> Variant::Field {
+      if (limits_) return 8 * width_of(dtype(role));
+      return name_of(dtype(role));
+    };
     Launch* launch = launches_.add(
-        {{"affine", layout, name_of(dtype(kInput)), name_of(dtype(kOut)), scale, zero, rank}});
+        {{limits_ ? "quantize" : "affine", layout, field(kInput), field(kOut), scale, zero, rank}});
     if (launch) add_geometry(*launch, plan_, rank, begin, end);
     return launch;
   }
@@ -63,6 +70,7 @@ class AffineLauncher {
       in_float64_ ? launch->add(operand.constant)
                   : launch->add(static_cast<float>(operand.constant));
     }
+    if (limits_) add_target(*launch, plan_, *limits_);
     return launch;
   }
 
@@ -150,6 +158,7 @@ class AffineLauncher {
 
   const Plan& plan_;
   const bool in_float64_;
+  const std::optional<Limits> limits_;
   Launches& launches_;
   const int widest_;
   const int64_t lanes_;
@@ -157,11 +166,15 @@ class AffineLauncher {
 
 }  // namespace
 
+void add_launches(const AffineProblem& problem, Launches& launches) {
+  for_each_piece(problem.plan, [&](const Plan& piece) {
+    AffineLauncher(piece, problem, launches).add_launches();
+  });
+}
+
 bool run(const AffineProblem& problem, int device) {
   Launches launches(device);
-  for_each_piece(problem.plan, [&](const Plan& piece) {
-    AffineLauncher(piece, problem.in_float64(), launches).add_launches();
-  });
+  add_launches(problem, launches);
   return launches.start();
 }
 

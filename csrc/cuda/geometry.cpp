@@ -43,17 +43,7 @@ std::pair<Plan, Plan> split(const Plan& plan) {
   int64_t step = dim.block * (kVectorBytes / std::gcd(dim.block, kVectorBytes));
   if (step >= dim.size) step = dim.block;
   const int64_t cut = std::max<int64_t>(dim.size / 2 / step, 1) * step;
-
-  std::pair pieces(plan, plan);
-  pieces.first.dims[axis].size = cut;
-  pieces.second.dims[axis].size -= cut;
-  for (int role = 0; role < kRoleCount; ++role) {
-    Operand& operand = pieces.second.operands[role];
-    if (operand.data) operand.data = operand.at(dim.offset(role, cut));
-  }
-  pieces.first.simplify();
-  pieces.second.simplify();
-  return pieces;
+  return {plan.slice(axis, 0, cut), plan.slice(axis, cut, dim.size - cut)};
 }
 
 bool has_vectors(const Plan& plan, Role role, int64_t lanes) {

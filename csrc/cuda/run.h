@@ -11,6 +11,7 @@ namespace fusedops::cuda {
 // False, with nothing written, if a kernel is neither in the wheel nor compilable.
 bool run(const AffineProblem& problem, int device);
 bool run(const ChainProblem& problem, int device);
+bool run(const DynamicProblem& problem, int device);
 bool run(const FusedProblem& problem, int device);
 bool run(const PackedProblem& problem, int device);
 

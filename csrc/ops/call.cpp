@@ -6,8 +6,9 @@
 
 namespace fusedops {
 
-void Call::inspect_out() {
-  if (out_) out_->inspect("out");
+void Call::inspect_outs() {
+  if (outs_[0]) outs_[0]->inspect("out");
+  if (outs_[1]) outs_[1]->inspect("out_scales");
 }
 
 void Call::input(Tensor& tensor, std::string_view name, DTypeSet dtypes) {
@@ -23,30 +24,30 @@ void Call::parameter(Tensor& tensor, std::string_view name, DTypeSet dtypes) {
 }
 
 DType Call::result_dtype(std::optional<DType> out_dtype, DType fallback, DTypeSet allowed) const {
-  const DType dtype = out_dtype.value_or(out_ ? out_->dtype : fallback);
+  const DType dtype = out_dtype.value_or(outs_[0] ? outs_[0]->dtype : fallback);
   check_dtype(out_dtype ? "out_dtype" : "out", dtype, allowed);
   return dtype;
 }
 
 bool Call::prepare(Ints shape, DType dtype, size_t leaders) {
-  if (out_) {
-    claim_out(shape, dtype);
+  std::optional<Tensor>& out = outs_.at(prepared_++);
+  if (out) {
+    claim(*out, shape, dtype);
   } else {
     const Device device = inputs_[0]->device;
-    out_ = Tensor::allocate(shape, result_strides(shape, {inputs_.data(), leaders}), dtype, device);
-    if (device.is_cpu()) cpu::prefer_huge_pages(out_->data, out_->extent);
+    out = Tensor::allocate(shape, result_strides(shape, {inputs_.data(), leaders}), dtype, device);
+    if (device.is_cpu()) cpu::prefer_huge_pages(out->data, out->extent);
   }
-  return out_->numel > 0;
+  return out->numel > 0;
 }
 
-void Call::claim_out(Ints shape, DType dtype) {
-  Tensor& out = *out_;
+void Call::claim(Tensor& out, Ints shape, DType dtype) {
   check_same_device(out, *inputs_[0]);
   if (out.dtype != dtype) {
-    fail("out is ", name_of(out.dtype), ", but the result is ", name_of(dtype));
+    fail(out.name, " is ", name_of(out.dtype), ", but the result is ", name_of(dtype));
   }
   if (!std::ranges::equal(out.sizes, shape)) {
-    fail("out has shape ", out.sizes, ", but the result has shape ", shape);
+    fail(out.name, " has shape ", out.sizes, ", but the result has shape ", shape);
   }
   // A mutable pointer detaches a copy-on-write storage, so overlap is judged after it.
   void* data = nullptr;
@@ -54,9 +55,10 @@ void Call::claim_out(Ints shape, DType dtype) {
   out.data = static_cast<std::byte*>(data);
   check_no_self_overlap(out);
   for (size_t index = 0; index < input_count_; ++index) check_no_overlap(out, *inputs_[index]);
+  if (prepared_ > 1) check_no_overlap(out, *outs_[0]);
   // Copying a tensor onto itself moves no data, but tells autograd that it was written.
   if (aoti_torch_copy_(out.handle(), out.handle(), 0) != AOTI_TORCH_SUCCESS) {
-    fail("out cannot be written: it requires a gradient, or was made in inference mode");
+    fail(out.name, " cannot be written: it requires a gradient, or was made in inference mode");
   }
 }
 

@@ -17,7 +17,10 @@ namespace fusedops {
 
 class Call {
  public:
-  explicit Call(std::optional<Tensor> out) : out_(std::move(out)) {}
+  // Takes the tensors that an `.out` overload was given.
+  Call(const StableIValue* outs, size_t count) {
+    for (size_t index = 0; index < count; ++index) outs_[index] = Box<Tensor>::take(outs[index]);
+  }
 
   // Registers a tensor argument. The first one decides the device and leads the result's strides.
   void input(Tensor& tensor, std::string_view name, DTypeSet dtypes);
@@ -32,37 +35,43 @@ class Call {
   // inputs.
   template <class Problem>
   void run(Problem&& problem, Ints shape, DType dtype, size_t leaders = 1) {
-    if (!prepare(shape, dtype, leaders)) return;
-    problem.plan.bind(kOut, *out_);
+    if (prepare(shape, dtype, leaders)) run_prepared(problem);
+  }
+
+  // The first half of `run`, once per result. False if it is empty. With no leaders it is
+  // contiguous.
+  bool prepare(Ints shape, DType dtype, size_t leaders = 0);
+
+  template <class Problem>
+  void run_prepared(Problem& problem) {
+    problem.plan.bind(kOut, out());
     problem.plan.bind(kInput, *inputs_[0]);
     problem.plan.simplify();
     dispatch(problem);
   }
-
-  // The first half of `run`. False if the result is empty. With no leaders it is contiguous.
-  bool prepare(Ints shape, DType dtype, size_t leaders = 0);
 
   template <class Problem>
   void dispatch(const Problem& problem) {
     const Path path = forced_path();
     if (path == Path::Reference) {
       needs_reference_ = true;
-    } else if (out_->device.is_cpu() && path != Path::Interpreter) {
+    } else if (out().device.is_cpu() && path != Path::Interpreter) {
       cpu::run(problem);
     } else {
-      needs_reference_ = !cuda::run(problem, out_->device.index);
+      needs_reference_ = !cuda::run(problem, out().device.index);
     }
   }
 
-  void inspect_out();
+  void inspect_outs();
   bool needs_reference() const { return needs_reference_; }
-  bool has_out() const { return out_.has_value(); }
-  Tensor& out() { return *out_; }
+  bool has_out() const { return outs_[0].has_value(); }
+  Tensor& out(size_t index = 0) { return *outs_[index]; }
 
  private:
-  void claim_out(Ints shape, DType dtype);
+  void claim(Tensor& out, Ints shape, DType dtype);
 
-  std::optional<Tensor> out_;
+  std::array<std::optional<Tensor>, 2> outs_;
+  size_t prepared_ = 0;
   std::array<const Tensor*, kPartCount> inputs_{};
   size_t input_count_ = 0;
   bool needs_reference_ = false;
@@ -74,34 +83,35 @@ struct OpName {
   char text[kLength];
 };
 
-template <class... Arguments>
-void run_op(const char* name, void (*op)(Call&, Arguments&...), StableIValue* stack, bool has_out) {
+template <size_t... kResult, class... Arguments>
+void run_op(const char* name, void (*op)(Call&, Arguments&...), StableIValue* stack, bool has_out,
+            std::index_sequence<kResult...>) {
   auto arguments = [&]<size_t... kAt>(std::index_sequence<kAt...>) {
     return std::tuple<Arguments...>{Box<Arguments>::take(stack[kAt])...};
   }(std::index_sequence_for<Arguments...>());
-  Call call(has_out ? std::optional(Box<Tensor>::take(stack[sizeof...(Arguments)])) : std::nullopt);
+  Call call(stack + sizeof...(Arguments), has_out ? sizeof...(kResult) : 0);
   try {
-    call.inspect_out();
+    call.inspect_outs();
     std::apply([&](Arguments&... values) { op(call, values...); }, arguments);
     if (call.needs_reference()) {
       record(Path::Reference, name);
-      std::apply([&](Arguments&... values) { call_python(name, values..., call.out()); },
+      std::apply([&](Arguments&... values) { call_python(name, values..., call.out(kResult)...); },
                  arguments);
     }
   } catch (const Error& error) {
     throw std::runtime_error(concat(name, ": ", error.what()));
   }
-  stack[0] = Box<AtenTensorHandle>::make(call.out().release());
+  ((stack[kResult] = Box<AtenTensorHandle>::make(call.out(kResult).release())), ...);
 }
 
 // Registers both overloads of an op whose schema fusedops/ops defines.
-template <OpName kName, auto kOp>
+template <OpName kName, auto kOp, size_t kResults = 1>
 void register_op(torch::stable::detail::StableLibrary& library) {
   library.impl(kName.text, [](StableIValue* stack, uint64_t, uint64_t) {
-    run_op(kName.text, kOp, stack, false);
+    run_op(kName.text, kOp, stack, false, std::make_index_sequence<kResults>());
   });
   library.impl(concat(kName.text, ".out").c_str(), [](StableIValue* stack, uint64_t, uint64_t) {
-    run_op(kName.text, kOp, stack, true);
+    run_op(kName.text, kOp, stack, true, std::make_index_sequence<kResults>());
   });
 }
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..affine import LARGEST_ZERO, Affine
 from ..ops.chain import DTYPE_BY_NAME
 from ..registry import ELEMENTWISE_OPS, Op
 from .errors import FuseError
@@ -177,6 +178,22 @@ def _checked(
         raise FuseError(str(error).removeprefix(f"{op.name}: ")) from None
 
 
+def _quantized(graph: Graph, value: Node, zero: Node | None, call: Affine) -> Node:
+    def whole(node: Node) -> Node:
+        return graph.apply("round", graph.apply("where", graph.apply("eq", node, node), node, 0.0))
+
+    if call.out_dtype.is_floating_point:
+        if zero is not None:
+            value = graph.apply("sub", value, graph.apply("sub", 0.0, zero))
+    else:
+        value = whole(value)
+        if zero is not None:
+            value = graph.apply(
+                "add", value, _clamp(graph, whole(zero), -LARGEST_ZERO, LARGEST_ZERO)
+            )
+    return graph.cast(_clamp(graph, value, *map(float, call.limits or ())), call.out_dtype)
+
+
 def _affine(op: Op, graph: Graph, *args: Any, **kwargs: Any) -> Node:
     if op.name == "scale_mul" and isinstance(args[1], Node) and not is_number(args[1]):
         op = ELEMENTWISE_OPS["scale_mul_tensor"]
@@ -192,6 +209,9 @@ def _affine(op: Op, graph: Graph, *args: Any, **kwargs: Any) -> Node:
             picks[dim] = Pick(axis, block=block)
         return graph._view(node, shape, picks)
 
+    if call.limits:
+        zero = None if call.zero is None else operand(2)
+        return _quantized(graph, graph.apply("div", operand(0), operand(1)), zero, call)
     centred = operand(0) if call.zero is None else graph.apply("sub", operand(0), operand(2))
     return graph._cast(graph.apply("mul", centred, operand(1)), result.dtype, "once")
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._inductor.virtualized import ops
 
+from ..affine import LARGEST_ZERO
 from ..dtypes import FLOAT8, compute_dtype
 
 Value = Any
@@ -45,8 +46,7 @@ class Arithmetic:
         if dtype.itemsize > 2:
             return value
         if dtype in FLOAT8:
-            largest = _float32(torch.finfo(dtype).max)
-            value = ops.minimum(ops.maximum(value, ops.neg(largest)), largest)
+            value = _clamp(value, torch.finfo(dtype).min, torch.finfo(dtype).max)
             return ops.to_dtype(value, dtype, src_dtype=torch.float32)
         if self.on_gpu:
             return ops.to_dtype(ops.to_dtype(value, dtype, use_compute_types=False), dtype)
@@ -69,6 +69,33 @@ class Arithmetic:
             above_lowest = ops.bitwise_xor(ops.bitwise_and(value, mask), ops.neg(lowest))
             value = ops.add(above_lowest, lowest)
         return ops.to_dtype(value, target, src_dtype=source)
+
+    def quantize(
+        self,
+        x: Value,
+        scale: Value,
+        zero: Value | None,
+        dtype: torch.dtype,
+        limits: tuple[int, int],
+    ) -> Value:
+        def whole(value: Value) -> Value:
+            return ops.round(ops.where(ops.eq(value, value), value, _float32(0.0)))
+
+        value = self.binary("div", x, scale, torch.float32)
+        if not dtype.is_floating_point:
+            value = whole(value)
+            if zero is not None:
+                value = ops.add(value, _clamp(whole(zero), -LARGEST_ZERO, LARGEST_ZERO))
+        elif zero is not None:  # adding 0.0 would lose the sign of a zero
+            value = ops.where(ops.eq(zero, _float32(0.0)), value, ops.add(value, zero))
+        value = _clamp(value, *limits)
+        if not dtype.is_floating_point:
+            return ops.to_dtype(ops.to_dtype(value, torch.int32), dtype, src_dtype=torch.int32)
+        return ops.to_dtype(value, dtype, src_dtype=torch.float32)
+
+    def scale_for(self, largest: Value, highest: int) -> Value:
+        scale = self.binary("div", largest, _float32(float(highest)), torch.float32)
+        return ops.where(ops.eq(scale, _float32(0.0)), _float32(1.0), scale)
 
     def floor_divide(self, value: Value, divisor: int, dtype: torch.dtype) -> Value:
         """`divisor` is already wrapped to an integer dtype."""
@@ -101,6 +128,10 @@ class Arithmetic:
 
 def _float32(number: float) -> Value:
     return ops.constant(number, torch.float32)
+
+
+def _clamp(value: Value, lowest: float, highest: float) -> Value:
+    return ops.minimum(ops.maximum(value, _float32(float(lowest))), _float32(float(highest)))
 
 
 def _nearest_float32(integer: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor.ir import Pointwise
-from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.lowering import fallback_handler, lowerings, register_lowering
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
 
@@ -19,7 +19,8 @@ from ..affine import Affine
 from ..division import wrap
 from ..dtypes import name_of
 from ..ops.chain import DTYPE_BY_NAME
-from ..registry import OPS, Op
+from ..ops.quantize import limits_of
+from ..registry import ELEMENTWISE_OPS, OPS, Op
 from . import policy, warn_of_moved_api
 from .arithmetic import Arithmetic, Value
 
@@ -60,6 +61,9 @@ def _affine_loop(call: Affine, rank: int, arithmetic: Arithmetic) -> Loop:
 
     def loop(index: Sequence[sympy.Expr]) -> Value:
         value = x(index)
+        if call.limits:
+            offset = zero(index) if zero else None
+            return arithmetic.quantize(value, scale(index), offset, call.out_dtype, call.limits)
         if zero:
             value = arithmetic.binary("sub", value, zero(index), call.compute)
         value = arithmetic.binary("mul", value, scale(index), call.compute)
@@ -99,20 +103,53 @@ def _as_loop(op: Op, args: tuple[Any, ...]) -> Any:
         device=result.device, dtype=result.dtype, inner_fn=loop, ranges=ranges
     )
     lowered.get_read_names()  # runs the loop's body, so that a failure shows while we can recover
-    if op.name == "dequantize_per_block" and not arithmetic.on_gpu:
+    if op.name.endswith("per_block") and not arithmetic.on_gpu:
         lowered.realize()  # inlined into a slice, whole blocks could become ragged ones
     return lowered
+
+
+def _as_reduction(op: Op, args: tuple[Any, ...]) -> tuple[Any, Any]:
+    """quantize_dynamic along the last axis. Inductor makes one kernel of its three loops."""
+    x, blocks, dtype, *bounds = op.named(args).values()
+    device, limits = x.get_device(), limits_of(dtype, *bounds)
+    arithmetic = Arithmetic(on_gpu=device.type == "cuda")
+    *outer, width = shape = x.get_size()
+    is_one = V.graph.sizevars.statically_known_leq(width, blocks[-1])
+    grouped = [*outer, *((1, width) if is_one else (FloorDiv(width, blocks[-1]), blocks[-1]))]
+    stored = _loader(x, 0, arithmetic)
+
+    def loop(dtype: torch.dtype, ranges: Sequence[Any], body: Loop) -> Any:
+        ranges = list(map(sympy.sympify, ranges))
+        return Pointwise.create(device=device, dtype=dtype, inner_fn=body, ranges=ranges)
+
+    def load(index: Sequence[sympy.Expr]) -> Value:
+        value = stored([*index[:-2], index[-2] * grouped[-1] + index[-1]])
+        return arithmetic.widen(value, x.get_dtype(), torch.float32)
+
+    sizes = loop(torch.float32, grouped, lambda index: ops.abs(load(index)))
+    largest = lowerings[torch.ops.aten.amax.default](sizes, [len(shape)]).make_loader()
+
+    def scale(index: Sequence[sympy.Expr]) -> Value:
+        return arithmetic.scale_for(largest(index[: len(shape)]), limits[1])
+
+    q = loop(
+        dtype, grouped, lambda at: arithmetic.quantize(load(at), scale(at), None, dtype, limits)
+    )
+    q.realize()  # in the grouped shape, which is the reduction's
+    return lowerings[torch.ops.aten.view.default](q, shape), loop(
+        torch.float32, grouped[:-1], scale
+    )
 
 
 def _lower(op: Op, *args: Any, **kwargs: Any) -> Any:
     try:
         if not op.unpack and policy.should_lower(V.graph.current_node):
-            return _as_loop(op, args)
+            return _as_loop(op, args) if op.name in ELEMENTWISE_OPS else _as_reduction(op, args)
     except Exception as error:
         warn_of_moved_api(error)
-    named = op.named(args)
-    if V.graph.aot_mode and named_dtype.NEEDED_BY_AOT_INDUCTOR and named.get("out_dtype"):
-        named["out_dtype"] = name_of(named["out_dtype"])
+    named, dtype = op.named(args), str(op.dtype_argument)
+    if V.graph.aot_mode and named_dtype.NEEDED_BY_AOT_INDUCTOR and named.get(dtype):
+        named[dtype] = name_of(named[dtype])
         return fallback_handler(named_dtype.twin_of(op), add_to_fallback_set=False)(*named.values())
     return fallback_handler(op.overloads.default, add_to_fallback_set=False)(*args, **kwargs)
 

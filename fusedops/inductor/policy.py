@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..dtypes import FLOAT8, WIDE_FLOATS
 from ..ops.chain import DTYPE_BY_NAME
-from ..registry import ELEMENTWISE_OPS
+from ..registry import ELEMENTWISE_OPS, as_tuple
 
 _LOWERED_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -37,7 +37,7 @@ def _is_view(node: Node) -> bool:
 
 def _fuses(node: Node) -> bool:
     if getattr(node.target, "namespace", "") == "fusedops":
-        return _name(node) in ELEMENTWISE_OPS
+        return _name(node) in ELEMENTWISE_OPS or _name(node) == "quantize_dynamic"
     tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return tagged or _name(node) in _FUSING + _REDUCTIONS
 
@@ -58,9 +58,14 @@ def _follows_a_loop(node: Node) -> bool:
     return _fuses(producer) and _name(producer) not in _REDUCTIONS
 
 
+def _value(node: Node) -> Any:
+    """The first result, if there are two."""
+    return as_tuple(node.meta["val"])[0]
+
+
 def _elements(node: Node) -> int:
     """For a dynamic shape, in the example that is being compiled."""
-    count = node.meta["val"].numel() if isinstance(node.meta["val"], torch.Tensor) else 0
+    count = _value(node).numel() if isinstance(_value(node), torch.Tensor) else 0
     return count if isinstance(count, int) else count.node.hint or 0
 
 
@@ -85,24 +90,24 @@ def _cpu_kernel_is_quicker(node: Node, users: list[Node]) -> bool:
 
 
 def _dtypes_of(node: Node) -> set[torch.dtype]:
-    dtypes = {other.meta["val"].dtype for other in [node, *node.all_input_nodes]}
+    dtypes = {_value(other).dtype for other in [node, *node.all_input_nodes]}
     if _name(node) == "cast_floordiv":
         dtypes |= {DTYPE_BY_NAME[name] for name in node.args[2]}  # type: ignore[union-attr, index]
     return dtypes
 
 
 def _has_ragged_blocks(node: Node) -> bool:
-    if _name(node) != "dequantize_per_block":
+    if not _name(node).endswith(("per_block", "dynamic")):
         return False
-    blocks: Any = node.args[3]
+    blocks: Any = node.args[1 if _name(node) == "quantize_dynamic" else 3]
     return not all(
         statically_known_true(size % block == 0) or statically_known_true(size <= block)
-        for size, block in zip(node.meta["val"].shape, blocks, strict=True)
+        for size, block in zip(_value(node).shape, blocks, strict=True)
     )
 
 
 def _can_be_exact(node: Node) -> bool:
-    result, dtypes = node.meta["val"], _dtypes_of(node)
+    result, dtypes = _value(node), _dtypes_of(node)
     device = result.device
     if device.type not in ("cpu", "cuda") or not dtypes <= _LOWERED_DTYPES:
         return False
@@ -126,10 +131,25 @@ def _can_be_exact(node: Node) -> bool:
     narrows_float64 = (
         node.all_input_nodes[0].meta["val"].dtype == torch.float64 and result.itemsize < 4
     )
-    return not narrows_float64 or _name(node) == "cast_floordiv"  # Inductor would round twice
+    return not narrows_float64 or _name(node).startswith(
+        ("cast", "quantize")
+    )  # these round twice too
+
+
+def _should_reduce(node: Node) -> bool:
+    """quantize_dynamic, to spare writing and reading what a loop has just produced."""
+    blocks: Any = node.args[1]
+    is_along_rows = len(blocks) > 0 and blocks[-1] > 1 and all(size == 1 for size in blocks[:-1])
+    if not is_along_rows or _has_ragged_blocks(node) or not _value(node).is_contiguous():
+        return False
+    if not _value(node).is_cuda and _elements(node) >= _MANY_ELEMENTS:
+        return False
+    return _elements(node) > 0 and _follows_a_loop(node) and _can_be_exact(node)
 
 
 def should_lower(node: Node) -> bool:
+    if _name(node) == "quantize_dynamic":
+        return _should_reduce(node)
     users = list(_through_views(node.users))
     fusing = [user for user in users if _fuses(user)]
     if not (fusing or _follows_a_loop(node)) or not _can_be_exact(node):

@@ -12,6 +12,7 @@ from fusedops.triton_kernels.formats import FORMATS, Format
 
 from ..packed import checks, gguf_reference, reference, samples
 from ..registry import Op, register
+from .parameters import as_tensor
 
 _OUT_DTYPE = "ScalarType? out_dtype=None"
 _GGUF_NAMES = {row.ggml_type: row.name for row in FORMATS if row.ggml_type is not None}
@@ -91,12 +92,6 @@ def _as_bytes(packed: Tensor) -> Tensor:
     return packed.view(torch.uint8) if is_fp4 else packed
 
 
-def _as_tensor(value: Tensor | float | None) -> Tensor | None:
-    if isinstance(value, int | float):
-        return torch.tensor(value, dtype=torch.float32, device="cpu")
-    return value
-
-
 def dequantize_gguf(
     data: Tensor,
     qtype: str | int,
@@ -139,7 +134,8 @@ def dequantize_bnb4(
         out: must be contiguous.
     """
     leading = (packed, absmax, code, blocksize, shape, nested_absmax, nested_code)
-    return _call(_ops.dequantize_bnb4, out, *leading, _as_tensor(nested_offset), out_dtype)
+    offset = None if nested_offset is None else as_tensor(nested_offset)
+    return _call(_ops.dequantize_bnb4, out, *leading, offset, out_dtype)
 
 
 def dequantize_mxfp4(
@@ -181,7 +177,8 @@ def dequantize_nvfp4(
         high_first: the high nibble comes first, as in ComfyUI's files.
         swizzled: the scales are padded to tiles of 128 x 4 in cuBLAS's order, as in the same files.
     """
-    leading = (_as_bytes(packed), scales, _as_tensor(global_scale), out_dtype)
+    outer = None if global_scale is None else as_tensor(global_scale)
+    leading = (_as_bytes(packed), scales, outer, out_dtype)
     return _call(_ops.dequantize_nvfp4, out, *leading, divide, high_first, swizzled)
 
 

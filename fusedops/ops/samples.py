@@ -13,3 +13,7 @@ def random_int8(shape: Sequence[int], device: str) -> torch.Tensor:
 
 def random_scales(shape: Sequence[int], device: str) -> torch.Tensor:
     return torch.rand(tuple(shape), device=device) / 16 + 1 / 1024
+
+
+def random_activations(shape: Sequence[int], device: str) -> torch.Tensor:
+    return torch.randn(tuple(shape), dtype=torch.bfloat16, device=device)

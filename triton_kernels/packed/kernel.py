@@ -42,7 +42,10 @@ def _decode_block(
         block = (address_of(data, matrix, row, offset), data[COLUMN_STRIDE])
     else:
         ALIGNMENT: tl.constexpr = min(8, FORM.block_bytes & -FORM.block_bytes)
-        block = (pointers_to(row_of(data, matrix, row) + offset, ALIGNMENT), tl.full((), 1, tl.uint32))
+        block = (
+            pointers_to(row_of(data, matrix, row) + offset, ALIGNMENT),
+            tl.full((), 1, tl.uint32),
+        )
     # Rows are whole blocks, so a thread has the same octet of each, and works out its place once.
     within = tl.arange(0, octet.numel).to(tl.uint32) % FORM.block_octets
     return DECODE(block, within, settings[CODEBOOKS])

@@ -22,6 +22,7 @@ constexpr bool is_small_float(DType dtype) { return is_float(dtype) && width_of(
 
 constexpr int32_t kNan = 0x7FC00000;
 constexpr int32_t kInfinity = 0x7F800000;
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
 constexpr float power_of_two(int exponent) {
   return __builtin_bit_cast(float, (127 + exponent) << 23);
@@ -104,10 +105,14 @@ inline Floats load(const void* address) {
   }
 }
 
+// An integer is given as its sum with kRounder.
 template <DType kDType>
 inline void store(void* address, Floats values) {
   if constexpr (kDType == Float32) {
     write(address, values);
+  } else if constexpr (!is_float(kDType)) {
+    using Unsigned = std::make_unsigned_t<Stored<kDType>>;
+    store_narrowed<Unsigned>(address, Words(values) & Unsigned(-1));
   } else if constexpr (kDType == BFloat16) {
     store_narrowed<uint16_t>(address, values == values ? round_off<16>(Words(values)) : kNan >> 16);
   } else if constexpr (kDType == E4M3) {

@@ -10,6 +10,7 @@
 #include "cpu/simd/gguf.h"
 #include "cpu/simd/lookup.h"
 #include "cpu/simd/operations.h"
+#include "cpu/simd/quantize.h"
 #include "cpu/simd/transpose.h"
 #include "cpu/simd/unpack.h"
 
@@ -20,6 +21,8 @@ namespace {
 constexpr DTypeSet kFusedInputs{UInt8, Int8, UInt16,  Int16,    Int32,
                                 E4M3,  E5M2, Float16, BFloat16, Float32};
 constexpr DTypeSet kFloatResults{E4M3, E5M2, Float16, BFloat16, Float32};
+constexpr DTypeSet kQuantizeInputs{Float16, BFloat16, Float32};
+constexpr DTypeSet kQuantizeResults{UInt8, Int8, UInt16, Int16, E4M3, E5M2};
 
 constexpr bool is_needed(DType from, DType to) {
   if (to == Float32 || to == Float64) return true;
@@ -35,6 +38,10 @@ constexpr void add_pair(Kernels& table) {
   if constexpr (is_needed(kIn, kOut)) table.convert[kFrom][kTo] = convert<kIn, kOut>;
   if constexpr (kFusedInputs.contains(kIn) && kFloatResults.contains(kOut)) {
     table.affine[kFrom][kTo] = affine_float32<kIn, kOut>;
+  }
+  if constexpr (kQuantizeInputs.contains(kIn) && kQuantizeResults.contains(kOut)) {
+    table.quantize[kFrom][kTo] = quantize<kIn, kOut>;
+    table.measure[kFrom] = measure<kIn>;
   }
 }
 

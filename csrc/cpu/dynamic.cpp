@@ -1,0 +1,112 @@
+// quantize_dynamic. A thread takes a slice of whole blocks, and reads it again from its cache.
+#include <algorithm>
+#include <atomic>
+#include <bit>
+
+#include "cpu/affine.h"
+#include "cpu/isa.h"
+#include "cpu/run.h"
+
+namespace fusedops::cpu {
+namespace {
+
+constexpr int64_t kSliceElements = 16384;
+constexpr int64_t kNarrowestSlice = 256;  // of the innermost dimension
+constexpr int64_t kFewestSlices = 8;      // with fewer, threads share blocks
+
+// Until they are settled, the scales hold the bits of each block's largest magnitude.
+int32_t* scales_of(const Plan& plan) {
+  return reinterpret_cast<int32_t*>(plan.operands[kScale].data);
+}
+
+template <class Update>
+void update_scales(std::span<const Dim> dims, int32_t* first, Update update) {
+  const int64_t count = dims.back().blocks(), stride = dims.back().strides[kScale];
+  if (dims.size() == 1) {
+    for (int64_t at = 0; at < count; ++at) first[at * stride] = update(first[at * stride]);
+    return;
+  }
+  for (int64_t at = 0; at < count; ++at) {
+    update_scales(dims.first(dims.size() - 1), first + at * stride, update);
+  }
+}
+
+void raise(int32_t* maxima, int64_t stride, const int32_t* sizes, int64_t count, bool shared) {
+  if (!shared) {
+    for (int64_t at = 0; at < count; ++at) {
+      maxima[at * stride] = std::max(maxima[at * stride], sizes[at]);
+    }
+    return;
+  }
+  for (int64_t at = 0; at < count; ++at) {
+    const std::atomic_ref maximum(maxima[at * stride]);
+    int32_t seen = maximum.load(std::memory_order_relaxed);
+    while (seen < sizes[at] && !maximum.compare_exchange_weak(seen, sizes[at])) {
+    }
+  }
+}
+
+void measure_share(TileWalk& walk, const Kernels& kernels, bool shared) {
+  const DType stored = walk.plan.operands[kInput].dtype;
+  const DType dtype = kernels.measure[code_of(stored)] ? stored : DType::Float32;
+  const int64_t run = walk.inner.run();
+  auto* sizes = reinterpret_cast<int32_t*>(walk.buffer(2));
+  for (Tile tile; walk.next(tile);) {
+    const std::byte* in = walk.read(kInput, tile, walk.buffer(0));
+    if (dtype != stored) {
+      kernels.convert[code_of(stored)][code_of(dtype)](in, walk.buffer(1), tile.count());
+      in = walk.buffer(1);
+    }
+    const int64_t first_run = run - tile.column % run;
+    const int64_t runs = 1 + ceil_div(std::max<int64_t>(tile.columns - first_run, 0), run);
+    for (const int64_t end = tile.row + tile.rows; tile.row < end; ++tile.row) {
+      kernels.measure[code_of(dtype)](in, sizes, tile.columns, first_run, run);
+      raise(scales_of(walk.plan) + walk.offset(kScale, tile), walk.inner.strides[kScale], sizes,
+            runs, shared);
+      in += tile.columns * width_of(dtype);
+    }
+  }
+}
+
+void run_passes(const AffineProblem& problem, const Kernels& kernels, bool shared) {
+  const Plan& plan = problem.plan;
+  const auto walk_with = shared ? for_each_share : walk_alone;
+  update_scales(plan.dims, scales_of(plan), [](int32_t) { return 0; });
+  walk_with(plan, [&](TileWalk& walk) { measure_share(walk, kernels, shared); });
+  update_scales(plan.dims, scales_of(plan), [highest = problem.limits->highest](int32_t size) {
+    const float scale = std::bit_cast<float>(size) / highest;
+    return std::bit_cast<int32_t>(scale == 0 ? 1.0f : scale);
+  });
+  walk_with(plan, [&](TileWalk& walk) { run_share(problem, walk, kernels); });
+}
+
+// The positions along an axis that one slice takes.
+int64_t slice_length(const Plan& plan, size_t axis) {
+  const Dim& dim = plan.dims[axis];
+  const int64_t wanted = ceil_div(kSliceElements, plan.count() / dim.size);
+  return ceil_div(std::max(wanted, axis == 0 ? kNarrowestSlice : 1), dim.run()) * dim.run();
+}
+
+}  // namespace
+
+void run(const DynamicProblem& problem) {
+  const Path path = chosen_path();
+  const auto& [plan, limits] = problem;
+  record_affine(path, "dynamic", plan);
+  const Kernels& kernels = kernels_of(path);
+  if (plan.count() <= kFewestSlices * kSliceElements)
+    return run_passes({plan, limits}, kernels, false);
+  for (size_t axis = plan.dims.size(); axis-- > 0;) {
+    const int64_t size = plan.dims[axis].size, length = slice_length(plan, axis);
+    if (ceil_div(size, length) < kFewestSlices) continue;
+    return share_among_threads(ceil_div(size, length), plan.count(), [&](int64_t at, int64_t end) {
+      for (; at < end; ++at) {
+        const Plan slice = plan.slice(axis, at * length, std::min(length, size - at * length));
+        run_passes({slice, limits}, kernels, false);
+      }
+    });
+  }
+  run_passes({plan, limits}, kernels, true);
+}
+
+}  // namespace fusedops::cpu

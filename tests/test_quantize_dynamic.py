@@ -1,0 +1,157 @@
+"""quantize_dynamic: each kernel, any layout, and blocks without an ordinary scale."""
+
+import math
+import re
+
+import oracle
+import pytest
+import torch
+from backends import DEVICES, TRITON, move
+from compiling import compile_and_run
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import assert_same_bits, every_value, random_values
+from quantize_oracle import SYMMETRIC_TARGETS
+from strategies import calls, tensors, whole_storage
+from test_layouts import in_wider_rows, one_element_in, plain, transposed
+
+import fusedops
+from fusedops.triton_kernels import variants
+
+TWO_PASSES = "settle {} settle {}".format
+
+
+def uneven(shape, dtype):
+    """Sizes differ widely, so that a value counted in the wrong block shows."""
+    values = random_values(shape, torch.float32)
+    return (values * (random_values(shape, torch.float32, seed=1) / 8).exp()).to(dtype)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [row for row in variants.PRECOMPILED if isinstance(row, variants.Dynamic) and row.span > 1],
+    ids=variants.name_of,
+)
+def test_every_kernel(variant):
+    width = {"resident": variant.span // 4 * 3, "vectors": 33000}.get(variant.layout)
+    width = width or variant.span + 3
+    sources = [torch.float32] if variant.x_bits == 32 else [torch.float16, torch.bfloat16]
+    for at, dtype in enumerate(SYMMETRIC_TARGETS):
+        x = uneven((9000 // width + 2, width), sources[at % len(sources)])
+        x = transposed(x) if variant.layout == "across" else x
+        ran = TRITON.check("quantize_dynamic", x, [1, width], dtype)
+        path = "precompiled" if TRITON.device == "cuda" else TRITON.path
+        assert ran.kernels == ((path, variants.name_of(variant)),)
+
+
+# Large enough for several threads. The last column is the GPU kernels that run.
+@pytest.mark.parametrize(
+    ("shape", "block", "arrange", "kernels"),
+    [
+        ((40, 4096), (1, 4096), plain, "resident"),
+        ((2, 20, 4096), (1, 1, 128), in_wider_rows, "resident"),
+        ((136, 1000), (1, 96), plain, "resident"),
+        ((300, 520), (128, 128), plain, "resident"),
+        ((304, 520), (128, 128), transposed, "resident"),
+        ((40, 4096), (40, 4096), plain, TWO_PASSES("vectors", "runs")),
+        ((2, 70000), (1, 70000), plain, TWO_PASSES("vectors", "runs")),
+        ((383, 511), (383, 511), plain, TWO_PASSES("along", "runs strided")),
+        ((383, 511), (1, 511), plain, "along"),
+        ((300, 511), (128, 128), plain, "along"),
+        ((40, 520), (1, 32), one_element_in, "along"),
+        ((64, 2304), (64, 1), plain, "across"),
+        ((600, 256), (600, 1), plain, TWO_PASSES("across", "columns")),
+        ((3000, 12), (7, 5), plain, "along"),
+        ((4, 4, 4, 4, 4, 16), (2, 2, 2, 2, 2, 8), plain, "resident"),
+    ],
+)
+def test_layouts(backend, shape, block, arrange, kernels):
+    x = arrange(uneven(shape, torch.bfloat16))
+    ran = backend.check("quantize_dynamic", x, block, torch.int8)
+    if backend.runs_triton:
+        assert " ".join(variant.split("-")[1] for _, variant in ran.kernels) == kernels
+
+
+@given(args=calls("quantize_dynamic"), data=st.data())
+def test_any_layout_and_nothing_beside_out(backend, args, data):
+    expected = oracle.quantize_dynamic(*args)
+    if data.draw(st.booleans()):
+        real = backend.check("quantize_dynamic", *args).result
+        fake = fusedops.quantize_dynamic(*(move(value, "meta") for value in args))
+        assert [(t.shape, t.stride()) for t in fake] == [(t.shape, t.stride()) for t in real]
+        return
+    layouts = [data.draw(tensors(list(t.shape), [t.dtype], may_expand=False)) for t in expected]
+    surroundings = [whole_storage(layout).clone() for layout in layouts]
+    outs = tuple(move(layout, backend.device) for layout in layouts)
+    returned = backend.explain("quantize_dynamic", *args, out=outs).result
+    assert_same_bits(outs, expected)
+    for result, out, around in zip(returned, outs, surroundings, strict=True):
+        assert result is out
+        around.as_strided(out.shape, out.stride(), out.storage_offset()).copy_(out)
+        assert_same_bits(whole_storage(out), around)
+
+
+@pytest.mark.parametrize("dtype", SYMMETRIC_TARGETS, ids=oracle.name)
+@pytest.mark.parametrize("width", [8, 5, 66000])
+def test_blocks_without_an_ordinary_scale(backend, dtype, width):
+    x = torch.zeros(6, width)
+    x[:, 1] = -0.0
+    x[1:, 2] = torch.tensor([1.0, -1.0, 1e-45, 1e-40, 3.4e38])
+    x[1, 3], x[2, 3] = math.nan, -math.inf
+    q, scales = backend.check("quantize_dynamic", x, [1, width], dtype).result
+    assert_same_bits(scales[:4, 0], torch.tensor([1.0, math.nan, math.inf, 1.0]))
+    assert q[5, 2].item() == (torch.finfo(dtype).max if dtype.is_floating_point else 127)
+
+
+@pytest.mark.parametrize("source", [torch.float16, torch.bfloat16], ids=oracle.name)
+def test_every_16_bit_input(backend, source):
+    for dtype in SYMMETRIC_TARGETS:
+        backend.check("quantize_dynamic", every_value(source), [64], dtype)
+
+
+@pytest.mark.parametrize("limits", [(), (-8, 7)])
+def test_a_round_trip_stays_within_half_a_step(device, limits):
+    x = uneven((64, 512), torch.float32).to(device)
+    q, scales = fusedops.quantize_dynamic(x, [1, 32], torch.int8, *limits)
+    error = fusedops.dequantize_per_block(q, scales, None, [1, 32], torch.float64) - x
+    assert (error.abs() <= scales.repeat_interleave(32, 1) / 2 + x.abs() * 2**-24).all()
+    assert (q.abs().view(-1, 32).amax(1) == (limits or [127])[-1]).all()
+
+
+@pytest.mark.parametrize("device", [*DEVICES, "meta"])
+def test_a_bad_second_out_leaves_the_first_alone(device):
+    x = torch.ones(4, 8, device=device)
+    q = torch.full((4, 8), 7, dtype=torch.int8, device=device)
+    for scales, message in [
+        (x.new_empty(4), "out_scales has shape [4], but the result has shape [4, 1]"),
+        (x.new_empty(4, 1).half(), "out_scales is float16, but the result is float32"),
+        (x.new_empty(1, 1).expand(4, 1), "out_scales overlaps itself"),
+        (x[0, :4, None], "out_scales overlaps x"),
+        (q.view(torch.float32).view(8, 1)[:4], "out_scales overlaps out"),
+    ]:
+        with pytest.raises(RuntimeError, match=re.escape(f"quantize_dynamic: {message}")):
+            fusedops.quantize_dynamic(x, [1, 8], torch.int8, out=(q, scales))
+    assert device == "meta" or (q == 7).all()
+    with pytest.raises(TypeError, match="out must be a pair"):
+        fusedops.quantize_dynamic(x, [1, 8], torch.int8, out=q)
+
+
+def test_vmap_is_one_call(device):
+    x = uneven((6, 3, 64), torch.float16)
+    batched = torch.vmap(lambda x: fusedops.quantize_dynamic(x, [2, 32], torch.int8), in_dims=1)
+    ran = fusedops.explain(batched, x.to(device))
+    assert len(ran.kernels) == 1
+    assert_same_bits(ran.result, oracle.quantize_dynamic(x.movedim(1, 0), [1, 2, 32], torch.int8))
+
+
+def test_it_joins_the_loop_that_produces_its_input(device):
+    targets = [([1, 2**20], torch.int8), ([1, 32], torch.float8_e4m3fn), ([2, 32], torch.int8)]
+
+    def graph(x):
+        return [fusedops.quantize_dynamic(x * 1.1, *target) for target in targets]
+
+    x = every_value(torch.bfloat16).view(256, 256)
+    compiled = compile_and_run(graph, x.to(device))
+    assert compiled.prebuilt == ["quantize_dynamic"]  # for the blocks of two rows
+    for result, target in zip(compiled.result, targets, strict=True):
+        assert_same_bits(result, oracle.quantize_dynamic((x.float() * 1.1).bfloat16(), *target))

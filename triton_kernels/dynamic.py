@@ -1,0 +1,192 @@
+"""The kernels of quantize_dynamic, which find each block's scale.
+
+A vector is known by the number of its block and its place in that block. `dims` turns the two into
+offsets, counted in vectors; csrc/cuda/dynamic.cpp writes it, innermost first. A place past a ragged
+edge stands for the last vector before it, which changes neither a maximum nor a result.
+"""
+
+import triton
+import triton.language as tl
+
+from .indexing import divide, locate, vector_pointers
+from .quantizing import HIGHEST, as_float32, divisor_of, quantize
+
+# Fields of a dimension. A divisor takes three: itself, its multiplier and its shift.
+COUNT = tl.constexpr(0)  # of blocks
+BLOCK = tl.constexpr(3)
+LAST = tl.constexpr(6)
+OUT = tl.constexpr(7)
+INPUT = tl.constexpr(8)
+SCALE = tl.constexpr(9)
+
+
+@triton.jit
+def _peel(index: tl.tensor, dim: tl.tuple, FIELD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    outer = divide(index, dim[FIELD + 1], dim[FIELD + 2])
+    return index - outer * dim[FIELD], outer
+
+
+@triton.jit
+def _offsets(block: tl.tensor, place: tl.tensor, dims: tl.tuple) -> tuple[tl.tensor, ...]:
+    """In out, x and the scales. One dimension, the usual case, needs no division."""
+    if dims[1][LAST] == 0:
+        position = tl.minimum(block * dims[0][BLOCK] + place, dims[0][LAST])
+        out, x, scale = position * dims[0][OUT], position * dims[0][INPUT], block * dims[0][SCALE]
+    else:
+        out, x, scale = place * 0, place * 0, block * 0
+        for axis in tl.static_range(len(dims)):
+            dim = dims[axis]
+            if axis < 2 or dim[LAST] > 0:
+                own_block, block = _peel(block, dim, COUNT)
+                own_place, place = _peel(place, dim, BLOCK)
+                position = tl.minimum(own_block * dim[BLOCK] + own_place, dim[LAST])
+                out += position * dim[OUT]
+                x += position * dim[INPUT]
+                scale += own_block * dim[SCALE]
+    return out, x, scale
+
+
+@triton.jit
+def _sizes(bits: tl.tensor) -> tl.tensor:
+    """Each vector's largest magnitude, as bits. They sort like the values, with NaN on top."""
+    WIDTH: tl.constexpr = bits.dtype.primitive_bitwidth
+    return tl.max(bits & (1 << WIDTH - 1) - 1, 1)
+
+
+@triton.jit
+def _scales_from(largest: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    scales = tl.div_rn(largest, highest)
+    return tl.where(scales == 0, 1.0, scales)
+
+
+@triton.jit
+def _tile(
+    BLOCKS: tl.constexpr, PLACES: tl.constexpr, ACROSS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Flat, so that neighbouring threads take neighbouring places, or ACROSS, blocks."""
+    index = tl.arange(0, BLOCKS * PLACES).to(tl.uint32)
+    if ACROSS:
+        block, place = index % BLOCKS, index // BLOCKS
+    else:
+        block, place = index // PLACES, index % PLACES
+    return block, place
+
+
+@triton.jit
+def _block_maxima(sizes: tl.tensor, PLACES: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
+    """With the shape of the tile, so that every thread has the maximum of its own block."""
+    BLOCKS: tl.constexpr = sizes.numel // PLACES
+    grid = tl.reshape(sizes, (PLACES, BLOCKS) if ACROSS else (BLOCKS, PLACES))
+    maxima = tl.max(grid, 0 if ACROSS else 1, keep_dims=True)
+    return tl.reshape(tl.broadcast_to(maxima, grid.shape), sizes.shape)
+
+
+@triton.jit
+def _vector_divisor(scales: tl.tensor) -> tuple[tl.tensor, ...]:
+    return divisor_of(scales[:, None])
+
+
+@triton.jit
+def resident(
+    out: tl.tensor,
+    x: tl.tensor,
+    scales_out: tl.tensor,
+    dims: tl.tuple,
+    blocks: tl.tensor,
+    places: tl.tensor,
+    target: tl.tuple,
+    PLACES: tl.constexpr,
+    LANES: tl.constexpr,
+    VECTORS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Blocks of at most PLACES vectors, which wait in registers for their scale."""
+    block, place = _tile(VECTORS // PLACES, PLACES, False)
+    block += tl.program_id(0).to(tl.uint32) * (VECTORS // PLACES)
+    inside = (block < blocks) & (place < places)
+    at = _offsets(tl.minimum(block, blocks - 1), tl.minimum(place, places - 1), dims)
+    bits = tl.load(vector_pointers(x, at[1] * LANES, LANES))
+    largest = _block_maxima(_sizes(bits), PLACES, False).to(bits.dtype)
+    scales = _scales_from(as_float32(largest, target, ARCH), target[HIGHEST])
+    result = quantize(
+        bits, _vector_divisor(scales), 0.0, target, tl.uint8, ARCH, MAY_OVERFLOW=False
+    )
+    tl.store(vector_pointers(out, at[0] * LANES, LANES), result, inside[:, None])
+    tl.store(scales_out + at[2], scales, inside & (place == 0))
+
+
+@triton.jit
+def looping(
+    out: tl.tensor,
+    x: tl.tensor,
+    scales_out: tl.tensor,
+    dims: tl.tuple,
+    blocks: tl.tensor,
+    places: tl.tensor,
+    target: tl.tuple,
+    share: tl.tensor,
+    finishes: tl.tensor,
+    PLACES: tl.constexpr,
+    ACROSS: tl.constexpr,
+    LANES: tl.constexpr,
+    VECTORS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Blocks of any size. A program measures `share` places of its blocks.
+
+    If it `finishes`, that is all of them, and it reads them again from the cache. Otherwise it only
+    raises the maxima in `scales_out`. Programs go backwards, so that the start of x is still in the
+    cache for the kernel that quantizes.
+    """
+    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.uint32)
+    tiles = (blocks + VECTORS // PLACES - 1) // (VECTORS // PLACES)
+    block, place = _tile(VECTORS // PLACES, PLACES, ACROSS)
+    block += program % tiles * (VECTORS // PLACES)
+    is_first = (block < blocks) & (place == 0)
+    block = tl.minimum(block, blocks - 1)
+    begin = program // tiles * share
+    end = tl.minimum(begin + share, places)
+
+    sizes, first = _sizes(tl.zeros((VECTORS, 1), x.dtype.element_ty)), begin
+    while first < end:
+        at = _offsets(block, tl.minimum(first + place, end - 1), dims)
+        sizes = tl.maximum(sizes, _sizes(tl.load(vector_pointers(x, at[1] * LANES, LANES))))
+        first += PLACES
+    largest = _block_maxima(sizes, PLACES, ACROSS).to(x.dtype.element_ty)
+    largest = as_float32(largest, target, ARCH)
+    own_scale = scales_out + _offsets(block, place * 0, dims)[2]
+
+    if finishes:
+        scales = _scales_from(largest, target[HIGHEST])
+        tl.store(own_scale, scales, is_first)
+        divisor, first = _vector_divisor(scales), begin
+        while first < end:
+            at = _offsets(block, tl.minimum(first + place, end - 1), dims)
+            bits = tl.load(vector_pointers(x, at[1] * LANES, LANES))
+            result = quantize(bits, divisor, 0.0, target, tl.uint8, ARCH, MAY_OVERFLOW=False)
+            tl.store(vector_pointers(out, at[0] * LANES, LANES), result)
+            first += PLACES
+    else:
+        own_bits = largest.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        tl.atomic_max(own_scale.to(tl.pointer_type(tl.int32)), own_bits, is_first, sem="relaxed")
+
+
+@triton.jit
+def settle(
+    out: tl.tensor,
+    x: tl.tensor,
+    dims: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
+    highest: tl.tensor,
+    LANES: tl.constexpr,
+    VECTORS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Around `looping` programs that share blocks: clears the maxima, or turns them into scales."""
+    wanted = begin + tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
+    at = locate(tl.minimum(wanted, end - 1), dims)[0]
+    scales = tl.zeros((VECTORS,), tl.float32)
+    if highest > 0:
+        scales = _scales_from(tl.load(x + at), highest)
+    tl.store(out + at, scales, wanted < end)

@@ -1,0 +1,103 @@
+"""`clamp(round(x / scale) + zero)`, for the static and the dynamic kernels.
+
+A target is (dtype code of x, dtype code of the result, lowest, highest). Dtypes of one width share
+a variant, and are told apart when the kernel runs.
+"""
+
+import triton
+import triton.language as tl
+
+from .conversions import code_of, decode, encode
+
+SOURCE = tl.constexpr(0)
+DTYPE = tl.constexpr(1)
+LOWEST = tl.constexpr(2)
+HIGHEST = tl.constexpr(3)
+
+_ROUNDER = tl.constexpr(1.5 * 2.0**23)  # adding it leaves the nearest integer in the low bits
+_LARGEST_ZERO = tl.constexpr(2.0**20)
+
+
+@triton.jit
+def as_float32(bits: tl.tensor, target: tl.tuple, ARCH: tl.constexpr) -> tl.tensor:
+    if bits.dtype == tl.uint64:
+        values = decode(bits, "float64", ARCH).to(tl.float32)
+    elif bits.dtype == tl.uint32:
+        values = decode(bits, "float32", ARCH)
+    elif target[SOURCE] == code_of("float16"):
+        values = decode(bits, "float16", ARCH).to(tl.float32)
+    else:
+        values = decode(bits, "bfloat16", ARCH)
+    return values
+
+
+@triton.jit
+def _is_float8(target: tl.tuple) -> tl.tensor:
+    return target[DTYPE] >= code_of("float8_e4m3fn")
+
+
+@triton.jit
+def divisor_of(scales: tl.tensor) -> tuple[tl.tensor, ...]:
+    """What `_divide` needs. A power of two makes the scale positive and far from both limits."""
+    size = tl.abs(scales)
+    power = tl.where(size < 2.0**-40, 2.0**90, tl.where(size > 2.0**40, 2.0**-90, 1.0))
+    size *= power
+    minus_factor = tl.where(scales.to(tl.int32, bitcast=True) < 0, power, power * -1.0)
+    return minus_factor, tl.where(size == float("inf"), 0.0, size), tl.div_rn(-1.0, size)
+
+
+@triton.jit
+def offset_of(zeros: tl.tensor, target: tl.tuple) -> tl.tensor:
+    """Minus the zero point: subtracting 0.0 keeps the sign of a zero, and adding it would not."""
+    bounded = tl.minimum(tl.maximum(zeros, -_LARGEST_ZERO), _LARGEST_ZERO)
+    whole = tl.where(zeros == zeros, (bounded + _ROUNDER) - _ROUNDER, 0.0)
+    return 0.0 - tl.where(_is_float8(target), zeros, whole)
+
+
+@triton.jit
+def _divide(x: tl.tensor, divisor: tl.tuple, MAY_OVERFLOW: tl.constexpr) -> tl.tensor:
+    """Correctly rounded, in a third of the instructions of a division.
+
+    One correction of x times the rounded reciprocal is enough (Brisebarre, Muller and Raina, 2004).
+    It makes NaN of an infinite estimate, which is already right.
+    """
+    minus_factor, size, minus_reciprocal = divisor[0], divisor[1], divisor[2]
+    minus_x = x * minus_factor
+    estimate = minus_x * minus_reciprocal
+    excess = tl.fma(estimate, tl.broadcast_to(size, x.shape), minus_x)
+    corrected = tl.fma(excess, tl.broadcast_to(minus_reciprocal, x.shape), estimate)
+    return tl.where(corrected == corrected, corrected, estimate) if MAY_OVERFLOW else corrected
+
+
+@triton.jit
+def _to_integer(
+    quotient: tl.tensor, offset: tl.tensor, target: tl.tuple, BITS: tl.constexpr
+) -> tl.tensor:
+    shifted = tl.where(quotient == quotient, quotient, 0.0) + _ROUNDER - offset
+    shifted = tl.minimum(tl.maximum(shifted, _ROUNDER + target[LOWEST]), _ROUNDER + target[HIGHEST])
+    return shifted.to(tl.uint32, bitcast=True).to(BITS)
+
+
+@triton.jit
+def quantize(
+    bits: tl.tensor,
+    divisor: tl.tuple,
+    offset: tl.tensor,
+    target: tl.tuple,
+    BITS: tl.constexpr,
+    ARCH: tl.constexpr,
+    MAY_OVERFLOW: tl.constexpr = True,
+) -> tl.tensor:
+    quotient = _divide(as_float32(bits, target, ARCH), divisor, MAY_OVERFLOW)
+    if tl.uint16 == BITS:
+        result = _to_integer(quotient, offset, target, BITS)
+    elif _is_float8(target):
+        value = tl.maximum(quotient - offset, target[LOWEST], tl.PropagateNan.ALL)
+        value = tl.minimum(value, target[HIGHEST], tl.PropagateNan.ALL)
+        if target[DTYPE] == code_of("float8_e4m3fn"):
+            result = encode(value, "float8_e4m3fn", ARCH)
+        else:
+            result = encode(value, "float8_e5m2", ARCH)
+    else:
+        result = _to_integer(quotient, offset, target, BITS)
+    return result
