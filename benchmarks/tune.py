@@ -62,7 +62,9 @@ def affine_problems(variant: variants.Affine) -> Iterator[Problem]:
 def quantize_problems(variant: variants.Quantize) -> Iterator[Problem]:
     odd = variant.layout == "straddling"
     x = random_input(variant, f"float{variant.x_bits}", (ROWS - odd, COLUMNS - odd))
-    blocks = [(ROWS, 1)] if variant.layout == "columns" else [(1, COLUMNS), (1, 128)]
+    blocks = [(ROWS, 1)] if variant.layout == "columns" else [(1, COLUMNS), (1, 128), (1, 32)]
+    if variant.layout == "runs" and variant.widths == (2, 1):  # or they would be wide
+        blocks = [(1, 8 * 15), (1, 8 * 3)]
     for block in blocks:
         counts = block_counts(x.shape, block)
         parameters = (random_scales(counts, "cuda"), random_int8(counts, "cuda"), block)
@@ -78,6 +80,8 @@ def dynamic_problems(variant: variants.Dynamic) -> Iterator[Problem]:
         x = random_input(variant, f"float{variant.x_bits}", shape)
         for dtype in (torch.int8, torch.float8_e4m3fn):
             yield fusedops.quantize_dynamic, (x, [1, variant.span], dtype)
+        if variant.span == 128 * 128:
+            yield fusedops.quantize_dynamic, (x, [128, 128], torch.float8_e4m3fn)
 
 
 def chain_problems(variant: variants.Chain) -> Iterator[Problem]:

@@ -23,7 +23,7 @@ expected = (x * 3).tolist()
 
 def call_for(variant):
     """A call that the variant serves, on data that spans several tiles."""
-    columns = 1041 if variant.layout == "straddling" else 1040
+    columns = {"straddling": 1041, "runs": 1048}.get(variant.layout, 1040)
 
     def data(dtype, seed=0):
         values = random_values((72 * columns + 1,), getattr(torch, dtype), seed)

@@ -132,7 +132,8 @@ def test_blocked_layouts(backend, shape, block, arrange, kernels):
 
 
 @pytest.mark.parametrize(
-    ("shape", "block", "arrange", "kernels"), [BLOCKED_CASES[at] for at in (2, 6, 13, 14, 27)]
+    ("shape", "block", "arrange", "kernels"),
+    [((70, 4160), (1, 128), plain, "wide"), *(BLOCKED_CASES[at] for at in (3, 6, 13, 14, 27))],
 )
 def test_quantize_has_the_same_layouts(backend, shape, block, arrange, kernels):
     counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]

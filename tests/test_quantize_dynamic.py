@@ -33,15 +33,18 @@ def uneven(shape, dtype):
     ids=variants.name_of,
 )
 def test_every_kernel(variant):
-    width = {"resident": variant.span // 4 * 3, "vectors": 33000}.get(variant.layout)
+    width = {"resident": variant.span // 4 * 3, "vectors": 33000, "columns": 300}.get(
+        variant.layout
+    )
     width = width or variant.span + 3
     sources = [torch.float32] if variant.x_bits == 32 else [torch.float16, torch.bfloat16]
     for at, dtype in enumerate(SYMMETRIC_TARGETS):
         x = uneven((9000 // width + 2, width), sources[at % len(sources)])
-        x = transposed(x) if variant.layout == "across" else x
+        x = transposed(x) if variant.layout in ("across", "columns") else x
         ran = TRITON.check("quantize_dynamic", x, [1, width], dtype)
         path = "precompiled" if TRITON.device == "cuda" else TRITON.path
-        assert ran.kernels == ((path, variants.name_of(variant)),)
+        assert (path, variants.name_of(variant)) in ran.kernels
+        assert len(ran.kernels) == (4 if variant.layout == "columns" else 1)
 
 
 # Large enough for several threads. The last column is the GPU kernels that run.
@@ -53,14 +56,16 @@ def test_every_kernel(variant):
         ((136, 1000), (1, 96), plain, "resident"),
         ((300, 520), (128, 128), plain, "resident"),
         ((304, 520), (128, 128), transposed, "resident"),
-        ((40, 4096), (40, 4096), plain, TWO_PASSES("vectors", "runs")),
-        ((2, 70000), (1, 70000), plain, TWO_PASSES("vectors", "runs")),
+        ((40, 4096), (40, 4096), plain, TWO_PASSES("vectors", "wide")),
+        ((2, 70000), (1, 70000), plain, TWO_PASSES("vectors", "wide")),
         ((383, 511), (383, 511), plain, TWO_PASSES("along", "runs strided")),
         ((383, 511), (1, 511), plain, "along"),
         ((300, 511), (128, 128), plain, "along"),
         ((40, 520), (1, 32), one_element_in, "along"),
         ((64, 2304), (64, 1), plain, "across"),
-        ((600, 256), (600, 1), plain, TWO_PASSES("across", "columns")),
+        ((600, 264), (600, 1), plain, TWO_PASSES("columns", "columns")),
+        ((3, 700, 72), (1, 400, 1), plain, TWO_PASSES("columns", "columns")),
+        ((600, 252), (600, 1), plain, TWO_PASSES("across", "columns")),
         ((3000, 12), (7, 5), plain, "along"),
         ((4, 4, 4, 4, 4, 16), (2, 2, 2, 2, 2, 8), plain, "resident"),
     ],

@@ -47,10 +47,14 @@ def _offsets(block: tl.tensor, place: tl.tensor, dims: tl.tuple) -> tuple[tl.ten
 
 
 @triton.jit
+def _magnitudes(bits: tl.tensor) -> tl.tensor:
+    """As bits. They sort like the values, with NaN on top."""
+    return bits & (1 << bits.dtype.primitive_bitwidth - 1) - 1
+
+
+@triton.jit
 def _sizes(bits: tl.tensor) -> tl.tensor:
-    """Each vector's largest magnitude, as bits. They sort like the values, with NaN on top."""
-    WIDTH: tl.constexpr = bits.dtype.primitive_bitwidth
-    return tl.max(bits & (1 << WIDTH - 1) - 1, 1)
+    return tl.max(_magnitudes(bits), 1)
 
 
 @triton.jit
@@ -82,11 +86,6 @@ def _block_maxima(sizes: tl.tensor, PLACES: tl.constexpr, ACROSS: tl.constexpr) 
 
 
 @triton.jit
-def _vector_divisor(scales: tl.tensor) -> tuple[tl.tensor, ...]:
-    return divisor_of(scales[:, None])
-
-
-@triton.jit
 def resident(
     out: tl.tensor,
     x: tl.tensor,
@@ -96,23 +95,57 @@ def resident(
     places: tl.tensor,
     target: tl.tuple,
     PLACES: tl.constexpr,
+    PARTS: tl.constexpr,
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Blocks of at most PLACES vectors, which wait in registers for their scale."""
-    block, place = _tile(VECTORS // PLACES, PLACES, False)
+    """Blocks of at most PLACES vectors, which wait in registers for their scale.
+
+    A large block is quantized in PARTS, one after another. That takes fewer registers, so another
+    program can load in the meantime.
+    """
+    block, first = _tile(VECTORS // PLACES, PLACES // PARTS, False)
     block += tl.program_id(0).to(tl.uint32) * (VECTORS // PLACES)
-    inside = (block < blocks) & (place < places)
-    at = _offsets(tl.minimum(block, blocks - 1), tl.minimum(place, places - 1), dims)
-    bits = tl.load(vector_pointers(x, at[1] * LANES, LANES))
-    largest = _block_maxima(_sizes(bits), PLACES, False).to(bits.dtype)
+    exists, block = block < blocks, tl.minimum(block, blocks - 1)
+    offsets, parts = [], []
+    for part in tl.static_range(PARTS):
+        offsets += [_offsets(block, tl.minimum(first + part * (PLACES // PARTS), places - 1), dims)]
+        parts += [tl.load(vector_pointers(x, offsets[part][1] * LANES, LANES))]
+    sizes = _sizes(parts[0])
+    for part in tl.static_range(1, PARTS):
+        sizes = tl.maximum(sizes, _sizes(parts[part]))
+    largest = _block_maxima(sizes, PLACES // PARTS, False).to(x.dtype.element_ty)
     scales = _scales_from(as_float32(largest, target, ARCH), target[HIGHEST])
-    result = quantize(
-        bits, _vector_divisor(scales), 0.0, target, tl.uint8, ARCH, MAY_OVERFLOW=False
-    )
-    tl.store(vector_pointers(out, at[0] * LANES, LANES), result, inside[:, None])
-    tl.store(scales_out + at[2], scales, inside & (place == 0))
+    tl.store(scales_out + offsets[0][2], scales, exists & (first == 0))
+    divisor = divisor_of(scales[:, None])
+    for part in tl.static_range(PARTS):
+        result = quantize(parts[part], divisor, 0.0, target, tl.uint8, ARCH, MAY_OVERFLOW=False)
+        inside = exists & (first + part * (PLACES // PARTS) < places)
+        tl.store(vector_pointers(out, offsets[part][0] * LANES, LANES), result, inside[:, None])
+
+
+@triton.jit
+def _share_of_program(
+    blocks: tl.tensor,
+    places: tl.tensor,
+    share: tl.tensor,
+    BLOCKS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Its first block, and its range of places.
+
+    Programs go backwards, so that the start of x is still in the cache for a kernel that follows.
+    """
+    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.uint32)
+    tiles = (blocks + BLOCKS - 1) // BLOCKS
+    begin = program // tiles * share
+    return program % tiles * BLOCKS, begin, tl.minimum(begin + share, places)
+
+
+@triton.jit
+def _raise_maxima(maxima: tl.tensor, largest: tl.tensor, mask: tl.tensor) -> None:
+    bits = largest.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    tl.atomic_max(maxima.to(tl.pointer_type(tl.int32)), bits, mask, sem="relaxed")
 
 
 @triton.jit
@@ -135,17 +168,12 @@ def looping(
     """Blocks of any size. A program measures `share` places of its blocks.
 
     If it `finishes`, that is all of them, and it reads them again from the cache. Otherwise it only
-    raises the maxima in `scales_out`. Programs go backwards, so that the start of x is still in the
-    cache for the kernel that quantizes.
+    raises the maxima in `scales_out`.
     """
-    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.uint32)
-    tiles = (blocks + VECTORS // PLACES - 1) // (VECTORS // PLACES)
+    first_block, begin, end = _share_of_program(blocks, places, share, VECTORS // PLACES)
     block, place = _tile(VECTORS // PLACES, PLACES, ACROSS)
-    block += program % tiles * (VECTORS // PLACES)
-    is_first = (block < blocks) & (place == 0)
-    block = tl.minimum(block, blocks - 1)
-    begin = program // tiles * share
-    end = tl.minimum(begin + share, places)
+    is_first = (first_block + block < blocks) & (place == 0)
+    block = tl.minimum(first_block + block, blocks - 1)
 
     sizes, first = _sizes(tl.zeros((VECTORS, 1), x.dtype.element_ty)), begin
     while first < end:
@@ -159,7 +187,7 @@ def looping(
     if finishes:
         scales = _scales_from(largest, target[HIGHEST])
         tl.store(own_scale, scales, is_first)
-        divisor, first = _vector_divisor(scales), begin
+        divisor, first = divisor_of(scales[:, None]), begin
         while first < end:
             at = _offsets(block, tl.minimum(first + place, end - 1), dims)
             bits = tl.load(vector_pointers(x, at[1] * LANES, LANES))
@@ -167,8 +195,40 @@ def looping(
             tl.store(vector_pointers(out, at[0] * LANES, LANES), result)
             first += PLACES
     else:
-        own_bits = largest.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-        tl.atomic_max(own_scale.to(tl.pointer_type(tl.int32)), own_bits, is_first, sem="relaxed")
+        _raise_maxima(own_scale, largest, is_first)
+
+
+@triton.jit
+def columns(
+    out: tl.tensor,
+    x: tl.tensor,
+    scales_out: tl.tensor,
+    dims: tl.tuple,
+    blocks: tl.tensor,
+    places: tl.tensor,
+    target: tl.tuple,
+    share: tl.tensor,
+    PLACES: tl.constexpr,
+    LANES: tl.constexpr,
+    VECTORS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Raises the maxima where each lane of a vector has its own. `blocks` counts such vectors."""
+    BLOCKS: tl.constexpr = VECTORS // PLACES
+    first_block, first, end = _share_of_program(blocks, places, share, BLOCKS)
+    block, place = _tile(BLOCKS, PLACES, True)
+    block = tl.minimum(first_block + block, blocks - 1)
+    sizes = tl.zeros((VECTORS, LANES), x.dtype.element_ty)
+    while first < end:
+        x_at = _offsets(block, tl.minimum(first + place, end - 1), dims)[1]
+        sizes = tl.maximum(sizes, _magnitudes(tl.load(vector_pointers(x, x_at * LANES, LANES))))
+        first += PLACES
+    largest = tl.max(tl.reshape(sizes, (PLACES, BLOCKS * LANES)), 0).to(x.dtype.element_ty)
+    column = tl.arange(0, BLOCKS * LANES).to(tl.uint32)
+    own_block = first_block + column // LANES
+    at = _offsets(tl.minimum(own_block, blocks - 1), column * 0, dims)[2]
+    maxima = scales_out + at + column % LANES * (dims[0][SCALE] // LANES)
+    _raise_maxima(maxima, as_float32(largest, target, ARCH), own_block < blocks)
 
 
 @triton.jit

@@ -79,7 +79,7 @@ def _chain(variant: Chain) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     return chain.chain, types, {"SOURCES": sources, "TARGETS": targets}
 
 
-def _dynamic(variant: Dynamic, shape: dict[str, Any]) -> Signature:
+def _dynamic(variant: Dynamic, tile: Tile, shape: dict[str, Any]) -> Signature:
     if variant.layout == "settle":
         types = _geometry("*fp32", "*fp32", variant.rank) | {"highest": "fp32"}
         return Signature(dynamic.settle, types, shape, {})
@@ -96,8 +96,11 @@ def _dynamic(variant: Dynamic, shape: dict[str, Any]) -> Signature:
     alignments = {"x": min(16, lanes * variant.widths[0]), "out": lanes}
     constants = shape | {"PLACES": variant.span // lanes}
     if variant.layout == "resident":
-        return Signature(dynamic.resident, types, constants, alignments)
-    types |= {"share": "u32", "finishes": "i32"}
+        return Signature(dynamic.resident, types, constants | {"PARTS": tile.repeats}, alignments)
+    types["share"] = "u32"
+    if variant.layout == "columns":
+        return Signature(dynamic.columns, types, shape | {"PLACES": variant.span}, alignments)
+    types["finishes"] = "i32"
     constants["ACROSS"] = variant.layout == "across"
     return Signature(dynamic.looping, types, constants, alignments)
 
@@ -113,7 +116,7 @@ def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
         return Signature(function, types, shape | constants, {})
     shape["LANES"] = lanes = lanes_of(variant)
     if isinstance(variant, Dynamic):
-        return _dynamic(variant, shape)
+        return _dynamic(variant, tile, shape)
     if isinstance(variant, Chain):
         function, types, constants = _chain(variant)
     elif isinstance(variant, Quantize):
@@ -122,7 +125,7 @@ def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
         function, types, constants = _affine(variant, tile)
     geometry = _geometry(f"*u{8 * variant.widths[1]}", f"*u{8 * variant.widths[0]}", variant.rank)
     alignments = {
-        name: lanes * width
+        name: min(16, lanes * width)
         for name, width in zip(("x", "out", "scale"), variant.widths, strict=False)
     }
     return Signature(function, geometry | types, shape | constants, alignments)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ from .variants import Chain, Dynamic, Packed, Variant, lanes_of
 class Tile(NamedTuple):
     warps: int
     depth: int  # vectors that a thread has in flight
-    repeats: int = 1  # affine: the most rows that share one load of scales; packed: patch height
+    # Affine: the most rows that share one load of scales. Packed: patch height. Dynamic: parts.
+    repeats: int = 1
 
 
 CANDIDATES: list[tuple[str, Tile]] = [
@@ -21,7 +21,7 @@ CANDIDATES: list[tuple[str, Tile]] = [
         (kernel, Tile(warps, depth))
         for kernel in (
             *("affine-runs", "affine-straddling", "affine-paired", "chain-vector"),
-            *("quantize-runs", "quantize-straddling"),
+            *("quantize-runs", "quantize-wide", "quantize-straddling"),
         )
         for warps in (4, 8)
         for depth in (1, 2, 4, 8)
@@ -39,7 +39,12 @@ CANDIDATES: list[tuple[str, Tile]] = [
         for warps in (2, 4)
         for depth in (4, 8, 16, 32)
     ),
-    *(("dynamic-resident", Tile(*pair)) for pair in product((2, 4, 8, 16, 32), (2, 4, 8))),
+    *(
+        ("dynamic-resident", Tile(warps, depth, parts))
+        for warps in (2, 4, 8, 16, 32)
+        for depth, parts in [(2, 1), (4, 1), (4, 4), (8, 8), (16, 16)]
+        if warps * depth <= 128
+    ),
     *(("packed-rows", Tile(warps, depth)) for warps in (4, 8) for depth in (1, 2, 4)),
     *(
         (kernel, Tile(warps, 1, height))
@@ -79,9 +84,9 @@ def tuning_key(variant: Variant) -> str:
 
 
 def _holds_a_block(variant: Variant, tile: Tile) -> bool:
-    if not isinstance(variant, Dynamic):
+    if not isinstance(variant, Dynamic) or variant.layout != "resident":
         return True
-    return 32 * tile.warps * tile.depth * lanes_of(variant) >= variant.span
+    return 32 * tile.warps * tile.depth * lanes_of(variant) >= variant.span >= 8 * tile.repeats
 
 
 def candidates_of(variant: Variant) -> list[Tile]:

@@ -30,7 +30,7 @@ class Affine(NamedTuple):
 
 
 class Quantize(NamedTuple):
-    layout: str  # as for Affine, but not paired
+    layout: str  # as for Affine, but not paired; wide is runs with two vectors of x per scale
     x_bits: int
     out_bits: int
     scale: str = "common"
@@ -43,7 +43,7 @@ class Quantize(NamedTuple):
 
 
 class Dynamic(NamedTuple):
-    layout: str  # resident, settle, or a loop over vectors, along elements or across blocks
+    layout: str  # resident, columns, settle; or a loop over vectors, along or across blocks
     x_bits: int
     span: int  # the elements of one block that a program holds at a time
     rank: int = 4
@@ -87,7 +87,9 @@ def parse(name: str) -> Variant:
 
 def lanes_of(variant: Affine | Quantize | Dynamic | Chain) -> int:
     if isinstance(variant, Dynamic):
-        return 8 if variant.layout in ("resident", "vectors") else 1
+        return 8 if variant.layout in ("resident", "vectors", "columns") else 1
+    if variant.layout == "wide":
+        return 16
     return 1 if variant.layout == "strided" else 16 // max(variant.widths)
 
 
@@ -108,6 +110,7 @@ _SPANS = [
     ("along", 32),
     ("along", 1024),
     ("across", 16),
+    ("columns", 32),
 ]
 _STREAMS = ("stream", "stream4", "indexed", "indexed4")
 _DECODERS = {
@@ -130,6 +133,7 @@ PRECOMPILED: list[Variant] = [
         for layout in ("runs", "straddling", "columns", "strided")
         for bits in product((16, 32), (8, 16))
     ),
+    Quantize("wide", 16, 8),
     *(Dynamic(layout, bits, span) for (layout, span), bits in product(_SPANS, (16, 32))),
     Dynamic("settle", 32, 1),
     *(Chain("vector", *chain) for chain in _CHAINS),

@@ -29,7 +29,9 @@ class AffineLauncher {
   void add_launches() {
     int64_t done = vector_count(plan_, lanes_);
     if (done > 0) {
-      if (has_long_runs()) {
+      if (has_wide_runs()) {
+        add_with_parameters("wide", kVectorRank, 0, done);
+      } else if (has_long_runs()) {
         add_with_parameters(straddles() ? "straddling" : "runs", kVectorRank, 0, done);
       } else if (const int64_t lanes = paired_lanes()) {
         done = plan_.count() / lanes * lanes;
@@ -72,6 +74,13 @@ class AffineLauncher {
     }
     if (limits_) add_target(*launch, plan_, *limits_);
     return launch;
+  }
+
+  // From 16 bits to 8, finding and inverting a scale for each vector would take too long.
+  bool has_wide_runs() const {
+    const Dim& inner = plan_.dims[0];
+    return limits_ && widest_ == 2 && width_of(dtype(kOut)) == 1 && inner.run() % 16 == 0 &&
+           inner.size % 16 == 0 && vector_count(plan_, 16) > 0;
   }
 
   // Whether no vector meets more than two runs.

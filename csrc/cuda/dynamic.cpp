@@ -16,14 +16,15 @@ constexpr int64_t kLongestResident = 32768;
 constexpr int64_t kVectorSpan = 4096;
 constexpr int64_t kLongSpan = 1024;
 constexpr int64_t kAcrossSpan = 16;
+constexpr int64_t kColumnsSpan = 32;
 
 // A program that loops more often than this is slow, unless there are enough others.
 constexpr int64_t kMostRounds = 16;
 constexpr int64_t kEnoughPrograms = 1024;
 
-bool has_block_vectors(const Plan& plan) {
+bool has_aligned_rows(const Plan& plan) {
   const Dim& inner = plan.dims[0];
-  if (inner.size % kLanes != 0 || inner.run() % kLanes != 0) return false;
+  if (inner.size % kLanes != 0) return false;
   for (Role role : {kOut, kInput}) {
     const Operand& operand = plan.operands[role];
     const int64_t alignment = std::min(kVectorBytes, kLanes * width_of(operand.dtype));
@@ -36,73 +37,87 @@ bool has_block_vectors(const Plan& plan) {
   return true;
 }
 
-// One piece of the problem, and the kernel that suits it.
-class BlockLauncher {
- public:
-  BlockLauncher(const Plan& plan, Limits limits) : plan_(plan), limits_(limits) {
-    for (const Dim& dim : plan.dims) elements_ *= dim.run();
-    if (has_block_vectors(plan)) {
-      lanes_ = kLanes;
-      const bool fits = elements_ <= kLongestResident;
-      layout_ = fits ? "resident" : "vectors";
-      span_ =
-          fits ? std::max<int64_t>(kShortestSpan, std::bit_ceil(uint64_t(elements_))) : kVectorSpan;
-      is_resident_ = fits;
-    } else if (plan.dims[0].run() < kLanes && plan.dims[0].size >= kShortestSpan) {
-      layout_ = "across";
-      span_ = kAcrossSpan;
-    } else {
-      layout_ = "along";
-      span_ = elements_ > kLongSpan / 2 ? kLongSpan : kShortestSpan;
-    }
-  }
+int64_t block_elements(const Plan& plan) {
+  int64_t elements = 1;
+  for (const Dim& dim : plan.dims) elements *= dim.run();
+  return elements;
+}
 
-  // Whether one program per block keeps the GPU busy.
-  bool can_finish() const {
-    const int64_t programs = plan_.blocks() / std::max<int64_t>(kLongSpan / span_, 1);
-    return is_resident_ || elements_ <= kMostRounds * span_ || programs >= kEnoughPrograms;
-  }
+enum Layout { kResident, kVectors, kColumns, kAcross, kAlong };
+constexpr const char* kLayoutNames[] = {"resident", "vectors", "columns", "across", "along"};
 
-  void add_launch(Launches& launches, bool finishes) const {
-    const bool resident = is_resident_ && finishes;
-    const char* layout = is_resident_ && !finishes ? "vectors" : layout_;
-    const int64_t span = is_resident_ && !finishes ? kVectorSpan : span_;
-    const int64_t rank = strided_rank(plan_), bits = 8 * width_of(plan_.operands[kInput].dtype);
-    Launch* launch = launches.add({{"dynamic", layout, bits, span, rank}});
-    if (!launch) return;
-    launch->add(plan_.operands[kOut].data, plan_.operands[kInput].data,
-                plan_.operands[kScale].data);
-    for (int64_t axis = 0; axis < rank; ++axis) add_dim(*launch, axis);
-    launch->add(int32_t(plan_.blocks()), int32_t(elements_ / lanes_));
-    add_target(*launch, plan_, limits_);
-    launch->programs = ceil_div(plan_.blocks(), launch->kernel.tile_elements / span);
-    if (resident) return;
-    const int64_t share = finishes ? elements_ : kMostRounds / 2 * span;
-    launch->add(int32_t(share / lanes_), int32_t(finishes));
-    launch->programs *= ceil_div(elements_, share);
-  }
-
- private:
-  // In vectors: they shorten the innermost dimension, and the strides of the others.
-  void add_dim(Launch& launch, size_t axis) const {
-    const Dim dim = axis < plan_.dims.size() ? plan_.dims[axis] : Dim{};
-    const int64_t along = axis == 0 ? lanes_ : 1, across = lanes_ / along;
-    for (int64_t divisor : {dim.blocks(), dim.run() / along}) {
-      const Divider<uint32_t> divider(divisor);
-      launch.add(int32_t(divisor), divider.multiplier, divider.shift);
-    }
-    launch.add(int32_t(dim.size / along - 1), int32_t(dim.strides[kOut] / across),
-               int32_t(dim.strides[kInput] / across), int32_t(dim.strides[kScale]));
-  }
-
-  const Plan& plan_;
-  const Limits limits_;
-  int64_t elements_ = 1;  // of a block
-  int64_t lanes_ = 1;
-  int64_t span_;
-  const char* layout_;
-  bool is_resident_ = false;
+struct Choice {
+  Layout layout;
+  int64_t span;
 };
+
+// A kernel that `finishes` writes the results. Otherwise it only measures.
+Choice choose(const Plan& plan, bool finishes) {
+  const Dim& inner = plan.dims[0];
+  const int64_t elements = block_elements(plan);
+  if (has_aligned_rows(plan)) {
+    if (inner.run() == 1 && !finishes) return {kColumns, kColumnsSpan};
+    if (inner.run() % kLanes == 0) {
+      if (!finishes || elements > kLongestResident) return {kVectors, kVectorSpan};
+      return {kResident, std::max<int64_t>(kShortestSpan, std::bit_ceil(uint64_t(elements)))};
+    }
+  }
+  if (inner.run() < kLanes && inner.size >= kShortestSpan) return {kAcross, kAcrossSpan};
+  return {kAlong, elements > kLongSpan / 2 ? kLongSpan : kShortestSpan};
+}
+
+// Whether the GPU stays busy if no block is shared between programs.
+bool can_finish(const Plan& plan) {
+  const auto [layout, span] = choose(plan, true);
+  const int64_t programs = plan.blocks() / std::max<int64_t>(kLongSpan / span, 1);
+  return block_elements(plan) <= kMostRounds * span || programs >= kEnoughPrograms;
+}
+
+// The dimensions counted in vectors.
+std::vector<Dim> in_vectors(std::vector<Dim> dims) {
+  Dim& inner = dims[0];
+  if (inner.run() == 1) {
+    inner.strides[kScale] *= kLanes;
+  } else if (inner.varies()) {
+    inner.block /= kLanes;
+  }
+  inner.size /= kLanes;
+  for (Dim& outer : std::span(dims).subspan(1)) {
+    for (Role role : {kOut, kInput}) outer.strides[role] /= kLanes;
+  }
+  return dims;
+}
+
+void add_dim(Launch& launch, const Dim& dim) {
+  for (int64_t divisor : {dim.blocks(), dim.run()}) {
+    const Divider<uint32_t> divider(divisor);
+    launch.add(int32_t(divisor), divider.multiplier, divider.shift);
+  }
+  launch.add(int32_t(dim.size - 1), int32_t(dim.strides[kOut]), int32_t(dim.strides[kInput]),
+             int32_t(dim.strides[kScale]));
+}
+
+void add_launch(Plan plan, Limits limits, bool finishes, Launches& launches) {
+  const auto [layout, span] = choose(plan, finishes);
+  const int64_t rank = strided_rank(plan), bits = 8 * width_of(plan.operands[kInput].dtype);
+  Launch* launch = launches.add({{"dynamic", kLayoutNames[layout], bits, span, rank}});
+  if (!launch) return;
+  const int64_t lanes = layout <= kColumns ? kLanes : 1;
+  if (lanes > 1) plan.dims = in_vectors(std::move(plan.dims));
+  launch->add(plan.operands[kOut].data, plan.operands[kInput].data, plan.operands[kScale].data);
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    add_dim(*launch, axis < std::ssize(plan.dims) ? plan.dims[axis] : Dim{});
+  }
+  const int64_t places = block_elements(plan), held = layout == kColumns ? span : span / lanes;
+  launch->add(int32_t(plan.blocks()), int32_t(places));
+  add_target(*launch, plan, limits);
+  launch->programs = ceil_div(plan.blocks(), launch->kernel.tile_elements / lanes / held);
+  if (layout == kResident) return;
+  const int64_t share = finishes ? places : kMostRounds / 2 * held;
+  launch->add(int32_t(share));
+  if (layout != kColumns) launch->add(int32_t(finishes));
+  launch->programs *= ceil_div(places, share);
+}
 
 // Clears the scales if `highest` is 0, and else turns the maxima in them into scales.
 void add_settling(const Plan& plan, float highest, Launches& launches) {
@@ -129,15 +144,13 @@ bool run(const DynamicProblem& problem, int device) {
   bool finishes = true;
   for_each_piece(plan, [&](const Plan& piece) {
     blocks += piece.blocks();
-    finishes &= BlockLauncher(piece, limits).can_finish();
+    finishes &= can_finish(piece);
   });
   finishes &= blocks == plan.blocks();  // or two pieces share a block
 
   Launches launches(device);
   if (!finishes) add_settling(plan, 0, launches);
-  for_each_piece(plan, [&](const Plan& piece) {
-    BlockLauncher(piece, limits).add_launch(launches, finishes);
-  });
+  for_each_piece(plan, [&](const Plan& piece) { add_launch(piece, limits, finishes, launches); });
   if (!finishes) {
     add_settling(plan, limits.highest, launches);
     add_launches({plan, limits}, launches);

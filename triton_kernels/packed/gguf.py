@@ -31,21 +31,26 @@ def read(b: tl.tuple, offset: tl.tensor, BYTES: tl.constexpr = 1) -> tl.tensor:
 
 
 @triton.jit
-def _read_from_words(b: tl.tuple, offset: tl.tensor, AT_END: tl.constexpr) -> tl.tensor:
+def _read_from_words(
+    b: tl.tuple, offset: tl.tensor, shift: tl.tensor, AT_END: tl.constexpr
+) -> tl.tensor:
     """Eight unaligned bytes, cut from the aligned words that hold them, in fewer loads than `read`.
 
-    Nothing after the block is touched, so a field AT_END of it takes its last three bytes singly.
+    They come shifted by less than a byte. Nothing after the block is touched, so a field AT_END of
+    it takes its last three bytes singly.
     """
     start = b[0].to(tl.pointer_type(tl.uint8)) + offset
     UNIT: tl.constexpr = 4 if AT_END else 8
     skipped = start.to(tl.uint64).to(tl.uint32) % UNIT
-    aligned = start - skipped.to(tl.int64)
+    aligned = (start.to(tl.uint64) & 2**64 - UNIT).to(tl.pointer_type(tl.uint8))
     first, second = load_bits(aligned, UNIT), load_bits(aligned + UNIT, UNIT)
     if AT_END:
         last = read(b, offset + 5) << 8 | read(b, offset + 6, 2) << 16
-        word = _join(first, second) >> skipped * 8 | last.to(tl.uint64) << 32
+        word = (_join(first, second) >> skipped * 8 | last.to(tl.uint64) << 32) >> shift
     else:
-        word = first >> skipped * 8 | second << 1 << 63 - skipped * 8
+        middle, bits = first >> 32 | second << 32, (skipped * 8 + shift) % 32
+        low, high = tl.where(skipped < 4, first, middle), tl.where(skipped < 4, middle, second)
+        word = _join((low >> bits).to(tl.uint32), (high >> bits).to(tl.uint32))
     return word
 
 
@@ -117,11 +122,12 @@ def _planes(
     OCTETS: tl.constexpr = RUN // 8
     FIELDS: tl.constexpr = 8 // BITS
     start = offset + o // (OCTETS * FIELDS) * RUN + o % OCTETS * 8
+    shift = o // OCTETS % FIELDS * BITS
     if FROM_WORDS and b[1].dtype != tl.int64:  # the general layout's bytes may have gaps
-        word = _read_from_words(b, start, AT_END)
+        word = _read_from_words(b, start, shift, AT_END)
     else:
-        word = read(b, start, 8)
-    return word >> o // OCTETS % FIELDS * BITS & 0x0101010101010101 * ((1 << BITS) - 1)
+        word = read(b, start, 8) >> shift
+    return word & 0x0101010101010101 * ((1 << BITS) - 1)
 
 
 @triton.jit
