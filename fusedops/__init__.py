@@ -30,8 +30,8 @@ from .runtime.paths import Explanation, explain, force_path
 from .version import __version__
 
 # isort: split
-# After the ops, since a fused function may call them.
-from . import fuser
+# After the ops, which these call.
+from . import fuser, integrations, nn
 from .fuser.function import fuse
 
 _import_after("torch.distributed.tensor", "fusedops.distributed")
@@ -57,6 +57,8 @@ __all__ = [
     "formats",
     "fuse",
     "fuser",
+    "integrations",
+    "nn",
     "quantize_dynamic",
     "quantize_per_block",
     "quantize_per_channel",

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.triton_kernels.formats import FORMATS, Format
+from fusedops.triton_kernels.formats import FORMATS, GGUF_FLOATS, Format
 
 from ..packed import checks, gguf_reference, reference, samples
 from ..registry import Op, register
 from .parameters import as_tensor
 
 _OUT_DTYPE = "ScalarType? out_dtype=None"
-_GGUF_NAMES = {row.ggml_type: row.name for row in FORMATS if row.ggml_type is not None}
+GGUF_NAMES = {row.ggml_type: row.name for row in FORMATS if row.ggml_type is not None}
+QUANTIZED_GGUF_TYPES = {number for number, name in GGUF_NAMES.items() if name not in GGUF_FLOATS}
 
 for _op in (
     Op(
@@ -87,6 +88,10 @@ def _call(overloads: Any, out: Tensor | None, *args: Any) -> Tensor:
     return overloads.default(*args) if out is None else overloads.out(*args, out=out)
 
 
+def gguf_name(qtype: str | int) -> str:
+    return qtype.upper() if isinstance(qtype, str) else GGUF_NAMES.get(qtype, str(qtype))
+
+
 def _as_bytes(packed: Tensor) -> Tensor:
     is_fp4 = isinstance(packed, Tensor) and packed.dtype == torch.float4_e2m1fn_x2
     return packed.view(torch.uint8) if is_fp4 else packed
@@ -106,8 +111,7 @@ def dequantize_gguf(
         qtype: a name such as "Q4_K" in any letter case, `gguf`'s enum, or its number.
         out_dtype: float32 by default.
     """
-    name = qtype.upper() if isinstance(qtype, str) else _GGUF_NAMES.get(qtype, str(qtype))
-    return _call(_ops.dequantize_gguf, out, data, name, out_dtype)
+    return _call(_ops.dequantize_gguf, out, data, gguf_name(qtype), out_dtype)
 
 
 def dequantize_bnb4(

@@ -1,0 +1,139 @@
+"""Checking a host's functions, and replacing all of them or none."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime.paths import force_path
+
+
+class UnsupportedHostError(RuntimeError):
+    """This version of the host has a function that fusedops does not recognise."""
+
+
+class Patch(NamedTuple):
+    module: str
+    path: str  # a function, or a class and its method
+    parameters: str
+    # Takes the host's module, then the call's arguments. NotImplemented leaves a call to the host.
+    serve: Callable[..., Any] | None
+    # Calls a function on a small sample. Theirs and ours must agree.
+    probe: Callable[[ModuleType, Callable[..., Any]], Tensor]
+    copies: Sequence[str] = ()  # modules that import the function by name
+    needs: str | None = None  # an optional dependency, without which the host cannot use it
+    around: Callable[[], Any] | None = None  # in place of `serve`: a context for the host's call
+
+
+class Applied(NamedTuple):
+    owner: Any
+    name: str
+    theirs: Any
+    ours: Any
+
+    def undo(self) -> None:
+        if getattr(self.owner, self.name) is self.ours:  # or someone has wrapped it since
+            setattr(self.owner, self.name, self.theirs)
+        self.ours.is_serving = False
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Elsewhere our reference would be no faster than the host."""
+    return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
+
+
+def sample_bytes(*shape: int) -> Tensor:
+    """Small enough to be finite as any float. They leave the random generator alone."""
+    count = torch.Size(shape).numel()
+    return (torch.arange(count, device="cpu") * 37 % 59).to(torch.uint8).view(shape)
+
+
+def _replacement(patch: Patch, module: ModuleType, theirs: Callable[..., Any]) -> Any:
+    serve, around = patch.serve, patch.around
+
+    @functools.wraps(theirs)
+    def ours(*args: Any, **kwargs: Any) -> Any:
+        # The host may have imported this function by name, and so keep it after `disable`.
+        if ours.is_serving:  # type: ignore[attr-defined]
+            if around:
+                with around():
+                    return theirs(*args, **kwargs)
+            if serve and (result := serve(module, *args, **kwargs)) is not NotImplemented:
+                return result
+        return theirs(*args, **kwargs)
+
+    ours.is_serving = True  # type: ignore[attr-defined]
+    return ours
+
+
+def _prepare(patch: Patch) -> list[Applied]:
+    module = importlib.import_module(patch.module)
+    *classes, name = patch.path.split(".")
+    owner = functools.reduce(getattr, classes, module)
+    theirs = getattr(owner, name)
+    if (found := ", ".join(inspect.signature(theirs).parameters)) != patch.parameters:
+        raise ValueError(f"it takes ({found}), not ({patch.parameters})")
+    ours = _replacement(patch, module, theirs)
+    with (
+        torch.device("cpu"),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        force_path("auto"),
+    ):
+        expected, actual = patch.probe(module, theirs), patch.probe(module, ours)
+    tolerance = expected.abs().max().item() / 64  # hosts round in 16 bits along the way
+    is_alike = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if not (is_alike and torch.allclose(actual, expected, rtol=0, atol=tolerance)):
+        raise ValueError("it gives other values")
+    copies = map(importlib.import_module, patch.copies)
+    owners = [owner, *(copy for copy in copies if getattr(copy, name, None) is theirs)]
+    return [Applied(each, name, theirs, ours) for each in owners]
+
+
+def _release(version: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _is_absent(patch: Patch) -> bool:
+    try:
+        functools.reduce(getattr, patch.path.split("."), importlib.import_module(patch.module))
+    except (AttributeError, ModuleNotFoundError):
+        return True
+    return False
+
+
+def apply_all(host: str, tested: str, patches: Sequence[Patch]) -> list[Applied]:
+    try:
+        version = importlib.import_module(host).__version__
+    except ImportError as error:
+        raise ImportError(f"{host} cannot be imported ({error}): pip install {host}") from error
+    prepared = []
+    for patch in patches:
+        if patch.needs and importlib.util.find_spec(patch.needs) is None:
+            continue
+        if _release(version) < _release(tested) and _is_absent(patch):  # a later feature
+            continue
+        try:
+            prepared += _prepare(patch)
+        except Exception as error:
+            raise UnsupportedHostError(
+                f"fusedops does not recognise {patch.module}.{patch.path} in {host} {version}: "
+                f"{error}. It is tested with {host} {tested}. Nothing was replaced."
+            ) from error
+    if not prepared:
+        raise UnsupportedHostError(
+            f"{host} {version} has no function that fusedops replaces. It is tested with {host} "
+            f"{tested} and the gguf package."
+        )
+    for each in prepared:
+        setattr(each.owner, each.name, each.ours)
+    return prepared

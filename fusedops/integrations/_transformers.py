@@ -1,0 +1,158 @@
+"""transformers: both of its GGUF loaders, gpt-oss's MXFP4, and block FP8."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import inspect
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dtypes import FLOAT8, SCALES, WIDE_FLOATS
+from ..ops.dequantize import dequantize_per_block
+from ..ops.packed import QUANTIZED_GGUF_TYPES, dequantize_gguf, dequantize_mxfp4
+from ..ops.parameters import block_counts
+from ._patching import Patch, has_kernels, sample_bytes
+
+TESTED_VERSION = "5.27"
+
+_swapping = threading.RLock()
+
+
+@contextlib.contextmanager
+def _in_place_of_numpy() -> Iterator[None]:
+    """The loader imports `gguf.dequantize` on each call. Other users of it get the same bits."""
+    gguf: Any = importlib.import_module("gguf")
+
+    def dequantize(data: Any, qtype: int) -> Any:
+        if qtype not in QUANTIZED_GGUF_TYPES or not data.flags.c_contiguous or data.size == 0:
+            return theirs(data, qtype)
+        # The file is mapped read-only, which torch.from_numpy would warn about.
+        memory = (ctypes.c_uint8 * data.nbytes).from_address(data.ctypes.data)
+        blocks = torch.frombuffer(memory, dtype=torch.uint8).view(*data.shape[:-1], -1)
+        return dequantize_gguf(blocks, qtype).numpy()
+
+    with _swapping:
+        theirs, gguf.dequantize = gguf.dequantize, dequantize
+        try:
+            yield
+        finally:
+            gguf.dequantize = theirs
+
+
+def _probe_loader(host: Any, function: Any) -> Tensor:
+    if "dequantize" not in inspect.unwrap(function).__code__.co_varnames:
+        raise ValueError("it no longer imports gguf.dequantize")
+    return torch.zeros(1)
+
+
+def _gguf_blocks(
+    host: Any, data: Tensor, ggml_type: int, dtype: torch.dtype = torch.float32
+) -> Any:
+    is_ours = ggml_type in QUANTIZED_GGUF_TYPES and ggml_type in host.GGML_BLOCK
+    if not (is_ours and has_kernels(data) and dtype in WIDE_FLOATS):
+        return NotImplemented
+    return dequantize_gguf(data.reshape(-1), ggml_type, dtype)
+
+
+def _mxfp4_experts(
+    host: Any, blocks: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bfloat16, **_: Any
+) -> Any:
+    is_ours = blocks.dim() == 4 and blocks.shape == (*scales.shape, 16) and dtype in WIDE_FLOATS
+    if not (is_ours and blocks.dtype == scales.dtype == torch.uint8 and has_kernels(blocks)):
+        return NotImplemented
+    # The host retries on the CPU after torch.OutOfMemoryError, which only torch can raise.
+    experts, rows, groups = scales.shape
+    out = blocks.new_empty((experts, groups * 32, rows), dtype=dtype)
+    return dequantize_mxfp4(blocks, scales, transpose=True, out=out)
+
+
+def _fp8_blocks(weight: Tensor, scales: Tensor, block: list[int], dtype: torch.dtype) -> Any:
+    block = [1] * (weight.dim() - 2) + block
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    is_ours = weight.dtype in FLOAT8 and scales.dtype in SCALES and dtype in WIDE_FLOATS[:3]
+    fits = (
+        list(scales.shape) == block_counts(weight.shape, block) and scales.device == weight.device
+    )
+    if not (is_ours and fits and has_kernels(weight)):
+        return NotImplemented
+    return dequantize_per_block(weight, scales, None, block, dtype)
+
+
+def _fp8_on_load(
+    host: Any, self: Any, quantized: Tensor, scales: Tensor, output_dtype: torch.dtype | None = None
+) -> Any:
+    """The host takes the block size from the scales' shape, and refuses ragged blocks."""
+    if min(quantized.dim(), scales.dim()) < 2 or 0 in (quantized.numel(), scales.numel()):
+        return NotImplemented
+    sizes = list(zip(quantized.shape[-2:], scales.shape[-2:], strict=True))
+    if any(size % count for size, count in sizes):
+        return NotImplemented
+    dtype = output_dtype or (scales.dtype if scales.dtype in WIDE_FLOATS else torch.bfloat16)
+    return _fp8_blocks(quantized, scales, [size // count for size, count in sizes], dtype)
+
+
+def _fp8_in_backward(
+    host: Any,
+    weight: Tensor,
+    weight_scale_inv: Tensor,
+    block_size: list[int] | None,
+    dtype: torch.dtype,
+) -> Any:
+    if block_size is None or weight_scale_inv.dtype == torch.uint8:
+        return NotImplemented
+    return _fp8_blocks(weight, weight_scale_inv, list(block_size), dtype)
+
+
+def _fp8_sample() -> tuple[Tensor, Tensor]:
+    return sample_bytes(4, 8).view(torch.float8_e4m3fn), torch.tensor([[1.0, 2.0], [3.0, 5.0]])
+
+
+PATCHES = [
+    Patch(
+        "transformers.modeling_gguf_pytorch_utils",
+        "load_gguf_checkpoint",
+        "gguf_checkpoint_path, return_tensors, model_to_load, torch_dtype",
+        None,
+        _probe_loader,
+        needs="gguf",
+        around=_in_place_of_numpy,
+    ),
+    Patch(
+        "transformers.integrations.gguf.dequant",
+        "dequantize",
+        "data, ggml_type, dtype",
+        _gguf_blocks,
+        lambda host, function: function(sample_bytes(4, 144), 12),
+        copies=["transformers.integrations.gguf.kernels"],
+    ),
+    Patch(
+        "transformers.integrations.mxfp4",
+        "_convert_moe_packed_tensors",
+        "blocks, scales, dtype, rows_per_chunk",
+        _mxfp4_experts,
+        lambda host, function: function(
+            sample_bytes(2, 3, 2, 16) * 4, sample_bytes(2, 3, 2) % 3 + 126
+        ),
+    ),
+    Patch(
+        "transformers.integrations.finegrained_fp8",
+        "Fp8Dequantize._dequantize_one",
+        "self, quantized, scales, output_dtype",
+        _fp8_on_load,
+        lambda host, method: method(host.Fp8Dequantize(None), *_fp8_sample()),
+    ),
+    Patch(
+        "transformers.integrations.finegrained_fp8",
+        "_dequantize_fp8_weight",
+        "weight, weight_scale_inv, block_size, dtype",
+        _fp8_in_backward,
+        lambda host, function: function(*_fp8_sample(), [3, 5], torch.float32),
+    ),
+]
