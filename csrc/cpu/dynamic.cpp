@@ -84,7 +84,9 @@ void run_passes(const AffineProblem& problem, const Kernels& kernels, bool share
 int64_t slice_length(const Plan& plan, size_t axis) {
   const Dim& dim = plan.dims[axis];
   const int64_t wanted = ceil_div(kSliceElements, plan.count() / dim.size);
-  return ceil_div(std::max(wanted, axis == 0 ? kNarrowestSlice : 1), dim.run()) * dim.run();
+  const int64_t narrowest =
+      axis == 0 ? std::clamp(dim.size / 16, kNarrowestSlice, kTileElements) : 1;
+  return ceil_div(std::max(wanted, narrowest), dim.run()) * dim.run();
 }
 
 }  // namespace

@@ -7,15 +7,18 @@ import ctypes
 import importlib
 import inspect
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedops.triton_kernels.formats import GGUF_BLOCKS
+
 from ..dtypes import FLOAT8, SCALES, WIDE_FLOATS
 from ..ops.dequantize import dequantize_per_block
-from ..ops.packed import QUANTIZED_GGUF_TYPES, dequantize_gguf, dequantize_mxfp4
+from ..ops.packed import GGUF_NAMES, QUANTIZED_GGUF_TYPES, dequantize_gguf, dequantize_mxfp4
 from ..ops.parameters import block_counts
 from ._patching import Patch, has_kernels, sample_bytes
 
@@ -28,6 +31,7 @@ _swapping = threading.RLock()
 def _in_place_of_numpy() -> Iterator[None]:
     """The loader imports `gguf.dequantize` on each call. Other users of it get the same bits."""
     gguf: Any = importlib.import_module("gguf")
+    spare: list[Tensor] = []
 
     def dequantize(data: Any, qtype: int) -> Any:
         if qtype not in QUANTIZED_GGUF_TYPES or not data.flags.c_contiguous or data.size == 0:
@@ -35,7 +39,19 @@ def _in_place_of_numpy() -> Iterator[None]:
         # The file is mapped read-only, which torch.from_numpy would warn about.
         memory = (ctypes.c_uint8 * data.nbytes).from_address(data.ctypes.data)
         blocks = torch.frombuffer(memory, dtype=torch.uint8).view(*data.shape[:-1], -1)
-        return dequantize_gguf(blocks, qtype).numpy()
+        elements, size = GGUF_BLOCKS[GGUF_NAMES[qtype]]
+        if blocks.shape[-1] % size:
+            return theirs(data, qtype)
+        # The loader copies each result, and reusing its memory spares most of the page faults.
+        count = data.nbytes // size * elements
+        buffer = spare.pop() if spare else None
+        if buffer is None or len(buffer) < count:
+            buffer = dequantize_gguf(blocks, qtype).view(-1)
+        else:
+            dequantize_gguf(blocks.view(-1), qtype, out=buffer[:count])
+        values = buffer[:count].view(*data.shape[:-1], -1).numpy()
+        weakref.finalize(values, spare.append, buffer)
+        return values
 
     with _swapping:
         theirs, gguf.dequantize = gguf.dequantize, dequantize
@@ -43,6 +59,7 @@ def _in_place_of_numpy() -> Iterator[None]:
             yield
         finally:
             gguf.dequantize = theirs
+            spare.clear()
 
 
 def _probe_loader(host: Any, function: Any) -> Tensor:

@@ -124,7 +124,8 @@ class QuantizedLinear(torch.nn.Module):
         op, options = _settings.decode(state[prefix + _SETTINGS_KEY])
         start = prefix + _BUFFER
         tensors = {key.removeprefix(start): state[key] for key in state if key.startswith(start)}
-        return cls(op, bias=state.get(prefix + "bias"), **(options | tensors))
+        options.update(tensors)
+        return cls(op, bias=state.get(prefix + "bias"), **options)
 
     def _checked_shape(self) -> tuple[int, int]:
         tensors = [torch.empty_like(tensor, device="meta") for tensor in self._tensors()]
