@@ -58,7 +58,7 @@ def test_flux(report, device, tokens, contender):
     rotations = (angles.cos(), angles.sin())
 
     def forward():
-        states = (text, image)
+        states = (text, image)  # a block takes them the other way round
         for block in blocks:
             states = block(states[1], states[0], time, rotations)
         return states[1]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import copy
 import math
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -25,6 +26,7 @@ import fusedops
 from fusedops.nn import QuantizedLinear
 
 WINDOW = 256
+ROUNDS = 3
 
 
 class EagerLinear(torch.nn.Module):
@@ -57,10 +59,8 @@ def perplexity(model: Any, tokens: Tensor, label: str) -> float:
     return math.exp(sum(losses) / (sum(window.shape[1] - 1 for window in windows)))
 
 
-def generate(model: Any, prompt: Any, count: int, label: str) -> tuple[list[int], float]:
+def generate(model: Any, prompt: Any, count: int) -> tuple[list[int], float]:
     """The new tokens, and how many came per second."""
-    print(f"{label}: generating {count} tokens", file=sys.stderr)
-    model.generate(**prompt, max_new_tokens=2, do_sample=False)  # warms up
     start = time.perf_counter()
     tokens = model.generate(**prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False)
     new = tokens[0, -count:].tolist()
@@ -105,9 +105,14 @@ def main() -> None:
     if tokens.shape[1] < 2:
         sys.exit("the text is too short for a perplexity")
 
+    models = {"dense": dense, "eager": in_eager(fused), "fusedops": fused}
+    speeds: dict[str, list[float]] = {label: [] for label in models}
     rows, answers = [], {}
-    for label, model in {"dense": dense, "eager": in_eager(fused), "fusedops": fused}.items():
-        answers[label], speed = generate(model, prompt, options.new_tokens, label)
+    for label in tqdm([*models] * ROUNDS, "generating", leave=False):  # in turn, to share the noise
+        answers[label], speed = generate(models[label], prompt, options.new_tokens)
+        speeds[label].append(speed)
+    for label, model in models.items():
+        speed = statistics.median(speeds[label])
         size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 1e6
         rows.append(
             f"{label:<10}{size:>12.0f}{speed:>12.1f}{perplexity(model, tokens, label):>12.3f}"

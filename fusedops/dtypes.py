@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -25,6 +27,40 @@ def name_of(dtype: torch.dtype) -> str:
 
 def compute_dtype(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+class Span(NamedTuple):
+    """The integers from low to high."""
+
+    low: int
+    high: int
+
+    def covers(self, other: Span) -> bool:
+        return self.low <= other.low and other.high <= self.high
+
+
+def exact_integers(dtype: torch.dtype) -> Span:
+    if dtype == torch.bool:
+        return Span(0, 1)
+    if dtype.is_floating_point:
+        limit = int(2 / torch.finfo(dtype).eps)
+        return Span(-limit, limit)
+    return Span(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether a cast to `wide` keeps every value of `narrow`."""
+    if wide == narrow:
+        return True
+    if wide.is_complex or narrow.is_complex:
+        return False
+    if narrow.is_floating_point:
+        return (
+            narrow in FLOAT8 + WIDE_FLOATS
+            and wide in WIDE_FLOATS
+            and wide.itemsize > narrow.itemsize
+        )
+    return exact_integers(wide).covers(exact_integers(narrow))
 
 
 def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

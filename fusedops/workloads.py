@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .fuser.function import fuse
 from .ops.samples import random_int8, random_scales
+from .registry import as_tuple
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,6 @@ class Workload:
     op: Any
     args: tuple[Any, ...]
     eager: Callable[..., Any]
-
-
-def as_tuple(results: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return (results,) if isinstance(results, Tensor) else tuple(results)
 
 
 def same_bits(first: Tensor | Sequence[Tensor], second: Tensor | Sequence[Tensor]) -> bool:

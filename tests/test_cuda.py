@@ -3,7 +3,7 @@
 import oracle
 import pytest
 import torch
-from backends import TRITON, needs_gpu, run_python
+from backends import TRITON, Backend, needs_gpu, run_python
 from oracle import assert_same_bits, random_values
 
 import fusedops
@@ -92,26 +92,31 @@ def test_jit_stands_in_for_an_unusable_binary(tmp_path, damage):
     assert (ran.path, ran.result.tolist()) == ("jit", [2] * 64)
 
 
-def test_the_conversions_for_older_gpus(monkeypatch, tmp_path):
+def calls_that_convert():
+    every = oracle.every_value
+    for dtype in (torch.float8_e4m3fn, torch.float16):
+        yield "scale_mul", every(dtype), 0.3, torch.bfloat16
+    for dtype in oracle.FLOAT8:
+        yield "scale_mul", every(torch.bfloat16), 0.3, dtype
+        yield "quantize_per_tensor", every(torch.bfloat16), torch.tensor(0.3), None, dtype
+        yield "quantize_dynamic", every(torch.bfloat16), [64], dtype
+    yield "cast_floordiv", every(torch.float16), [3, 1], ["float8_e4m3fn", "bfloat16"]
+    yield "dequantize_nvfp4", *OPS["dequantize_nvfp4"].sample((64, 256), "cpu")
+
+
+@pytest.mark.parametrize("architecture", [75, 80])
+def test_the_conversions_for_older_gpus(monkeypatch, tmp_path, architecture):
     """Code for GPUs without FP8 or bfloat16 instructions, compiled for this one."""
-    signature_of = jit.signature_of
+    signature_of, variants_run = jit.signature_of, set()
     monkeypatch.setenv("FUSEDOPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(jit, "signature_of", lambda name, _: signature_of(name, 75))
+    monkeypatch.setattr(jit, "signature_of", lambda name, _: signature_of(name, architecture))
     native.reset_kernels()
     try:
-        for dtype in (torch.float8_e4m3fn, torch.float16):
-            x = oracle.every_value(dtype)
-            with fusedops.force_path("jit"):
-                result = fusedops.scale_mul(x.cuda(), 0.3, torch.bfloat16)
-            assert_same_bits(result, oracle.scale_mul(x, 0.3, torch.bfloat16))
-        for dtype in oracle.FLOAT8:
-            args = (oracle.every_value(torch.bfloat16), torch.tensor(0.3), None, dtype)
-            with fusedops.force_path("jit"):
-                result = fusedops.quantize_per_tensor(args[0].cuda(), *args[1:])
-            assert_same_bits(result, oracle.quantize_per_tensor(*args))
+        for call in calls_that_convert():
+            variants_run.add(Backend("cuda", "jit").check(*call).variant)
     finally:
         native.reset_kernels()
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.iterdir())) == len(variants_run)
 
 
 @pytest.mark.parametrize("name", OPS)

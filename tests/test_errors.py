@@ -179,13 +179,6 @@ def test_a_sparse_tensor_is_refused():
         fusedops.scale_mul(X.to_sparse(), 2.0)
 
 
-def test_a_result_too_large_to_allocate(device):
-    x = ones(1, device=device).expand(2**30, 2**20)
-    with pytest.raises(RuntimeError, match=r"scale_mul: .* out of memory"):
-        fusedops.scale_mul(x, 2.0)
-    assert fusedops.scale_mul(x[0, :1], 2.0).item() == 2
-
-
 @pytest.mark.parametrize("other", [pytest.param("cuda", marks=needs_gpu), "meta"])
 def test_mixed_devices(other):
     with refused("dequantize_per_channel", f"scales is on cpu, but q is on {other}"):

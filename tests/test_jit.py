@@ -1,5 +1,7 @@
 """Compiling and caching, which need no GPU."""
 
+import signal
+
 import pytest
 from backends import output_of, run_python, start_python
 
@@ -28,6 +30,21 @@ def test_the_cache_is_shared_by_processes_and_heals(tmp_path):
     entry.write_bytes(entry.read_bytes()[:-1])
     assert output_of(request(tmp_path)) == f"fusedops {image} True"
     assert disk_cache.read(entry) is not None
+
+
+@pytest.mark.parametrize("victim", ["jit._compile", "Path.replace"])
+def test_a_killed_process_leaves_the_cache_usable(tmp_path, victim):
+    """While it compiles, and between writing an entry and renaming it."""
+    code = f"""
+        import os, signal, sys
+        from pathlib import Path
+        from fusedops.runtime import jit
+        jit._compile = lambda *_: b"from the killed process"
+        {victim} = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        jit.image_of(sys.argv[1], 89)
+    """
+    assert start_python(code, VARIANT, FUSEDOPS_CACHE_DIR=tmp_path).wait(120) == -signal.SIGKILL
+    assert output_of(request(tmp_path)).startswith("fusedops ")
 
 
 def test_compiles_with_nowhere_to_cache():

@@ -7,6 +7,7 @@ from backends import TRITON
 from oracle import assert_same_bits, random_bits, random_values
 
 import fusedops
+from fusedops.registry import OPS
 
 # One at a time: each takes up to 7 GB.
 pytestmark = pytest.mark.xdist_group("large")
@@ -93,6 +94,18 @@ def test_a_long_packed_row(device):
     at = places(blocks * 256)
     expected = oracle.dequantize_gguf(pattern, "Q4_K", torch.half)[at % (PERIOD * 256)]
     assert_same_bits(result[at], expected)
+
+
+@pytest.mark.parametrize("name", ["dequantize_nvfp4", "dequantize_packed"])
+def test_a_large_packed_matrix(device, name):
+    """Rows repeat with a prime period, so that an index which wrapped reads another."""
+    packed, scales, *rest = OPS[name].sample((PERIOD, 2048), "cpu")[:-1]
+    rest[0] = None  # the global scale or the zero points
+    expected = getattr(oracle, name)(packed, scales, *rest, torch.half)
+    rows = COUNT // 2048 + 3
+    tall = (part.to(device).repeat(rows // PERIOD + 1, 1)[:rows] for part in (packed, scales))
+    at = torch.arange(-1100, 1100) % rows
+    assert_same_bits(getattr(fusedops, name)(*tall, *rest, torch.half)[at], expected[at % PERIOD])
 
 
 @pytest.mark.parametrize(

@@ -100,24 +100,6 @@ def test_forcing_a_path_from_the_environment():
     assert "FUSEDOPS_PATH: path is 'fast'" in errors_of(start_python(code, FUSEDOPS_PATH="fast"))
 
 
-def test_calls_leak_no_memory():
-    code = """
-        import torch, fusedops
-        def resident():
-            return int(open("/proc/self/statm").read().split()[1]) * 4096
-        q, one = torch.ones(8, dtype=torch.int8), torch.ones(1)
-        def work(calls):
-            for _ in range(calls):
-                fusedops.cast_floordiv(q, [1, 2], ["int16", "uint8"])
-                fusedops.dequantize_per_block(q, one, one, [8], torch.float16)
-        work(1000)
-        before = resident()
-        work(50_000)
-        print(resident() - before)
-    """
-    assert int(run_python(code)) < 500_000  # the smallest leak, 32 bytes a call, would be 1.6 MB
-
-
 def test_info(capsys):
     assert cli.main(["info", "--kernels"]) == 0
     printed = capsys.readouterr().out

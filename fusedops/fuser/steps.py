@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..division import wrap
-from ..dtypes import name_of
+from ..dtypes import holds, name_of
 from .graph import Node, is_number
 from .operations import OPERATIONS, register_of
 
@@ -56,21 +56,6 @@ class Step(NamedTuple):
                 f"access {self.detail}" if self.kind in ("load", "store") else str(self.detail)
             )
         return f"{name_of(self.dtype)} {self.kind}({', '.join(arguments)})"
-
-
-def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    """Whether every value of one dtype is a value of the other."""
-    if narrow == torch.bool:
-        return True
-    if narrow.is_floating_point:
-        return narrow in (torch.float8_e4m3fn, torch.float8_e5m2) and wide in (
-            torch.float16,
-            torch.bfloat16,
-        )
-    own = torch.iinfo(narrow)
-    if wide.is_floating_point:
-        return own.max <= 2 / torch.finfo(wide).eps
-    return torch.iinfo(wide).min <= own.min and own.max <= torch.iinfo(wide).max
 
 
 class StepBuilder:
@@ -124,7 +109,7 @@ class StepBuilder:
             return self._narrow(value, dtype, exact=False)
         if node._detail != "once":  # as in eager, small types are reached through their register's
             value = self._convert(value, register_of(dtype))
-        return self._narrow(value, dtype, _holds(dtype, source.dtype))
+        return self._narrow(value, dtype, holds(dtype, source.dtype))
 
     def apply(self, node: Node, operands: list[int]) -> int:
         name, row = node.kind, OPERATIONS[node.kind]

@@ -8,9 +8,17 @@ import torch
 from torch.fx import Node
 
 from ...affine import WHOLE_AXIS
-from ...dtypes import QUANTIZED, WIDE_FLOATS, ZERO_POINTS, compute_dtype
+from ...dtypes import (
+    QUANTIZED,
+    WIDE_FLOATS,
+    ZERO_POINTS,
+    Span,
+    compute_dtype,
+    exact_integers,
+    holds,
+)
 from ..policy import is_freshly_mapped, source_of
-from .exactness import Span, Steps, exact_integers, holds
+from .exactness import Steps
 from .graph import (
     CAST,
     Emitter,

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...dtypes import QUANTIZED, ZERO_POINTS
+from ...dtypes import QUANTIZED, ZERO_POINTS, Span, exact_integers
 from .affine import build_affine, span_of
-from .exactness import Span, Steps, exact_integers
+from .exactness import Steps
 from .graph import Emitter, Match, dtype_of, fills, is_tensor, known_equal, tensor_of
 
 ours = torch.ops.fusedops

@@ -1,0 +1,70 @@
+"""What programs and stored files rely on. tests/data/released/ may grow, but never change."""
+
+import inspect
+import re
+from pathlib import Path
+
+import oracle
+import torch
+from oracle import assert_same_bits
+from safetensors.torch import load_file
+
+import fusedops
+from fusedops.nn import QuantizedLinear
+
+RELEASED = Path(__file__).parent / "data/released"
+
+
+def schemas():
+    names = torch._C._dispatch_get_all_op_names()
+    # Exported programs and compiled packages also hold these private ops.
+    stored = re.compile(r"fusedops::.*|_fusedops::(\w+_as|fused)")
+    for name in filter(stored.fullmatch, names):
+        op, _, overload = name.partition(".")
+        yield str(torch._C._get_schema(op, overload))
+
+
+def signatures():
+    def described(name, function):
+        own = inspect.signature(function)
+        plain = [each.replace(annotation=each.empty) for each in own.parameters.values()]
+        return f"{name}{inspect.Signature(plain)}"
+
+    for module in (fusedops, fusedops.fuser, fusedops.integrations, fusedops.nn):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            is_error = inspect.isclass(value) and issubclass(value, BaseException)
+            yield described(path, value) if callable(value) and not is_error else path
+            if inspect.isclass(value):
+                for member in (member for member in vars(value) if not member.startswith("_")):
+                    own = getattr(value, member)
+                    is_method = inspect.isfunction(own) or inspect.ismethod(own)
+                    yield described(f"{path}.{member}", own) if is_method else f"{path}.{member}"
+
+
+def test_every_schema_and_signature_is_pinned():
+    assert sorted([*schemas(), *signatures()]) == (RELEASED / "api.txt").read_text().splitlines()
+
+
+def test_a_stored_program_gives_its_stored_results():
+    stored = load_file(RELEASED / "program.safetensors")
+    program = torch.export.load(RELEASED / "program.pt2")
+    ran = fusedops.explain(program.module(), stored.pop("x"))
+    assert len(ran.kernels) == len(stored) - 1  # quantize_dynamic has two results
+    assert_same_bits(ran.result, tuple(stored[str(at)] for at in range(len(stored))))
+
+
+def test_stored_layers_give_their_stored_weights():
+    stored = load_file(RELEASED / "layers.safetensors")
+    names = [key.removeprefix("dense.") for key in stored if key.startswith("dense.")]
+    assert len(names) == 10
+    for name in names:
+        layer = QuantizedLinear.from_state_dict(stored, f"{name}.")
+        assert_same_bits(layer.weight.half(), stored[f"dense.{name}"])
+        assert_same_bits(layer.bias, stored[f"{name}.bias"])
+
+
+def test_a_pickled_layer_opens():
+    layer = torch.load(RELEASED / "layer.pt", weights_only=False)
+    assert_same_bits(layer.weight, oracle.dequantize_gguf(layer.weight_data, "Q4_K"))
+    assert_same_bits(layer(torch.eye(256)), layer.weight.T + layer.bias)
