@@ -33,25 +33,32 @@ Problem = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def random_input(variant: variants.Variant, dtype: str, shape: tuple[int, int]) -> torch.Tensor:
-    offset = variant.layout == "strided"  # a misaligned start rules out vectors
+    offset = variant.layout == "strided" or variants.gathers(variant)  # a misaligned start
     values = random_int8([shape[0] * shape[1] + offset], "cuda").to(getattr(torch, dtype))
-    return values[offset:].view(shape)
+    values = values[offset:].view(shape)
+    return (
+        values[:, : shape[1] - 2 | 1] if variant.layout == "strided" else values
+    )  # odd, with gaps
 
 
 def affine_problems(variant: variants.Affine) -> Iterator[Problem]:
     out = getattr(torch, variant.out)
     even, odd = (ROWS, COLUMNS), (ROWS - 1, COLUMNS - 1)
-    for shape in {"runs": [even], "straddling": [odd]}.get(variant.layout, [even, odd]):
-        x = random_input(variant, variant.x, shape)
+    shapes = {"straddling": [odd], "columns": [even, odd], "paired": [even, odd]}
+    for size in shapes.get(variant.layout, [even]):
+        x = random_input(variant, variant.x, size)
+        shape = tuple(x.shape)
         if variant.layout == "paired":
             yield fusedops.scale_mul, (x, random_input(variant, variant.scale, shape), out)
             continue
-        columns = variant.layout == "columns"
+        columns = variant.layout.endswith("columns")
         if x.dtype != torch.int8:
             scales = random_scales([shape[1]] if columns else [shape[0], 1], "cuda")
             yield fusedops.scale_mul, (x, scales, out)
             continue
-        blocks = [(shape[0], 1), (1, 128)] if columns else [(1, shape[1]), (1, 128), (128, 128)]
+        blocks = (
+            [(shape[0], 1), (1, 128)] if columns else [(1, shape[1]), (1, 128), (1, 32), (128, 128)]
+        )
         for block in blocks + [shape] * (variant.layout == "runs"):
             counts = block_counts(shape, block)
             q = x.view(shape[::-1]).T if columns and block == (1, 128) else x
@@ -62,7 +69,9 @@ def affine_problems(variant: variants.Affine) -> Iterator[Problem]:
 def quantize_problems(variant: variants.Quantize) -> Iterator[Problem]:
     odd = variant.layout == "straddling"
     x = random_input(variant, f"float{variant.x_bits}", (ROWS - odd, COLUMNS - odd))
-    blocks = [(ROWS, 1)] if variant.layout == "columns" else [(1, COLUMNS), (1, 128), (1, 32)]
+    blocks = (
+        [(ROWS, 1)] if variant.layout.endswith("columns") else [(1, COLUMNS), (1, 128), (1, 32)]
+    )
     if variant.layout == "runs" and variant.widths == (2, 1):  # or they would be wide
         blocks = [(1, 8 * 15), (1, 8 * 3)]
     for block in blocks:

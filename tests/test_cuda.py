@@ -24,24 +24,27 @@ expected = (x * 3).tolist()
 def call_for(variant):
     """A call that the variant serves, on data that spans several tiles."""
     columns = {"straddling": 1041, "runs": 1048}.get(variant.layout, 1040)
+    by_column = variant.layout.endswith("columns")
 
     def data(dtype, seed=0):
         values = random_values((72 * columns + 1,), getattr(torch, dtype), seed)
-        return (values[1:] if variant.layout == "strided" else values[:-1]).view(72, columns)
+        if variant.layout == "strided":  # rows of odd length with gaps rule out any vector
+            return values[1:].view(72, columns)[:, 1:]
+        return (values[1:] if variants.gathers(variant) else values[:-1]).view(72, columns)
 
     if isinstance(variant, variants.Chain):
         kind = "float" if variant.values.startswith("any") and variant.x_bits > 8 else "int"
         steps = [f"int{variant.values[-2:]}", f"int{variant.out_bits}"]
         return "cast_floordiv", data(f"{kind}{variant.x_bits}"), [3, -7], steps
     if isinstance(variant, variants.Quantize):
-        axis = int(variant.layout == "columns")
+        axis = int(by_column)
         scales = random_values((1040 if axis else 72,), torch.float32) / 32
         x, dtype = data(f"float{variant.x_bits}"), getattr(torch, f"int{variant.out_bits}")
         return "quantize_per_channel", x, scales, scales * 64, axis, dtype
     if variant.layout == "paired":
         scale = data(variant.scale, seed=1)
     else:
-        scale = random_values((1040,) if variant.layout == "columns" else (72, 1), torch.float32)
+        scale = random_values((1040,) if by_column else (72, 1), torch.float32)
     return "scale_mul_tensor", data(variant.x), scale, getattr(torch, variant.out)
 
 

@@ -79,6 +79,10 @@ def in_wider_rows(tensor):
     return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
 
 
+def stepped(tensor):
+    return torch.stack([tensor, tensor.flip(0)], -1)[..., 0]
+
+
 def one_element_in(tensor):
     return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view(tensor.shape)
 
@@ -112,7 +116,10 @@ BLOCKED_CASES = [
     ((3000, 12), (6, 5), plain, "columns"),
     ((3000, 12), (7, 5), plain, "strided"),
     ((20, 8200), (8, 3), plain, "columns"),
-    ((40, 520), (1, 128), one_element_in, "strided"),
+    ((40, 520), (1, 100), one_element_in, "strided"),
+    ((40, 520), (1, 128), one_element_in, "gathered"),
+    ((383, 511), (383, 511), stepped, "gathered strided"),
+    ((70, 1040), (70, 1), stepped, "gathered_columns"),
     ((4, 4, 4, 4, 4, 16), (2, 2, 2, 2, 2, 8), plain, "strided"),
 ]
 
@@ -133,7 +140,10 @@ def test_blocked_layouts(backend, shape, block, arrange, kernels):
 
 @pytest.mark.parametrize(
     ("shape", "block", "arrange", "kernels"),
-    [((70, 4160), (1, 128), plain, "wide"), *(BLOCKED_CASES[at] for at in (3, 6, 13, 14, 27))],
+    [
+        ((70, 4160), (1, 128), plain, "wide"),
+        *(BLOCKED_CASES[at] for at in (3, 6, 13, 14, 27, 28, 30)),
+    ],
 )
 def test_quantize_has_the_same_layouts(backend, shape, block, arrange, kernels):
     counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]
@@ -168,14 +178,15 @@ def test_a_scale_as_large_as_x(backend, shape, arrange, kernels, scale_dtype):
     [
         ((383, 511), transposed, "vector strided"),
         ((70, 1040), in_wider_rows, "vector"),
-        ((40, 520), one_element_in, "strided"),
+        ((40, 520), one_element_in, "gathered"),
     ],
 )
 def test_chain_layouts(backend, dtype, shape, arrange, kernels):
     x = arrange(random_bits(shape, dtype))
     ran = backend.check("cast_floordiv", x, [3, -7], ["int16", "uint8"])
     if backend.runs_triton:
-        assert layouts_of(ran) == kernels
+        only_bytes_gather = kernels == "gathered" and dtype != torch.int8
+        assert layouts_of(ran) == ("strided" if only_bytes_gather else kernels)
 
 
 def before_a_forbidden_page(value):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from oracle import assert_same_bits, every_value, random_values
 from quantize_oracle import SYMMETRIC_TARGETS
 from strategies import calls, tensors, whole_storage
-from test_layouts import in_wider_rows, one_element_in, plain, transposed
+from test_layouts import in_wider_rows, one_element_in, plain, stepped, transposed
 
 import fusedops
 from fusedops.triton_kernels import variants
@@ -33,14 +33,13 @@ def uneven(shape, dtype):
     ids=variants.name_of,
 )
 def test_every_kernel(variant):
-    width = {"resident": variant.span // 4 * 3, "vectors": 33000, "columns": 300}.get(
-        variant.layout
-    )
-    width = width or variant.span + 3
+    widths = {"resident": variant.span - variant.span // 32 * 8, "vectors": 33000, "gathered": 2056}
+    width = (widths | {"columns": 300}).get(variant.layout, variant.span + 3)
     sources = [torch.float32] if variant.x_bits == 32 else [torch.float16, torch.bfloat16]
     for at, dtype in enumerate(SYMMETRIC_TARGETS):
         x = uneven((9000 // width + 2, width), sources[at % len(sources)])
         x = transposed(x) if variant.layout in ("across", "columns") else x
+        x = one_element_in(x) if variant.layout == "gathered" else x
         ran = TRITON.check("quantize_dynamic", x, [1, width], dtype)
         path = "precompiled" if TRITON.device == "cuda" else TRITON.path
         assert (path, variants.name_of(variant)) in ran.kernels
@@ -62,6 +61,8 @@ def test_every_kernel(variant):
         ((383, 511), (1, 511), plain, "along"),
         ((300, 511), (128, 128), plain, "along"),
         ((40, 520), (1, 32), one_element_in, "along"),
+        ((40, 4096), (1, 4096), stepped, "gathered"),
+        ((40, 4096), (40, 4096), one_element_in, TWO_PASSES("gathered", "gathered")),
         ((64, 2304), (64, 1), plain, "across"),
         ((600, 264), (600, 1), plain, TWO_PASSES("columns", "columns")),
         ((3, 700, 72), (1, 400, 1), plain, TWO_PASSES("columns", "columns")),

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from . import dtypes
 from .conversions import bits_type, code_of, decode, encode, unsigned_type
-from .indexing import locate, vector_pointers
+from .indexing import INPUT, load_vectors, locate, vector_pointers
 from .quantizing import divisor_of, offset_of, quantize
 
 
@@ -92,6 +92,7 @@ def affine_runs(
     zero: tl.tuple,
     target: tl.tuple,
     STRADDLES: tl.constexpr,
+    GATHERS: tl.constexpr,
     X: tl.constexpr,
     RESULT: tl.constexpr,
     SCALES: tl.constexpr,
@@ -107,7 +108,7 @@ def affine_runs(
     wanted = begin + (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)) * LANES
     index = tl.minimum(wanted, end - LANES)  # keeps every load in bounds without a mask
     out_at, x_at, scale_at, zero_at, left_in_run = locate(index, dims)
-    bits = tl.load(vector_pointers(x, x_at, LANES))
+    bits = load_vectors(x, x_at, dims[0][INPUT], LANES, GATHERS)
     first = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH)
     parameters = [values[:, None] for values in first]
     if STRADDLES:
@@ -140,6 +141,7 @@ def affine_columns(
     repeats: tl.tensor,
     out_step: tl.tensor,
     x_step: tl.tensor,
+    GATHERS: tl.constexpr,
     X: tl.constexpr,
     RESULT: tl.constexpr,
     SCALES: tl.constexpr,
@@ -162,15 +164,16 @@ def affine_columns(
 
     # Rows and vectors share an axis, so that Triton gives neighbouring vectors to a warp.
     row = tl.arange(0, ROWS * VECTORS) // VECTORS
-    inside = ((row < repeats) & (row * period < _for_each_row(end - wanted, ROWS)))[:, None]
-    bits = tl.load(vector_pointers(x, _for_each_row(x_at, ROWS) + row * x_step, LANES), mask=inside)
+    inside = (row < repeats) & (row * period < _for_each_row(end - wanted, ROWS))
+    x_at = _for_each_row(x_at, ROWS) + row * x_step
+    bits = load_vectors(x, x_at, dims[0][INPUT], LANES, GATHERS, inside)
 
     elements = tl.minimum(band_begin + first_column + tl.arange(0, VECTORS * LANES), end - 1)
     _, _, scale_at, zero_at, _ = locate(elements, dims)
     parameters = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH)
     parameters = [_for_each_row(values, ROWS).reshape(bits.shape) for values in parameters]
     targets = vector_pointers(out, _for_each_row(out_at, ROWS) + row * out_step, LANES)
-    tl.store(targets, _apply(bits, parameters, target, X, RESULT, ARCH), mask=inside)
+    tl.store(targets, _apply(bits, parameters, target, X, RESULT, ARCH), mask=inside[:, None])
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .arithmetic import floor_divide, floor_divide_by
 from .conversions import bits_type, code_of, decode, encode
-from .indexing import locate, look_up, vector_pointers
+from .indexing import INPUT, load_vectors, locate, look_up, vector_pointers
 
 
 @triton.constexpr_function
@@ -99,6 +99,7 @@ def chain(
     end: tl.tensor,
     length: tl.tensor,
     program: tl.tuple,
+    GATHERS: tl.constexpr,
     SOURCES: tl.constexpr,
     TARGETS: tl.constexpr,
     LANES: tl.constexpr,
@@ -109,7 +110,7 @@ def chain(
     wanted = begin + (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)) * LANES
     index = tl.minimum(wanted, end - LANES)
     out_at, x_at, _, _, _ = locate(index, dims)
-    bits = tl.load(vector_pointers(x, x_at, LANES))
+    bits = load_vectors(x, x_at, dims[0][INPUT], LANES, GATHERS)
     word = tl.arange(0, 256) if bits.dtype == tl.uint8 else bits
     word = word.to(program[0][1].dtype)
     word = _run_program(word, length, program, SOURCES, TARGETS, ARCH)

@@ -8,7 +8,7 @@ edge stands for the last vector before it, which changes neither a maximum nor a
 import triton
 import triton.language as tl
 
-from .indexing import divide, locate, vector_pointers
+from .indexing import divide, load_vectors, locate, vector_pointers
 from .quantizing import HIGHEST, as_float32, divisor_of, quantize
 
 # Fields of a dimension. A divisor takes three: itself, its multiplier and its shift.
@@ -126,6 +126,14 @@ def resident(
 
 
 @triton.jit
+def _load(
+    x: tl.tensor, at: tl.tensor, dims: tl.tuple, LANES: tl.constexpr, GATHERS: tl.constexpr
+) -> tl.tensor:
+    """With GATHERS, the offsets in x count elements."""
+    return load_vectors(x, at if GATHERS else at * LANES, dims[0][INPUT] // LANES, LANES, GATHERS)
+
+
+@triton.jit
 def _share_of_program(
     blocks: tl.tensor,
     places: tl.tensor,
@@ -161,6 +169,7 @@ def looping(
     finishes: tl.tensor,
     PLACES: tl.constexpr,
     ACROSS: tl.constexpr,
+    GATHERS: tl.constexpr,
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
@@ -178,7 +187,7 @@ def looping(
     sizes, first = _sizes(tl.zeros((VECTORS, 1), x.dtype.element_ty)), begin
     while first < end:
         at = _offsets(block, tl.minimum(first + place, end - 1), dims)
-        sizes = tl.maximum(sizes, _sizes(tl.load(vector_pointers(x, at[1] * LANES, LANES))))
+        sizes = tl.maximum(sizes, _sizes(_load(x, at[1], dims, LANES, GATHERS)))
         first += PLACES
     largest = _block_maxima(sizes, PLACES, ACROSS).to(x.dtype.element_ty)
     largest = as_float32(largest, target, ARCH)
@@ -190,7 +199,7 @@ def looping(
         divisor, first = divisor_of(scales[:, None]), begin
         while first < end:
             at = _offsets(block, tl.minimum(first + place, end - 1), dims)
-            bits = tl.load(vector_pointers(x, at[1] * LANES, LANES))
+            bits = _load(x, at[1], dims, LANES, GATHERS)
             result = quantize(bits, divisor, 0.0, target, tl.uint8, ARCH, MAY_OVERFLOW=False)
             tl.store(vector_pointers(out, at[0] * LANES, LANES), result)
             first += PLACES

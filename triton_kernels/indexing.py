@@ -62,6 +62,36 @@ def vector_pointers(base: tl.tensor, offsets: tl.tensor, LANES: tl.constexpr) ->
 
 
 @triton.jit
+def _gather(first: tl.tensor, step: tl.tensor, mask: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Joining loads of one axis keeps a vector in one thread."""
+    if LANES == 1:
+        bits = tl.load(first, mask)
+    else:
+        even = _gather(first, 2 * step, mask, LANES // 2)
+        bits = tl.join(even, _gather(first + step, 2 * step, mask, LANES // 2))
+    return bits
+
+
+@triton.jit
+def load_vectors(
+    base: tl.tensor,
+    offsets: tl.tensor,
+    step: tl.tensor,
+    LANES: tl.constexpr,
+    GATHERS: tl.constexpr,
+    mask: tl.tensor = None,
+) -> tl.tensor:
+    """With GATHERS, at any alignment and with lanes `step` apart, one element at a time."""
+    if GATHERS:
+        bits = _gather(base + offsets, step.to(tl.int64), mask, LANES).reshape(offsets.numel, LANES)
+    else:
+        bits = tl.load(
+            vector_pointers(base, offsets, LANES), None if mask is None else mask[:, None]
+        )
+    return bits
+
+
+@triton.jit
 def split_axis(
     index: tl.tensor, size: tl.tensor, multiplier: tl.tensor, shift: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:

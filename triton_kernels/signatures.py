@@ -10,7 +10,7 @@ import triton.language as tl
 from . import affine, chain, dynamic
 from .packed.signature import parts_of_signature
 from .tiles import Tile
-from .variants import Affine, Chain, Dynamic, Packed, Quantize, Variant, lanes_of
+from .variants import Affine, Chain, Dynamic, Packed, Quantize, Variant, gathers, lanes_of
 
 # csrc/cuda/affine.cpp has the same two lists.
 _COMMON_SCALES = ("float32", "float16", "bfloat16", "float64", "float8_e8m0fnu")
@@ -58,7 +58,7 @@ def _with_parameters(
     types = dict.fromkeys(("scale", "zero"), ("*u8", "i32", compute)) | types
     constants["SCALES"] = _COMMON_SCALES if variant.scale == "common" else (variant.scale,)
     constants["ZEROS"] = _COMMON_ZEROS if variant.zero == "common" else (variant.zero,)
-    if variant.layout == "columns":
+    if variant.layout.endswith("columns"):
         types |= dict.fromkeys(("period", "repeats", "out_step", "x_step"), "i32")
         constants |= {"VECTORS": 32 * tile.warps * tile.depth // tile.repeats, "ROWS": tile.repeats}
         return affine.affine_columns, types, constants
@@ -93,7 +93,7 @@ def _dynamic(variant: Dynamic, tile: Tile, shape: dict[str, Any]) -> Signature:
         "target": _TARGET,
     }
     lanes = shape["LANES"]
-    alignments = {"x": min(16, lanes * variant.widths[0]), "out": lanes}
+    alignments = _alignments(variant)
     constants = shape | {"PLACES": variant.span // lanes}
     if variant.layout == "resident":
         return Signature(dynamic.resident, types, constants | {"PARTS": tile.repeats}, alignments)
@@ -101,8 +101,15 @@ def _dynamic(variant: Dynamic, tile: Tile, shape: dict[str, Any]) -> Signature:
     if variant.layout == "columns":
         return Signature(dynamic.columns, types, shape | {"PLACES": variant.span}, alignments)
     types["finishes"] = "i32"
-    constants["ACROSS"] = variant.layout == "across"
+    constants |= {"ACROSS": variant.layout == "across", "GATHERS": gathers(variant)}
     return Signature(dynamic.looping, types, constants, alignments)
+
+
+def _alignments(variant: Affine | Quantize | Dynamic | Chain) -> dict[str, int]:
+    return {
+        name: width if name == "x" and gathers(variant) else min(16, lanes_of(variant) * width)
+        for name, width in zip(("x", "out", "scale"), variant.widths, strict=False)
+    }
 
 
 def _geometry(out: str, x: str, rank: int) -> dict[str, Any]:
@@ -114,7 +121,7 @@ def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
     if isinstance(variant, Packed):
         function, types, constants = parts_of_signature(variant, tile)
         return Signature(function, types, shape | constants, {})
-    shape["LANES"] = lanes = lanes_of(variant)
+    shape["LANES"] = lanes_of(variant)
     if isinstance(variant, Dynamic):
         return _dynamic(variant, tile, shape)
     if isinstance(variant, Chain):
@@ -124,8 +131,6 @@ def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
     else:
         function, types, constants = _affine(variant, tile)
     geometry = _geometry(f"*u{8 * variant.widths[1]}", f"*u{8 * variant.widths[0]}", variant.rank)
-    alignments = {
-        name: min(16, lanes * width)
-        for name, width in zip(("x", "out", "scale"), variant.widths, strict=False)
-    }
-    return Signature(function, geometry | types, shape | constants, alignments)
+    if variant.layout != "paired":
+        constants["GATHERS"] = gathers(variant)
+    return Signature(function, geometry | types, shape | constants, _alignments(variant))

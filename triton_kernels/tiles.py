@@ -22,13 +22,15 @@ CANDIDATES: list[tuple[str, Tile]] = [
         for kernel in (
             *("affine-runs", "affine-straddling", "affine-paired", "chain-vector"),
             *("quantize-runs", "quantize-wide", "quantize-straddling"),
+            *("affine-gathered", "quantize-gathered", "chain-gathered"),
         )
-        for warps in (4, 8)
+        for warps in (2, 4, 8)
         for depth in (1, 2, 4, 8)
     ),
     *(
         (kernel, Tile(warps, depth, repeats))
-        for kernel in ("affine-columns", "quantize-columns")
+        for family in ("affine", "quantize")
+        for kernel in (f"{family}-columns", f"{family}-gathered_columns")
         for warps in (4, 8)
         for depth in (2, 4, 8)
         for repeats in (8, 16, 32, 64)
@@ -55,8 +57,10 @@ CANDIDATES: list[tuple[str, Tile]] = [
 
 _UNTUNED = {
     "affine-columns": Tile(4, 4, 16),
+    "affine-gathered_columns": Tile(4, 4, 16),
     "quantize-columns": Tile(4, 8, 16),
-    "quantize-strided": Tile(4, 8),
+    "quantize-gathered_columns": Tile(4, 4, 16),
+    "dynamic-gathered": Tile(4, 2),
     "dynamic-along": Tile(4, 8),
     "dynamic-across": Tile(4, 8),
     "packed-rows": Tile(4, 2),

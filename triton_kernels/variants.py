@@ -15,7 +15,7 @@ ARCHITECTURES = (75, 80, 90, 100, 120)
 
 
 class Affine(NamedTuple):
-    layout: str  # runs, straddling, columns, paired or strided
+    layout: str  # runs, straddling, columns, paired, gathered, gathered_columns or strided
     x: str
     out: str
     scale: str = "common"  # one dtype, or any of the common ones
@@ -43,7 +43,7 @@ class Quantize(NamedTuple):
 
 
 class Dynamic(NamedTuple):
-    layout: str  # resident, columns, settle; or a loop over vectors, along or across blocks
+    layout: str  # resident, columns, settle; or a loop: vectors, gathered, along, across
     x_bits: int
     span: int  # the elements of one block that a program holds at a time
     rank: int = 4
@@ -54,7 +54,7 @@ class Dynamic(NamedTuple):
 
 
 class Chain(NamedTuple):
-    layout: str  # vector or strided
+    layout: str  # vector, gathered or strided
     x_bits: int
     out_bits: int
     values: str  # what the program needs: int32, int64, any32 or any64
@@ -85,9 +85,14 @@ def parse(name: str) -> Variant:
     return _FAMILIES[family]._make(int(field) if field.isdigit() else field for field in fields)
 
 
+def gathers(variant: Variant) -> bool:
+    """Whether the input is read one element at a time, while the result is written in vectors."""
+    return variant.layout.startswith("gathered")
+
+
 def lanes_of(variant: Affine | Quantize | Dynamic | Chain) -> int:
     if isinstance(variant, Dynamic):
-        return 8 if variant.layout in ("resident", "vectors", "columns") else 1
+        return 8 if variant.layout in ("resident", "vectors", "gathered", "columns") else 1
     if variant.layout == "wide":
         return 16
     return 1 if variant.layout == "strided" else 16 // max(variant.widths)
@@ -104,9 +109,12 @@ _CHAINS = [
     (64, 32, "int64"),
     (64, 64, "int64"),
 ]
+_GATHERED = ("gathered", "gathered_columns")
 _SPANS = [
-    *(("resident", 32 << doublings) for doublings in range(11)),
+    *(("resident", 8 << doublings) for doublings in range(13)),
     ("vectors", 4096),
+    ("gathered", 2048),
+    ("along", 4),
     ("along", 32),
     ("along", 1024),
     ("across", 16),
@@ -125,6 +133,7 @@ PRECOMPILED: list[Variant] = [
         Affine(layout, *pair)
         for layout, pair in product(("runs", "straddling", "columns"), _AFFINE_DTYPES)
     ),
+    *(Affine(layout, x, out) for layout, x, out in product(_GATHERED, _BYTES, FLOATS)),
     *(Affine("strided", x, out, rank=4) for x, out in _AFFINE_DTYPES),
     *(Affine("paired", x, x, x, "none") for x in FLOATS),
     *(Affine("paired", x, x, "float32", "none") for x in FLOATS[:2]),
@@ -134,9 +143,11 @@ PRECOMPILED: list[Variant] = [
         for bits in product((16, 32), (8, 16))
     ),
     Quantize("wide", 16, 8),
+    *(Quantize(layout, 16, 8) for layout in _GATHERED),
     *(Dynamic(layout, bits, span) for (layout, span), bits in product(_SPANS, (16, 32))),
     Dynamic("settle", 32, 1),
     *(Chain("vector", *chain) for chain in _CHAINS),
+    *(Chain("gathered", 8, out, "any32") for out in (8, 16, 32)),
     *(Chain("strided", *chain, rank=4) for chain in _CHAINS),
     *(Packed(layout, name) for layout, names in _DECODERS.items() for name in names),
 ]

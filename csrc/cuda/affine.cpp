@@ -37,10 +37,12 @@ class AffineLauncher {
         done = plan_.count() / lanes * lanes;
         add_paired(done);
       } else if (const size_t axis = repeating_axis()) {
-        add_columns(axis, done);
+        add_columns("columns", axis, done);
       } else {
         done = 0;
       }
+    } else if (can_gather()) {
+      done = add_gathered();
     }
     if (done < plan_.count())
       add_with_parameters("strided", strided_rank(plan_), done, plan_.count());
@@ -74,6 +76,27 @@ class AffineLauncher {
     }
     if (limits_) add_target(*launch, plan_, *limits_);
     return launch;
+  }
+
+  // The wheel has these kernels for the narrow inputs, where they gain most.
+  bool can_gather() const {
+    if (limits_) return widest_ == 2 && width_of(dtype(kOut)) == 1;
+    return DTypeSet(Int8, UInt8, E4M3, E5M2).contains(dtype(kInput)) &&
+           DTypeSet::range(Float16, Float32).contains(dtype(kOut));
+  }
+
+  // Returns how many elements it takes.
+  int64_t add_gathered() {
+    const int64_t count = gathered_count(plan_, lanes_);
+    if (count == 0) return 0;
+    if (!straddles()) {
+      add_with_parameters("gathered", kVectorRank, 0, count);
+    } else if (const size_t axis = repeating_axis()) {
+      add_columns("gathered_columns", axis, count);
+    } else {
+      return 0;
+    }
+    return count;
   }
 
   // From 16 bits to 8, finding and inverting a scale for each vector would take too long.
@@ -144,8 +167,8 @@ class AffineLauncher {
     }
   }
 
-  void add_columns(size_t axis, int64_t end) {
-    Launch* launch = add_with_parameters("columns", kVectorRank, 0, end);
+  void add_columns(const char* layout, size_t axis, int64_t end) {
+    Launch* launch = add_with_parameters(layout, kVectorRank, 0, end);
     if (!launch) return;
     const int64_t tile = launch->kernel.tile_elements, length = row_length(axis);
     // A period takes several rows to become aligned, and more while it leaves tiles half empty.

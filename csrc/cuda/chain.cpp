@@ -79,8 +79,12 @@ bool run(const ChainProblem& problem, int device) {
       kVectorBytes / std::max(width_of(operands[kInput].dtype), width_of(operands[kOut].dtype));
   Launches launches(device);
   for_each_piece(problem.plan, [&](const Plan& piece) {
-    const int64_t done = vector_count(piece, lanes);
-    if (done > 0) add_launch(launches, program, piece, "vector", kVectorRank, 0, done);
+    int64_t done = vector_count(piece, lanes);
+    const bool gathers = done == 0 && width_of(operands[kInput].dtype) == 1 && !program.wide;
+    if (gathers) done = gathered_count(piece, lanes);
+    if (done > 0) {
+      add_launch(launches, program, piece, gathers ? "gathered" : "vector", kVectorRank, 0, done);
+    }
     if (done < piece.count())
       add_launch(launches, program, piece, "strided", strided_rank(piece), done, piece.count());
   });

@@ -11,10 +11,12 @@ namespace {
 
 // The spans of triton_kernels/variants.py.
 constexpr int64_t kLanes = 8;
-constexpr int64_t kShortestSpan = 32;
 constexpr int64_t kLongestResident = 32768;
 constexpr int64_t kVectorSpan = 4096;
+constexpr int64_t kGatheredSpan = 2048;
 constexpr int64_t kLongSpan = 1024;
+constexpr int64_t kMiddleSpan = 32;
+constexpr int64_t kShortSpan = 4;
 constexpr int64_t kAcrossSpan = 16;
 constexpr int64_t kColumnsSpan = 32;
 
@@ -22,19 +24,13 @@ constexpr int64_t kColumnsSpan = 32;
 constexpr int64_t kMostRounds = 16;
 constexpr int64_t kEnoughPrograms = 1024;
 
-bool has_aligned_rows(const Plan& plan) {
-  const Dim& inner = plan.dims[0];
-  if (inner.size % kLanes != 0) return false;
-  for (Role role : {kOut, kInput}) {
-    const Operand& operand = plan.operands[role];
-    const int64_t alignment = std::min(kVectorBytes, kLanes * width_of(operand.dtype));
-    if (reinterpret_cast<uintptr_t>(operand.data) % alignment != 0) return false;
-    if (inner.strides[role] != 1) return false;
-    for (size_t axis = 1; axis < plan.dims.size(); ++axis) {
-      if (plan.dims[axis].strides[role] % kLanes != 0) return false;
-    }
-  }
-  return true;
+bool has_aligned_rows(const Plan& plan, Role role) {
+  const Operand& operand = plan.operands[role];
+  const int64_t alignment = std::min(kVectorBytes, kLanes * width_of(operand.dtype));
+  return reinterpret_cast<uintptr_t>(operand.data) % alignment == 0 &&
+         plan.dims[0].size % kLanes == 0 && plan.dims[0].strides[role] == 1 &&
+         std::all_of(plan.dims.begin() + 1, plan.dims.end(),
+                     [=](const Dim& outer) { return outer.strides[role] % kLanes == 0; });
 }
 
 int64_t block_elements(const Plan& plan) {
@@ -43,8 +39,9 @@ int64_t block_elements(const Plan& plan) {
   return elements;
 }
 
-enum Layout { kResident, kVectors, kColumns, kAcross, kAlong };
-constexpr const char* kLayoutNames[] = {"resident", "vectors", "columns", "across", "along"};
+enum Layout { kResident, kVectors, kColumns, kGathered, kAcross, kAlong };
+constexpr const char* kLayoutNames[] = {"resident", "vectors", "columns",
+                                        "gathered", "across",  "along"};
 
 struct Choice {
   Layout layout;
@@ -55,15 +52,19 @@ struct Choice {
 Choice choose(const Plan& plan, bool finishes) {
   const Dim& inner = plan.dims[0];
   const int64_t elements = block_elements(plan);
-  if (has_aligned_rows(plan)) {
-    if (inner.run() == 1 && !finishes) return {kColumns, kColumnsSpan};
-    if (inner.run() % kLanes == 0) {
-      if (!finishes || elements > kLongestResident) return {kVectors, kVectorSpan};
-      return {kResident, std::max<int64_t>(kShortestSpan, std::bit_ceil(uint64_t(elements)))};
+  const bool writes_vectors = has_aligned_rows(plan, kOut);
+  const bool reads_vectors = writes_vectors && has_aligned_rows(plan, kInput);
+  if (reads_vectors && inner.run() == 1 && !finishes) return {kColumns, kColumnsSpan};
+  if (writes_vectors && inner.run() % kLanes == 0) {
+    if (reads_vectors && finishes && elements <= kLongestResident) {
+      return {kResident, int64_t(std::bit_ceil(uint64_t(elements)))};
     }
+    if (reads_vectors) return {kVectors, kVectorSpan};
+    if (elements > kGatheredSpan / 2) return {kGathered, kGatheredSpan};
   }
-  if (inner.run() < kLanes && inner.size >= kShortestSpan) return {kAcross, kAcrossSpan};
-  return {kAlong, elements > kLongSpan / 2 ? kLongSpan : kShortestSpan};
+  if (elements <= 2 * kShortSpan) return {kAlong, kShortSpan};
+  if (inner.run() < kLanes && inner.size >= kMiddleSpan) return {kAcross, kAcrossSpan};
+  return {kAlong, elements > kLongSpan / 2 ? kLongSpan : kMiddleSpan};
 }
 
 // Whether the GPU stays busy if no block is shared between programs.
@@ -73,8 +74,8 @@ bool can_finish(const Plan& plan) {
   return block_elements(plan) <= kMostRounds * span || programs >= kEnoughPrograms;
 }
 
-// The dimensions counted in vectors.
-std::vector<Dim> in_vectors(std::vector<Dim> dims) {
+// The dimensions counted in vectors. The strides of an input that is gathered stay in elements.
+std::vector<Dim> in_vectors(std::vector<Dim> dims, bool gathers) {
   Dim& inner = dims[0];
   if (inner.run() == 1) {
     inner.strides[kScale] *= kLanes;
@@ -82,8 +83,10 @@ std::vector<Dim> in_vectors(std::vector<Dim> dims) {
     inner.block /= kLanes;
   }
   inner.size /= kLanes;
+  if (gathers) inner.strides[kInput] *= kLanes;
   for (Dim& outer : std::span(dims).subspan(1)) {
-    for (Role role : {kOut, kInput}) outer.strides[role] /= kLanes;
+    outer.strides[kOut] /= kLanes;
+    if (!gathers) outer.strides[kInput] /= kLanes;
   }
   return dims;
 }
@@ -102,8 +105,8 @@ void add_launch(Plan plan, Limits limits, bool finishes, Launches& launches) {
   const int64_t rank = strided_rank(plan), bits = 8 * width_of(plan.operands[kInput].dtype);
   Launch* launch = launches.add({{"dynamic", kLayoutNames[layout], bits, span, rank}});
   if (!launch) return;
-  const int64_t lanes = layout <= kColumns ? kLanes : 1;
-  if (lanes > 1) plan.dims = in_vectors(std::move(plan.dims));
+  const int64_t lanes = layout <= kGathered ? kLanes : 1;
+  if (lanes > 1) plan.dims = in_vectors(std::move(plan.dims), layout == kGathered);
   launch->add(plan.operands[kOut].data, plan.operands[kInput].data, plan.operands[kScale].data);
   for (int64_t axis = 0; axis < rank; ++axis) {
     add_dim(*launch, axis < std::ssize(plan.dims) ? plan.dims[axis] : Dim{});

@@ -20,6 +20,13 @@ int64_t reach_of(const Dim& dim) {
   return reach;
 }
 
+int64_t result_vector_count(const Plan& plan, int64_t lanes) {
+  const int64_t count = plan.count();
+  if (std::ssize(plan.dims) > kVectorRank || (count % lanes != 0 && count <= kSmallProblem))
+    return 0;
+  return has_vectors(plan, kOut, lanes) ? count / lanes * lanes : 0;
+}
+
 void add_dim(Launch& launch, const Dim& dim) {
   const Divider<uint32_t> size(dim.size), run(dim.run());
   const auto narrow = [](int64_t value) { return static_cast<int32_t>(value); };
@@ -63,12 +70,13 @@ bool has_vectors(const Plan& plan, Role role, int64_t lanes) {
          });
 }
 
+int64_t gathered_count(const Plan& plan, int64_t lanes) {
+  const bool has_whole_rows = plan.dims.size() == 1 || plan.dims[0].size % lanes == 0;
+  return has_whole_rows ? result_vector_count(plan, lanes) : 0;
+}
+
 int64_t vector_count(const Plan& plan, int64_t lanes) {
-  const int64_t count = plan.count();
-  if (std::ssize(plan.dims) > kVectorRank || (count % lanes != 0 && count <= kSmallProblem))
-    return 0;
-  return has_vectors(plan, kOut, lanes) && has_vectors(plan, kInput, lanes) ? count / lanes * lanes
-                                                                            : 0;
+  return has_vectors(plan, kInput, lanes) ? result_vector_count(plan, lanes) : 0;
 }
 
 void add_geometry(Launch& launch, const Plan& plan, int64_t rank, int64_t begin, int64_t end) {

@@ -32,6 +32,9 @@ bool has_vectors(const Plan& plan, Role role, int64_t lanes);
 // How many leading elements a vector kernel should take. The strided kernel takes the rest.
 int64_t vector_count(const Plan& plan, int64_t lanes);
 
+// The same for a kernel that reads the input one element at a time.
+int64_t gathered_count(const Plan& plan, int64_t lanes);
+
 // The arguments that every kernel starts with, and a program per tile of [begin, end).
 void add_geometry(Launch& launch, const Plan& plan, int64_t rank, int64_t begin, int64_t end);
 
