@@ -5,8 +5,10 @@ BIN := .venv/bin
 SOURCES := setup.py pyproject.toml $(shell find csrc fusedops triton_kernels -type f \
 	-not -path '*/__pycache__/*' -not -path '*/_built/*')
 CPP := $(filter %.cpp %.h,$(SOURCES))
+KERNEL_TESTS := $(wildcard tests/test_*values.py tests/test_*errors.py) \
+	$(addprefix tests/test_,layouts.py quantize_dynamic.py fuzz.py)
 
-.PHONY: demo test bench wheel lint format aarch64
+.PHONY: demo test bench wheel lint format aarch64 sanitize memcheck
 
 demo: .venv/installed
 	$(BIN)/fusedops demo
@@ -37,6 +39,25 @@ aarch64: .venv/tools
 			-isystem .venv/lib/python*/site-packages/torch/include -c $$source -o /dev/null || exit; \
 	done
 
+# The CPU tests on a library built with AddressSanitizer and UBSan. Tests that start a compiler or
+# measure memory are left out.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: .venv/tools
+	rm -rf build/lib.* build/sanitized/site
+	FUSEDOPS_BUILD_DIR=build/sanitized FUSEDOPS_ARCHITECTURES= CXXFLAGS='$(SANITIZERS) -O1 -g1' \
+		LDFLAGS='$(SANITIZERS)' $(BIN)/pip install --quiet --no-build-isolation --no-deps \
+		--target build/sanitized/site .
+	PYTHONPATH=$(CURDIR)/build/sanitized/site ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest --numprocesses=auto --dist=loadgroup --capture=sys -q $(KERNEL_TESTS) $(ARGS)
+
+# Every GPU kernel family under NVIDIA's compute-sanitizer. Without torch's allocator, which would
+# hide a stray access inside its large blocks.
+memcheck: .venv/installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -q \
+		$(KERNEL_TESTS) tests/test_cuda.py::test_every_precompiled_variant \
+		-k '(cuda-auto or test_every or fuzz) and not cpu and not random_graphs' $(ARGS)
+
 # A CUDA build of torch brings its own Triton. Otherwise take the oldest, whose binaries load on
 # the most drivers.
 .venv/tools: requirements-dev.txt
@@ -47,7 +68,9 @@ aarch64: .venv/tools
 
 .venv/installed: .venv/tools $(SOURCES)
 	@echo "Building the wheel: about five minutes on two cores the first time."
-	rm -rf dist build/lib.*
-	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist .
+	rm -rf dist build/lib.* build/wheel
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
+	PATH=$(CURDIR)/$(BIN):$$PATH auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist \
+		build/wheel/*.whl
 	$(BIN)/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	touch $@

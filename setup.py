@@ -1,7 +1,7 @@
 """Builds csrc/ and precompiles triton_kernels/ with ninja. Metadata is in pyproject.toml.
 
 FUSEDOPS_ARCHITECTURES=90 limits the precompiled kernels to those GPUs; empty leaves them all out.
-CXX, CXXFLAGS and LDFLAGS work as usual.
+FUSEDOPS_BUILD_DIR keeps a second build apart. CXX, CXXFLAGS and LDFLAGS work as usual.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ def add_kernels(writer: Writer, folder: Path) -> None:
 
 class BuildWithNinja(build_ext):
     def run(self) -> None:
-        folder = ROOT / "build/ninja"
+        folder = ROOT / os.environ.get("FUSEDOPS_BUILD_DIR", "build/ninja")
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / "build.ninja", "w") as file:
             writer = Writer(file)

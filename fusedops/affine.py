@@ -16,7 +16,7 @@ from .dtypes import compute_dtype, round_once
 # A block size that covers any dimension, so that it need not name a symbolic size.
 WHOLE_AXIS = 2**62
 
-LARGEST_ZERO = 2.0**20  # the zero point of an integer result is clamped to this size
+LARGEST_ZERO = 2.0**20  # quantize clamps a zero point to this size
 
 
 class Follows(NamedTuple):
@@ -98,10 +98,11 @@ class Affine(NamedTuple):
         # A GPU would multiply by the reciprocal of a host scalar.
         values = x / (scale if scale.device == x.device else x.new_full((), scale.item()))
         zero = x.new_zeros(()) if self.zero is None else self.spread(2, self.zero, x.shape)
+        zero = zero.nan_to_num(0.0).clamp(-LARGEST_ZERO, LARGEST_ZERO)
         if self.out_dtype.is_floating_point:
             return (values - (0.0 - zero)).clamp(lowest, highest).to(self.out_dtype)
-        zero = zero.nan_to_num(0.0).clamp(-LARGEST_ZERO, LARGEST_ZERO).round()
-        return (values.nan_to_num(0.0).round() + zero).clamp(lowest, highest).to(self.out_dtype)
+        values = values.nan_to_num(0.0).round() + zero.round()
+        return values.clamp(lowest, highest).to(self.out_dtype)
 
     def reference(self, shape: Sequence[int]) -> Tensor:
         if self.limits:

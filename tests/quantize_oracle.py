@@ -24,12 +24,11 @@ def _quantize(x, scales, zero_points, spread, dtype, quant_min=None, quant_max=N
 
     quotient = floats(x) / spread(floats(scales))
     zeros = np.float32(0) if zero_points is None else spread(floats(zero_points))
-    limits = _limits(dtype, quant_min, quant_max)
+    zeros, limits = np.nan_to_num(zeros).clip(-(2**20), 2**20), _limits(dtype, quant_min, quant_max)
     if dtype.is_floating_point:
         values = np.where(zeros == 0, quotient, quotient + zeros)
         return oracle.to_torch(oracle.round_once(values.clip(*limits), dtype), dtype)
-    zeros = np.rint(np.nan_to_num(zeros).clip(-(2**20), 2**20))
-    values = np.rint(np.nan_to_num(quotient)).astype(np.float64) + zeros
+    values = np.rint(np.nan_to_num(quotient)).astype(np.float64) + np.rint(zeros)
     return oracle.to_torch(values.clip(*limits), dtype)
 
 

@@ -78,7 +78,7 @@ def test_the_division_is_exact_at_ties_for_any_scale(backend, dtype):
     else:
         ties = random_bits((408,), dtype).double() + 0.5
     scales = random_bits((96,), torch.float32)
-    scales[:8] = torch.tensor([0.0, -0.0, math.inf, -math.inf, 1e-45, 3.4e38, 2**-40, 2**40])
+    scales[:8] = torch.tensor([0.0, -0.0, math.inf, -math.inf, 1e-45, 3.4e38, 2**-50, 2**50])
     scales[8:16] = (torch.arange(120, 128) << 23 | 0x7FFFFF).int().view(torch.float32)
     centres = (ties * scales[:, None]).float().view(torch.int32)
     x = torch.cat([centres + step for step in range(-2, 3)], 1).view(torch.float32)

@@ -15,6 +15,7 @@ LOWEST = tl.constexpr(2)
 HIGHEST = tl.constexpr(3)
 
 _ROUNDER = tl.constexpr(1.5 * 2.0**23)  # adding it leaves the nearest integer in the low bits
+_INFINITY = tl.constexpr(float("inf"))
 _LARGEST_ZERO = tl.constexpr(2.0**20)
 
 
@@ -38,35 +39,39 @@ def _is_float8(target: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def divisor_of(scales: tl.tensor) -> tuple[tl.tensor, ...]:
-    """What `_divide` needs. A power of two makes the scale positive and far from both limits."""
+    """What `_divide` needs: a factor for both operands that brings the scale within 2^50 of 1.
+
+    For a scale of zero or infinity, the factor alone is the reciprocal.
+    """
     size = tl.abs(scales)
-    power = tl.where(size < 2.0**-40, 2.0**90, tl.where(size > 2.0**40, 2.0**-90, 1.0))
-    size *= power
-    minus_factor = tl.where(scales.to(tl.int32, bitcast=True) < 0, power, power * -1.0)
-    return minus_factor, tl.where(size == float("inf"), 0.0, size), tl.div_rn(-1.0, size)
+    factor = tl.where(size < 2.0**-50, 2.0**100, tl.where(size > 2.0**50, 2.0**-100, 1.0))
+    moved = tl.where((size == 0) | (size == _INFINITY), 1.0, size * factor)
+    factor = tl.where(size == 0, _INFINITY, tl.where(size == _INFINITY, 0.0, factor))
+    minus_factor = tl.where(scales.to(tl.int32, bitcast=True) < 0, factor, factor * -1.0)
+    return minus_factor, moved, tl.div_rn(-1.0, moved)
 
 
 @triton.jit
 def offset_of(zeros: tl.tensor, target: tl.tuple) -> tl.tensor:
     """Minus the zero point: subtracting 0.0 keeps the sign of a zero, and adding it would not."""
     bounded = tl.minimum(tl.maximum(zeros, -_LARGEST_ZERO), _LARGEST_ZERO)
-    whole = tl.where(zeros == zeros, (bounded + _ROUNDER) - _ROUNDER, 0.0)
-    return 0.0 - tl.where(_is_float8(target), zeros, whole)
+    bounded = tl.where(zeros == zeros, bounded, 0.0)
+    return 0.0 - tl.where(_is_float8(target), bounded, (bounded + _ROUNDER) - _ROUNDER)
 
 
 @triton.jit
 def _divide(x: tl.tensor, divisor: tl.tuple, MAY_OVERFLOW: tl.constexpr) -> tl.tensor:
-    """Correctly rounded, in a third of the instructions of a division.
+    """Correctly rounded up to 2^24, in a third of the instructions of a division.
 
     One correction of x times the rounded reciprocal is enough (Brisebarre, Muller and Raina, 2004).
-    It makes NaN of an infinite estimate, which is already right.
     """
     minus_factor, size, minus_reciprocal = divisor[0], divisor[1], divisor[2]
     minus_x = x * minus_factor
+    if MAY_OVERFLOW:  # correcting an infinite estimate would give NaN
+        minus_x = tl.clamp(minus_x, -(2.0**74), 2.0**74, tl.PropagateNan.ALL)
     estimate = minus_x * minus_reciprocal
     excess = tl.fma(estimate, tl.broadcast_to(size, x.shape), minus_x)
-    corrected = tl.fma(excess, tl.broadcast_to(minus_reciprocal, x.shape), estimate)
-    return tl.where(corrected == corrected, corrected, estimate) if MAY_OVERFLOW else corrected
+    return tl.fma(excess, tl.broadcast_to(minus_reciprocal, x.shape), estimate)
 
 
 @triton.jit

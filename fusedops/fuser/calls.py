@@ -179,18 +179,16 @@ def _checked(
 
 
 def _quantized(graph: Graph, value: Node, zero: Node | None, call: Affine) -> Node:
-    def whole(node: Node) -> Node:
-        return graph.apply("round", graph.apply("where", graph.apply("eq", node, node), node, 0.0))
+    def nan_to_zero(node: Node) -> Node:
+        return graph.apply("where", graph.apply("eq", node, node), node, 0.0)
 
-    if call.out_dtype.is_floating_point:
-        if zero is not None:
-            value = graph.apply("sub", value, graph.apply("sub", 0.0, zero))
-    else:
-        value = whole(value)
-        if zero is not None:
-            value = graph.apply(
-                "add", value, _clamp(graph, whole(zero), -LARGEST_ZERO, LARGEST_ZERO)
-            )
+    is_integer = not call.out_dtype.is_floating_point
+    if is_integer:
+        value = graph.apply("round", nan_to_zero(value))
+    if zero is not None:
+        zero = _clamp(graph, nan_to_zero(zero), -LARGEST_ZERO, LARGEST_ZERO)
+        zero = graph.apply("round", zero) if is_integer else zero
+        value = graph.apply("sub", value, graph.apply("sub", 0.0, zero))  # keeps a -0.0
     return graph.cast(_clamp(graph, value, *map(float, call.limits or ())), call.out_dtype)
 
 

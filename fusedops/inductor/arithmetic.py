@@ -78,14 +78,15 @@ class Arithmetic:
         dtype: torch.dtype,
         limits: tuple[int, int],
     ) -> Value:
-        def whole(value: Value) -> Value:
-            return ops.round(ops.where(ops.eq(value, value), value, _float32(0.0)))
+        def nan_to_zero(value: Value) -> Value:
+            return ops.where(ops.eq(value, value), value, _float32(0.0))
 
         value = self.binary("div", x, scale, torch.float32)
+        if zero is not None:
+            zero = _clamp(nan_to_zero(zero), -LARGEST_ZERO, LARGEST_ZERO)
         if not dtype.is_floating_point:
-            value = whole(value)
-            if zero is not None:
-                value = ops.add(value, _clamp(whole(zero), -LARGEST_ZERO, LARGEST_ZERO))
+            value = ops.round(nan_to_zero(value))
+            value = value if zero is None else ops.add(value, ops.round(zero))
         elif zero is not None:  # adding 0.0 would lose the sign of a zero
             value = ops.where(ops.eq(zero, _float32(0.0)), value, ops.add(value, zero))
         value = _clamp(value, *limits)

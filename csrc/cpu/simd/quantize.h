@@ -15,9 +15,8 @@ inline Floats clamped(Floats values, float lowest, float highest) {
 // Minus the zero point: subtracting 0.0 keeps the sign of a zero, and adding it would not.
 template <DType kOut>
 inline Floats offset_of(Floats zeros) {
-  if constexpr (is_float(kOut)) return 0.0f - zeros;
-  const Floats whole = (clamped(zeros, -0x1p20f, 0x1p20f) + kRounder) - kRounder;
-  return zeros == zeros ? -whole : Floats{};
+  const Floats bounded = zeros == zeros ? clamped(zeros, -0x1p20f, 0x1p20f) : Floats{};
+  return 0.0f - (is_float(kOut) ? bounded : (bounded + kRounder) - kRounder);
 }
 
 template <DType kOut>
