@@ -158,7 +158,7 @@ inline Octet tq1_0(Block b, int o, Books) {
   static constexpr int kPowers[] = {1, 3, 9, 27, 81};
   const Codes moved = o < 20   ? load_bytes(b + o % 4 * 8) * kPowers[o / 4]
                       : o < 30 ? load_bytes(b + 32 + o % 2 * 8) * kPowers[(o - 20) / 2]
-                               : spread_bytes(read<uint32_t>(b + 48) * 0x100000001) *
+                               : spread_bytes(read<uint32_t>(b + 48) * 0x100000001u) *
                                      Codes{1, 1, 1, 1, 3, 3, 3, 3} * (o == 30 ? 1 : 9);
   return half_at(b + 52) * floats(((moved & 255) * 3 >> 8) - 1);
 }
