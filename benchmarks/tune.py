@@ -72,6 +72,8 @@ def quantize_problems(variant: variants.Quantize) -> Iterator[Problem]:
     blocks = (
         [(ROWS, 1)] if variant.layout.endswith("columns") else [(1, COLUMNS), (1, 128), (1, 32)]
     )
+    if variant.layout.startswith("wide"):
+        blocks = blocks[:2] if variant.layout == "wide" else blocks[2:]
     if variant.layout == "runs" and variant.widths == (2, 1):  # or they would be wide
         blocks = [(1, 8 * 15), (1, 8 * 3)]
     for block in blocks:

@@ -23,7 +23,7 @@ expected = (x * 3).tolist()
 
 def call_for(variant):
     """A call that the variant serves, on data that spans several tiles."""
-    columns = {"straddling": 1041, "runs": 1048}.get(variant.layout, 1040)
+    columns = {"straddling": 1041, "runs": 1048, "wide_groups": 112}.get(variant.layout, 1040)
     by_column = variant.layout.endswith("columns")
 
     def data(dtype, seed=0):

@@ -22,14 +22,16 @@ def _codes_of_width(names: tuple[str, ...], width: int) -> int:
 
 
 @triton.jit
-def _fetch(parameter: tl.tuple, offsets: tl.tensor, DTYPES: tl.constexpr) -> tl.tensor:
+def _fetch(
+    parameter: tl.tuple, offsets: tl.tensor, DTYPES: tl.constexpr, EVICTION: tl.constexpr
+) -> tl.tensor:
     address, code, _ = parameter
     bits = (offsets * 0).to(tl.uint64)
     for log_width in tl.static_range(4):
         if _codes_of_width(DTYPES, 1 << log_width):  # noqa: SIM102 (decided when compiling)
             if _codes_of_width(DTYPES, 1 << log_width) >> code & 1:
                 pointers = address.to(tl.pointer_type(unsigned_type(1 << log_width))) + offsets
-                bits = tl.load(pointers, eviction_policy="evict_last").to(tl.uint64)
+                bits = tl.load(pointers, eviction_policy=EVICTION).to(tl.uint64)
     return bits
 
 
@@ -56,29 +58,54 @@ def _load_parameters(
     SCALES: tl.constexpr,
     ZEROS: tl.constexpr,
     ARCH: tl.constexpr,
+    EVICTION: tl.constexpr = "evict_last",
 ) -> tuple[tl.tensor, ...]:
     """Both loads are issued before either value is used, so that their latencies overlap."""
-    scale_bits, zero_bits = _fetch(scale, scale_at, SCALES), _fetch(zero, zero_at, ZEROS)
+    scale_bits = _fetch(scale, scale_at, SCALES, EVICTION)
+    zero_bits = _fetch(zero, zero_at, ZEROS, EVICTION)
     scales = _decode_parameter(scale, scale_bits, SCALES, ARCH)
     zeros = _decode_parameter(zero, zero_bits, ZEROS, ARCH)
     return (scales, zeros) if target is None else divisor_of(scales) + (offset_of(zeros, target),)
 
 
 @triton.jit
-def _apply(
+def _part_of(values: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """Along the first axis. Each thread keeps some of its own vectors."""
+    if PARTS > 1:
+        halves = tl.reshape(values, (2, values.shape[0] // 2, values.shape[1]))
+        values = _part_of(tl.split(halves.permute(1, 2, 0))[PART % 2], PART // 2, PARTS // 2)
+    return values
+
+
+@triton.jit
+def _store_results(
+    out: tl.tensor,
+    out_at: tl.tensor,
+    inside: tl.tensor,
     bits: tl.tensor,
     parameters: tl.tuple,
     target: tl.tuple,
     X: tl.constexpr,
     RESULT: tl.constexpr,
+    PARTS: tl.constexpr,
     ARCH: tl.constexpr,
-) -> tl.tensor:
+) -> None:
+    """Quantizing goes in PARTS, since each of its branches holds all its values in registers."""
+    LANES: tl.constexpr = bits.shape[1]
     if target is None:
         scales, zeros = parameters
         result = encode((decode(bits, X, ARCH).to(scales.dtype) - zeros) * scales, RESULT, ARCH)
+        tl.store(vector_pointers(out, out_at, LANES), result, inside[:, None])
     else:
-        result = quantize(bits, parameters, parameters[3], target, bits_type(RESULT), ARCH)
-    return result
+        for part in tl.static_range(PARTS):
+            own = [_part_of(values, part, PARTS) for values in parameters]
+            result = quantize(
+                _part_of(bits, part, PARTS), own, own[3], target, bits_type(RESULT), ARCH
+            )
+            at = _part_of(out_at[:, None], part, PARTS).reshape(result.shape[0])
+            tl.store(
+                vector_pointers(out, at, LANES), result, _part_of(inside[:, None], part, PARTS)
+            )
 
 
 @triton.jit
@@ -92,7 +119,9 @@ def affine_runs(
     zero: tl.tuple,
     target: tl.tuple,
     STRADDLES: tl.constexpr,
+    EVICTION: tl.constexpr,
     GATHERS: tl.constexpr,
+    PARTS: tl.constexpr,
     X: tl.constexpr,
     RESULT: tl.constexpr,
     SCALES: tl.constexpr,
@@ -109,7 +138,7 @@ def affine_runs(
     index = tl.minimum(wanted, end - LANES)  # keeps every load in bounds without a mask
     out_at, x_at, scale_at, zero_at, left_in_run = locate(index, dims)
     bits = load_vectors(x, x_at, dims[0][INPUT], LANES, GATHERS)
-    first = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH)
+    first = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH, EVICTION)
     parameters = [values[:, None] for values in first]
     if STRADDLES:
         _, _, scale_at, zero_at, _ = locate(index + (LANES - 1), dims)
@@ -118,8 +147,7 @@ def affine_runs(
         parameters = []
         for at in tl.static_range(len(first)):
             parameters += [tl.where(in_first_run, first[at][:, None], following[at][:, None])]
-    result = _apply(bits, parameters, target, X, RESULT, ARCH)
-    tl.store(vector_pointers(out, out_at, LANES), result, mask=(wanted < end)[:, None])
+    _store_results(out, out_at, wanted < end, bits, parameters, target, X, RESULT, PARTS, ARCH)
 
 
 @triton.jit
@@ -142,6 +170,7 @@ def affine_columns(
     out_step: tl.tensor,
     x_step: tl.tensor,
     GATHERS: tl.constexpr,
+    PARTS: tl.constexpr,
     X: tl.constexpr,
     RESULT: tl.constexpr,
     SCALES: tl.constexpr,
@@ -172,8 +201,8 @@ def affine_columns(
     _, _, scale_at, zero_at, _ = locate(elements, dims)
     parameters = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH)
     parameters = [_for_each_row(values, ROWS).reshape(bits.shape) for values in parameters]
-    targets = vector_pointers(out, _for_each_row(out_at, ROWS) + row * out_step, LANES)
-    tl.store(targets, _apply(bits, parameters, target, X, RESULT, ARCH), mask=inside[:, None])
+    out_at = _for_each_row(out_at, ROWS) + row * out_step
+    _store_results(out, out_at, inside, bits, parameters, target, X, RESULT, PARTS, ARCH)
 
 
 @triton.jit

@@ -40,11 +40,12 @@ def _affine(variant: Affine, tile: Tile) -> tuple[Any, dict[str, Any], dict[str,
     if variant.layout == "paired":
         constants |= {"SCALE_DTYPE": variant.scale, "COMPUTE": tl.dtype(compute)}
         return affine.affine_paired, {"scale": f"*u{8 * variant.widths[2]}"}, constants
-    return _with_parameters(variant, tile, compute, {}, constants | {"target": None})
+    return _with_parameters(variant, tile, compute, {}, constants | {"target": None, "PARTS": 1})
 
 
 def _quantize(variant: Quantize, tile: Tile) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    constants = {"X": None, "RESULT": f"uint{variant.out_bits}"}
+    constants: dict[str, Any] = {"X": None, "RESULT": f"uint{variant.out_bits}"}
+    constants["PARTS"] = 1 if variant.layout.startswith(("strided", "wide")) else tile.depth
     return _with_parameters(variant, tile, "fp32", {"target": _TARGET}, constants)
 
 
@@ -62,6 +63,8 @@ def _with_parameters(
         types |= dict.fromkeys(("period", "repeats", "out_step", "x_step"), "i32")
         constants |= {"VECTORS": 32 * tile.warps * tile.depth // tile.repeats, "ROWS": tile.repeats}
         return affine.affine_columns, types, constants
+    # Scales are kept in the cache, unless they are so many that they would crowd out x.
+    constants["EVICTION"] = "" if variant.layout == "wide_groups" else "evict_last"
     return affine.affine_runs, types, constants | {"STRADDLES": variant.layout == "straddling"}
 
 

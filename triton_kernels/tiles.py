@@ -21,7 +21,7 @@ CANDIDATES: list[tuple[str, Tile]] = [
         (kernel, Tile(warps, depth))
         for kernel in (
             *("affine-runs", "affine-straddling", "affine-paired", "chain-vector"),
-            *("quantize-runs", "quantize-wide", "quantize-straddling"),
+            *("quantize-runs", "quantize-wide", "quantize-wide_groups", "quantize-straddling"),
             *("affine-gathered", "quantize-gathered", "chain-gathered"),
         )
         for warps in (2, 4, 8)

@@ -30,7 +30,7 @@ class Affine(NamedTuple):
 
 
 class Quantize(NamedTuple):
-    layout: str  # as for Affine, but not paired; wide is runs with two vectors of x per scale
+    layout: str  # as for Affine, but not paired; wide and wide_groups are runs with 16 lanes
     x_bits: int
     out_bits: int
     scale: str = "common"
@@ -93,7 +93,7 @@ def gathers(variant: Variant) -> bool:
 def lanes_of(variant: Affine | Quantize | Dynamic | Chain) -> int:
     if isinstance(variant, Dynamic):
         return 8 if variant.layout in ("resident", "vectors", "gathered", "columns") else 1
-    if variant.layout == "wide":
+    if variant.layout.startswith("wide"):
         return 16
     return 1 if variant.layout == "strided" else 16 // max(variant.widths)
 
@@ -142,8 +142,7 @@ PRECOMPILED: list[Variant] = [
         for layout in ("runs", "straddling", "columns", "strided")
         for bits in product((16, 32), (8, 16))
     ),
-    Quantize("wide", 16, 8),
-    *(Quantize(layout, 16, 8) for layout in _GATHERED),
+    *(Quantize(layout, 16, 8) for layout in ("wide", "wide_groups", *_GATHERED)),
     *(Dynamic(layout, bits, span) for (layout, span), bits in product(_SPANS, (16, 32))),
     Dynamic("settle", 32, 1),
     *(Chain("vector", *chain) for chain in _CHAINS),

@@ -30,7 +30,8 @@ class AffineLauncher {
     int64_t done = vector_count(plan_, lanes_);
     if (done > 0) {
       if (has_wide_runs()) {
-        add_with_parameters("wide", kVectorRank, 0, done);
+        add_with_parameters(plan_.dims[0].run() < 128 ? "wide_groups" : "wide", kVectorRank, 0,
+                            done);
       } else if (has_long_runs()) {
         add_with_parameters(straddles() ? "straddling" : "runs", kVectorRank, 0, done);
       } else if (const int64_t lanes = paired_lanes()) {
