@@ -51,7 +51,7 @@ def draw(device: str, times: dict[str, dict[str, float]], output: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("microseconds; shorter is better")
     axes.set_title(f"{device}: beside torch.compile and the fastest other peer", fontsize=10)
-    figure.savefig(output, metadata={"Date": None})
+    figure.savefig(output, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:

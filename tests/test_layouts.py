@@ -142,6 +142,7 @@ def test_blocked_layouts(backend, shape, block, arrange, kernels):
     ("shape", "block", "arrange", "kernels"),
     [
         ((70, 4160), (1, 128), plain, "wide"),
+        ((70, 1040), (1, 32), plain, "wide_groups"),
         *(BLOCKED_CASES[at] for at in (3, 6, 13, 14, 27, 28, 30)),
     ],
 )
