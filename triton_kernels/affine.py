@@ -58,7 +58,7 @@ def _load_parameters(
     SCALES: tl.constexpr,
     ZEROS: tl.constexpr,
     ARCH: tl.constexpr,
-    EVICTION: tl.constexpr = "evict_last",
+    EVICTION: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Both loads are issued before either value is used, so that their latencies overlap."""
     scale_bits = _fetch(scale, scale_at, SCALES, EVICTION)
@@ -142,7 +142,9 @@ def affine_runs(
     parameters = [values[:, None] for values in first]
     if STRADDLES:
         _, _, scale_at, zero_at, _ = locate(index + (LANES - 1), dims)
-        following = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH)
+        following = _load_parameters(
+            scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH, EVICTION
+        )
         in_first_run = tl.arange(0, LANES)[None, :] < left_in_run[:, None]
         parameters = []
         for at in tl.static_range(len(first)):
@@ -169,6 +171,7 @@ def affine_columns(
     repeats: tl.tensor,
     out_step: tl.tensor,
     x_step: tl.tensor,
+    EVICTION: tl.constexpr,
     GATHERS: tl.constexpr,
     PARTS: tl.constexpr,
     X: tl.constexpr,
@@ -199,7 +202,9 @@ def affine_columns(
 
     elements = tl.minimum(band_begin + first_column + tl.arange(0, VECTORS * LANES), end - 1)
     _, _, scale_at, zero_at, _ = locate(elements, dims)
-    parameters = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH)
+    parameters = _load_parameters(
+        scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH, EVICTION
+    )
     parameters = [_for_each_row(values, ROWS).reshape(bits.shape) for values in parameters]
     out_at = _for_each_row(out_at, ROWS) + row * out_step
     _store_results(out, out_at, inside, bits, parameters, target, X, RESULT, PARTS, ARCH)

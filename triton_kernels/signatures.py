@@ -59,12 +59,12 @@ def _with_parameters(
     types = dict.fromkeys(("scale", "zero"), ("*u8", "i32", compute)) | types
     constants["SCALES"] = _COMMON_SCALES if variant.scale == "common" else (variant.scale,)
     constants["ZEROS"] = _COMMON_ZEROS if variant.zero == "common" else (variant.zero,)
+    # Scales are kept in the cache, unless they are so many that they would crowd out x.
+    constants["EVICTION"] = "" if variant.layout == "wide_groups" else "evict_last"
     if variant.layout.endswith("columns"):
         types |= dict.fromkeys(("period", "repeats", "out_step", "x_step"), "i32")
         constants |= {"VECTORS": 32 * tile.warps * tile.depth // tile.repeats, "ROWS": tile.repeats}
         return affine.affine_columns, types, constants
-    # Scales are kept in the cache, unless they are so many that they would crowd out x.
-    constants["EVICTION"] = "" if variant.layout == "wide_groups" else "evict_last"
     return affine.affine_runs, types, constants | {"STRADDLES": variant.layout == "straddling"}
 
 
