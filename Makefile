@@ -6,7 +6,7 @@ SOURCES := setup.py pyproject.toml $(shell find csrc fusedops triton_kernels -ty
 	-not -path '*/__pycache__/*' -not -path '*/_built/*')
 CPP := $(filter %.cpp %.h,$(SOURCES))
 KERNEL_TESTS := $(wildcard tests/test_*values.py tests/test_*errors.py) \
-	$(addprefix tests/test_,layouts.py quantize_dynamic.py fuzz.py)
+	$(addprefix tests/test_,layouts.py cpu_layouts.py quantize_dynamic.py fuzz.py)
 
 .PHONY: demo test bench wheel lint format aarch64 sanitize memcheck
 

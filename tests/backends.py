@@ -81,8 +81,11 @@ class Backend:
 
 
 _CPU_PATHS = ["avx512", "avx2", "portable"]
+CPU_KERNELS = [
+    Backend("cpu", path) for path in _CPU_PATHS[_CPU_PATHS.index(paths.best_cpu_path()) :]
+]
 BACKENDS = [
-    *(Backend("cpu", path) for path in _CPU_PATHS[_CPU_PATHS.index(paths.best_cpu_path()) :]),
+    *CPU_KERNELS,
     *(Backend(device, "reference") for device in DEVICES),
     Backend("cuda", "auto") if HAS_GPU else Backend("cpu", "interpreter"),
 ]

@@ -1,7 +1,6 @@
 #include "cpu/affine.h"
 
 #include <algorithm>
-#include <tuple>
 
 #include "cpu/isa.h"
 #include "cpu/run.h"
@@ -9,14 +8,13 @@
 namespace fusedops::cpu {
 namespace {
 
-constexpr int64_t kShortRun = 8;  // below this, a parameter per element is quicker than one per run
-
 // Gives a tile's scales or zeros in the compute type, and keeps them while the tiles repeat them.
 class ParameterReader {
  public:
   ParameterReader(const TileWalk& walk, Role role, const Kernels& kernels, DType compute,
                   std::byte* decoded)
       : walk_(walk),
+        kernels_(kernels),
         role_(role),
         operand_(walk.plan.operands[role]),
         compute_(compute),
@@ -24,27 +22,36 @@ class ParameterReader {
                                : nullptr),
         decoded_(decoded) {}
 
-  // `count` values: one per element, or one per run.
-  const void* read(const Tile& tile, bool per_element, int64_t count, std::byte* staging) {
-    if (!operand_.data) return constants(count);
-    const Key key{walk_.offset(role_, tile), count,
-                  per_element ? tile.column % walk_.inner.block : -1,
-                  tile.rows > 1 ? tile.row % walk_.second.block : -1};
+  // A value for each of the tile's `runs`. `staging` and `compact` are scratch.
+  const void* read(const Tile& tile, bool per_element, int64_t runs, std::byte* staging,
+                   std::byte* compact) {
+    if (!operand_.data) return constants(runs);
+    const TileWalk::Key key = walk_.key(role_, tile);
     if (key == held_) return decoded_;
-    const std::byte* stored = operand_.at(std::get<0>(key));
-    if (per_element) {
-      stored = walk_.read(role_, tile, staging);
-    } else if (count > 1 && walk_.inner.strides[role_] != 1) {
-      gather(stored, walk_.inner.strides[role_], width_of(operand_.dtype), count, staging);
-      stored = staging;
+    const int64_t block = walk_.inner.block;
+    if (per_element && tile.rows == 1 && block > 1 && compute_ == DType::Float32) {
+      const int64_t skipped = tile.column % block, blocks = ceil_div(skipped + runs, block);
+      convert_(along_row(tile, blocks, staging), compact, blocks);
+      kernels_.spread(reinterpret_cast<float*>(compact), reinterpret_cast<float*>(decoded_), runs,
+                      block - skipped, block);
+    } else {
+      const std::byte* stored =
+          per_element ? walk_.read(role_, tile, kernels_, staging) : along_row(tile, runs, staging);
+      if (operand_.dtype == compute_ && stored != staging) return stored;
+      convert_(stored, decoded_, runs);
     }
-    if (operand_.dtype == compute_ && stored != staging) return stored;
-    convert_(stored, decoded_, count);
     held_ = key;
     return decoded_;
   }
 
  private:
+  const std::byte* along_row(const Tile& tile, int64_t count, std::byte* staging) const {
+    const std::byte* first = operand_.at(walk_.offset(role_, tile));
+    if (count == 1 || walk_.inner.strides[role_] == 1) return first;
+    kernels_.gather[width_of(operand_.dtype)](first, walk_.inner.strides[role_], staging, count);
+    return staging;
+  }
+
   const void* constants(int64_t count) {
     if (count > filled_) {
       if (compute_ == DType::Float64) {
@@ -58,16 +65,14 @@ class ParameterReader {
     return decoded_;
   }
 
-  // Offset, count, and where in its block the tile starts along the columns and along the rows.
-  using Key = std::tuple<int64_t, int64_t, int64_t, int64_t>;
-
   const TileWalk& walk_;
+  const Kernels& kernels_;
   const Role role_;
   const Operand operand_;
   const DType compute_;
   const Convert convert_;
   std::byte* const decoded_;
-  Key held_{};
+  TileWalk::Key held_{};
   int64_t filled_ = 0;
 };
 
@@ -93,15 +98,17 @@ void run_share(const AffineProblem& problem, TileWalk& walk, const Kernels& kern
     Parameters parameters{nullptr, nullptr, count, count, limits.lowest, limits.highest};
     if (walk.inner.varies() || (tile.rows > 1 && walk.second.varies())) {
       const int64_t block = walk.inner.block;
-      parameters.run = tile.rows > 1 || block < kShortRun ? 1 : block;
+      const bool by_element =
+          compute == DType::Float64 ? block < 8 : is_short(block, kernels.lanes);
+      parameters.run = tile.rows > 1 || by_element ? 1 : block;
       parameters.first_run = parameters.run == 1 ? 1 : block - tile.column % block;
     }
     const int64_t runs =
         1 + ceil_div(std::max<int64_t>(count - parameters.first_run, 0), parameters.run);
-    parameters.scales = scales.read(tile, parameters.run == 1, runs, staging);
-    parameters.zeros = zeros.read(tile, parameters.run == 1, runs, staging);
+    parameters.scales = scales.read(tile, parameters.run == 1, runs, staging, widened);
+    parameters.zeros = zeros.read(tile, parameters.run == 1, runs, staging, widened);
 
-    const std::byte* in = walk.read(kInput, tile, staging);
+    const std::byte* in = walk.read(kInput, tile, kernels, staging);
     if (kernel_in != in_dtype) {
       kernels.convert[code_of(in_dtype)][code_of(kernel_in)](in, widened, count);
       in = widened;

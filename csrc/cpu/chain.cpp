@@ -55,7 +55,7 @@ void run(const ChainProblem& problem) {
   const Lookup lookup = kernels.lookup[width_of(plan.operands[kOut].dtype)];
   for_each_share(plan, [&](TileWalk& walk) {
     for (Tile tile; walk.next(tile);) {
-      const std::byte* in = walk.read(kInput, tile, walk.buffer(0));
+      const std::byte* in = walk.read(kInput, tile, kernels, walk.buffer(0));
       std::byte* direct = walk.contiguous(kOut, tile);
       std::byte* result = direct ? direct : walk.buffer(1);
       if (by_table) {

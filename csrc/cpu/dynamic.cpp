@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kSliceElements = 16384;
 constexpr int64_t kNarrowestSlice = 256;  // of the innermost dimension
+constexpr int64_t kTallestSlice = 256;    // rows, of a slice of columns
 constexpr int64_t kFewestSlices = 8;      // with fewer, threads share blocks
 
 // Until they are settled, the scales hold the bits of each block's largest magnitude.
@@ -46,26 +47,66 @@ void raise(int32_t* maxima, int64_t stride, const int32_t* sizes, int64_t count,
   }
 }
 
+// A thread's own maxima, kept while its tiles belong to the same blocks. There is one per run, or
+// in a tile of several rows one per element.
+class Maxima {
+ public:
+  Maxima(const TileWalk& walk, bool shared, std::byte* memory)
+      : walk_(walk), shared_(shared), values_(reinterpret_cast<int32_t*>(memory)) {}
+
+  int32_t* of(const Tile& tile) {
+    if (const TileWalk::Key key = walk_.key(kScale, tile); key != key_) {
+      hand_in();
+      key_ = key;
+      tile_ = tile;
+      std::fill_n(values_, tile.rows > 1 ? tile.count() : runs_in_row(), 0);
+    }
+    return values_;
+  }
+
+  void hand_in() {
+    const int64_t stride = walk_.inner.strides[kScale], run = walk_.inner.run();
+    int32_t* row = values_;
+    for (Tile left = tile_; left.rows > 0; --left.rows, ++left.row, row += left.columns) {
+      int32_t* scales = scales_of(walk_.plan) + walk_.offset(kScale, left);
+      if (tile_.rows == 1) return raise(scales, stride, row, runs_in_row(), shared_);
+      for (int64_t at = 0; at < left.columns; at += run, scales += stride) {
+        int32_t largest = 0;
+        for (int32_t size : std::span(row + at, std::min(run, left.columns - at))) {
+          largest = std::max(largest, size);
+        }
+        raise(scales, 0, &largest, 1, shared_);
+      }
+    }
+  }
+
+ private:
+  int64_t runs_in_row() const {
+    return ceil_div(tile_.column % walk_.inner.run() + tile_.columns, walk_.inner.run());
+  }
+
+  const TileWalk& walk_;
+  const bool shared_;
+  int32_t* const values_;
+  TileWalk::Key key_{};
+  Tile tile_{};
+};
+
 void measure_share(TileWalk& walk, const Kernels& kernels, bool shared) {
   const DType stored = walk.plan.operands[kInput].dtype;
   const DType dtype = kernels.measure[code_of(stored)] ? stored : DType::Float32;
-  const int64_t run = walk.inner.run();
-  auto* sizes = reinterpret_cast<int32_t*>(walk.buffer(2));
+  Maxima maxima(walk, shared, walk.buffer(2));
   for (Tile tile; walk.next(tile);) {
-    const std::byte* in = walk.read(kInput, tile, walk.buffer(0));
+    const std::byte* in = walk.read(kInput, tile, kernels, walk.buffer(0));
     if (dtype != stored) {
       kernels.convert[code_of(stored)][code_of(dtype)](in, walk.buffer(1), tile.count());
       in = walk.buffer(1);
     }
-    const int64_t first_run = run - tile.column % run;
-    const int64_t runs = 1 + ceil_div(std::max<int64_t>(tile.columns - first_run, 0), run);
-    for (const int64_t end = tile.row + tile.rows; tile.row < end; ++tile.row) {
-      kernels.measure[code_of(dtype)](in, sizes, tile.columns, first_run, run);
-      raise(scales_of(walk.plan) + walk.offset(kScale, tile), walk.inner.strides[kScale], sizes,
-            runs, shared);
-      in += tile.columns * width_of(dtype);
-    }
+    const int64_t run = tile.rows > 1 ? 1 : walk.inner.run();
+    kernels.measure[code_of(dtype)](in, maxima.of(tile), tile.count(), run - tile.column % run, run,
+                                    reinterpret_cast<int32_t*>(walk.buffer(3)));
   }
+  maxima.hand_in();
 }
 
 void run_passes(const AffineProblem& problem, const Kernels& kernels, bool shared) {
@@ -100,7 +141,9 @@ void run(const DynamicProblem& problem) {
     return run_passes({plan, limits}, kernels, false);
   for (size_t axis = plan.dims.size(); axis-- > 0;) {
     const int64_t size = plan.dims[axis].size, length = slice_length(plan, axis);
-    if (ceil_div(size, length) < kFewestSlices) continue;
+    // Pieces of rows that outgrow the cache are slower to read twice than whole rows.
+    const bool is_tall = axis == 0 && plan.count() / size > kTallestSlice;
+    if (ceil_div(size, length) < kFewestSlices || is_tall) continue;
     return share_among_threads(ceil_div(size, length), plan.count(), [&](int64_t at, int64_t end) {
       for (; at < end; ++at) {
         const Plan slice = plan.slice(axis, at * length, std::min(length, size - at * length));

@@ -10,6 +10,7 @@ using Convert = void (*)(const void* in, void* out, int64_t count);
 using Divide = void (*)(const void* in, void* out, int64_t count, int64_t divisor);
 using Lookup = void (*)(const void* in, void* out, int64_t count, const void* table);
 using Fill = void (*)(const void* value, void* out, int64_t count);
+using Gather = void (*)(const void* in, int64_t stride, void* out, int64_t count);
 
 // Operands that an operation does not have are ignored.
 using Apply = void (*)(const void* a, const void* b, const void* c, void* out, int64_t count);
@@ -30,9 +31,17 @@ struct Parameters {
 };
 using Affine = void (*)(const void* in, void* out, int64_t count, const Parameters& parameters);
 
-// Writes the bits of each run's largest magnitude, as float32.
-using Measure = void (*)(const void* in, int32_t* sizes, int64_t count, int64_t first_run,
-                         int64_t run);
+// Runs that would spend most of their time in a partial vector. They go element by element.
+static constexpr bool is_short(int64_t run, int lanes) { return run < 64 && run % lanes != 0; }
+
+// Repeats each value for its short run. Both arrays have room for 128 more.
+using Spread = void (*)(const float* values, float* out, int64_t count, int64_t first_run,
+                        int64_t run);
+
+// Raises each run's maximum to the bits of its largest magnitude, as float32. `scratch` has room
+// for `count` words and 256 more.
+using Measure = void (*)(const void* in, int32_t* maxima, int64_t count, int64_t first_run,
+                         int64_t run, int32_t* scratch);
 
 struct GgufType {
   const char* name;
@@ -44,13 +53,16 @@ struct GgufType {
 
 // Combinations that no caller needs are null.
 struct Kernels {
+  int lanes;                                  // float32 values in a vector
   Convert convert[kDTypeCount][kDTypeCount];  // [from][to]; float64 to small floats rounds once
   Divide floor_divide[kDTypeCount];
   Lookup lookup[9];                         // bytes to entries, by the entry's width
   Affine affine[kDTypeCount][kDTypeCount];  // [in][out]; in float64 only from and to float64
   Affine quantize[kDTypeCount][kDTypeCount];
   Measure measure[kDTypeCount];
-  Fill fill[9];  // by width
+  Fill fill[9];      // by width
+  Gather gather[9];  // by width; the stride is in elements
+  Spread spread;
   const Operation* operations;
   int operation_count;
 

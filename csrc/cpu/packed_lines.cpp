@@ -56,7 +56,7 @@ void LineDecoder::select(int64_t matrix) {
 const std::byte* LineDecoder::stretch(const std::byte* source, int64_t stride, int width,
                                       int64_t count, int buffer) {
   if (stride == width || count == 1) return source;
-  gather(source, stride / width, width, count, staging_[buffer]);
+  kernels_.gather[width](source, stride / width, staging_[buffer], count);
   return staging_[buffer];
 }
 
@@ -125,8 +125,8 @@ const std::byte* LineDecoder::fetch_e2m1(int64_t row, int64_t first, int64_t cou
   const std::byte* nibbles = codes.data + row * codes.row_stride + begin * problem_.block_stride;
   if (codes.column_stride != 1 || problem_.block_stride != group / 2) {
     for (int64_t at = 0; at < blocks; ++at) {
-      gather(nibbles + at * problem_.block_stride, codes.column_stride, 1, group / 2,
-             staging_[1] + at * group / 2);
+      kernels_.gather[1](nibbles + at * problem_.block_stride, codes.column_stride,
+                         staging_[1] + at * group / 2, group / 2);
     }
     nibbles = staging_[1];
   }

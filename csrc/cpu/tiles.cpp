@@ -71,6 +71,11 @@ int64_t TileWalk::offset(Role role, const Tile& tile) const {
   return tile.outer[role] + second.offset(role, tile.row) + inner.offset(role, tile.column);
 }
 
+TileWalk::Key TileWalk::key(Role role, const Tile& tile) const {
+  return {offset(role, tile), tile.rows, tile.columns, tile.column % inner.block,
+          tile.rows > 1 ? tile.row % second.block : 0};
+}
+
 std::byte* TileWalk::contiguous(Role role, const Tile& tile) const {
   const bool blocked = role >= kScale && (inner.block > 1 || (tile.rows > 1 && second.block > 1));
   const bool dense =
@@ -78,10 +83,16 @@ std::byte* TileWalk::contiguous(Role role, const Tile& tile) const {
   return dense && !blocked ? plan.operands[role].at(offset(role, tile)) : nullptr;
 }
 
-const std::byte* TileWalk::read(Role role, const Tile& tile, std::byte* staging) const {
+const std::byte* TileWalk::read(Role role, const Tile& tile, const Kernels& kernels,
+                                std::byte* staging) const {
   if (const std::byte* direct = contiguous(role, tile)) return direct;
   const Operand& operand = plan.operands[role];
   const int64_t block = role >= kScale ? inner.block : 1;
+  if (tile.rows == 1 && block == 1) {
+    kernels.gather[width_of(operand.dtype)](operand.at(offset(role, tile)), inner.strides[role],
+                                            staging, tile.columns);
+    return staging;
+  }
   with_width(width_of(operand.dtype), [&](auto width) {
     const int64_t step = inner.strides[role] * width;
     const int64_t first = tile.outer[role] + inner.offset(role, tile.column);
@@ -108,13 +119,6 @@ void TileWalk::write(const Tile& tile, const std::byte* staged) const {
         std::memcpy(target, staged, width);
       }
     }
-  });
-}
-
-void gather(const std::byte* source, int64_t stride, int width, int64_t count, std::byte* target) {
-  with_width(width, [=](auto bytes) {
-    for (int64_t i = 0; i < count; ++i)
-      std::memcpy(target + i * bytes, source + i * stride * bytes, bytes);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/layout.h"
+#include "cpu/kernels.h"
 
 namespace fusedops::cpu {
 
@@ -39,11 +40,16 @@ class TileWalk {
 
   int64_t offset(Role role, const Tile& tile) const;
 
+  // Tiles of equal keys read the same parameters for the same positions.
+  using Key = std::array<int64_t, 5>;
+  Key key(Role role, const Tile& tile) const;
+
   // The tile's own memory if it is contiguous, else null.
   std::byte* contiguous(Role role, const Tile& tile) const;
 
   // The tile's elements in order, one per position: in place if possible, else copied to `staging`.
-  const std::byte* read(Role role, const Tile& tile, std::byte* staging) const;
+  const std::byte* read(Role role, const Tile& tile, const Kernels& kernels,
+                        std::byte* staging) const;
 
   // Copies a result that was staged because `contiguous` was null.
   void write(const Tile& tile, const std::byte* staged) const;
@@ -87,8 +93,5 @@ void with_width(int width, Body body) {
       return body(std::integral_constant<int, 8>());
   }
 }
-
-// Copies `count` elements of `width` bytes that lie `stride` elements apart.
-void gather(const std::byte* source, int64_t stride, int width, int64_t count, std::byte* target);
 
 }  // namespace fusedops::cpu

@@ -11,6 +11,7 @@
 #include "cpu/simd/lookup.h"
 #include "cpu/simd/operations.h"
 #include "cpu/simd/quantize.h"
+#include "cpu/simd/rearrange.h"
 #include "cpu/simd/transpose.h"
 #include "cpu/simd/unpack.h"
 
@@ -49,12 +50,14 @@ template <class... Word>
 constexpr void add_widths(Kernels& table) {
   ((table.lookup[sizeof(Word)] = lookup<Word>), ...);
   ((table.fill[sizeof(Word)] = fill<Word>), ...);
+  ((table.gather[sizeof(Word)] = gather<Word>), ...);
   ((table.transpose[sizeof(Word)] = transpose<Word>), ...);
 }
 
 template <int... kPair>
 constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   Kernels table{};
+  table.lanes = kLanes;
   (add_pair<kPair / kDTypeCount, kPair % kDTypeCount>(table), ...);
   table.affine[code_of(Float64)][code_of(Float64)] = affine_float64;
   table.floor_divide[code_of(Int32)] = floor_divide_integers<uint32_t>;
@@ -62,6 +65,7 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.floor_divide[code_of(Float32)] = floor_divide_reals<float>;
   table.floor_divide[code_of(Float64)] = floor_divide_reals<double>;
   add_widths<uint8_t, uint16_t, uint32_t, uint64_t>(table);
+  table.spread = spread;
   table.operations = kOperations;
   table.operation_count = std::size(kOperations);
   table.gguf_types = kGgufTypes;

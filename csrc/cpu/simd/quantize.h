@@ -53,7 +53,10 @@ template <DType kIn, DType kOut>
 
 // Magnitudes are compared as bits, which sort like the values, with NaN on top.
 inline Words sizes_of(Floats values) { return Words(values) & 0x7FFFFFFF; }
-inline Words larger(Words a, Words b) { return a > b ? a : b; }
+template <class T>
+inline T larger(T a, T b) {
+  return a > b ? a : b;
+}
 
 template <int kDistance = kLanes / 2>
 inline int32_t largest_lane(Words words) {
@@ -66,13 +69,35 @@ inline int32_t largest_lane(Words words) {
   }
 }
 
+// Widens a window from every position until it covers a run, which needs no shuffle. `sizes` holds
+// `runs` whole runs, and room for one more and a vector.
+inline void raise_to_short_runs(int32_t* maxima, int32_t* sizes, int64_t runs, int64_t run) {
+  for (int64_t window = 1, step; window < run; window += step) {
+    step = window < run - window ? window : run - window;
+    for (int64_t at = 0; at < runs * run; at += kLanes) {
+      write(sizes + at, larger(read<Words>(sizes + at), read<Words>(sizes + at + step)));
+    }
+  }
+  for (int64_t at = 0; at < runs; ++at) maxima[at] = larger(maxima[at], sizes[at * run]);
+}
+
 template <DType kIn>
-[[gnu::flatten]] void measure(const void* source, int32_t* sizes, int64_t count, int64_t first_run,
-                              int64_t run) {
+[[gnu::flatten]] void measure(const void* source, int32_t* maxima, int64_t count, int64_t first_run,
+                              int64_t run, int32_t* scratch) {
   const char* in = static_cast<const char*>(source);
   if (run == 1) {
-    return transform<kIn, Float32>(in, reinterpret_cast<char*>(sizes), count,
-                                   [](Floats x, int64_t, int64_t) { return Floats(sizes_of(x)); });
+    char* bytes = reinterpret_cast<char*>(maxima);
+    return transform<kIn, Float32>(in, bytes, count, [=](Floats x, int64_t at, int64_t lanes) {
+      return Floats(larger(Words(load_some(bytes + 4 * at, lanes)), sizes_of(x)));
+    });
+  }
+  if (is_short(run, kLanes)) {
+    const int64_t before = run - first_run, runs = (before + count + run - 1) / run;
+    std::memset(scratch, 0, 4 * before);
+    transform<kIn, Float32>(in, reinterpret_cast<char*>(scratch + before), count,
+                            [](Floats x, int64_t, int64_t) { return Floats(sizes_of(x)); });
+    std::memset(scratch + before + count, 0, 4 * (2 * run + kLanes));
+    return raise_to_short_runs(maxima, scratch, runs, run);
   }
   for_each_run(count, first_run, run, [=](int64_t at, int64_t length, int64_t index) {
     const int64_t end = at + length;
@@ -86,7 +111,7 @@ template <DType kIn>
       std::memcpy(padded, in + at * width_of(kIn), (end - at) * width_of(kIn));
       largest = larger(largest, sizes_of(load<kIn>(padded)));
     }
-    sizes[index] = largest_lane(largest);
+    maxima[index] = larger(maxima[index], largest_lane(largest));
   });
 }
 
