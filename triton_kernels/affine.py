@@ -78,34 +78,32 @@ def _part_of(values: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _store_results(
+def _dequantize(
+    bits: tl.tensor, parameters: tl.tuple, X: tl.constexpr, RESULT: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    scales, zeros = parameters
+    return encode((decode(bits, X, ARCH).to(scales.dtype) - zeros) * scales, RESULT, ARCH)
+
+
+@triton.jit
+def _store_quantized(
     out: tl.tensor,
     out_at: tl.tensor,
     inside: tl.tensor,
     bits: tl.tensor,
     parameters: tl.tuple,
     target: tl.tuple,
-    X: tl.constexpr,
     RESULT: tl.constexpr,
     PARTS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Quantizing goes in PARTS, since each of its branches holds all its values in registers."""
+    """In PARTS, since each branch of quantizing holds all its values in registers."""
     LANES: tl.constexpr = bits.shape[1]
-    if target is None:
-        scales, zeros = parameters
-        result = encode((decode(bits, X, ARCH).to(scales.dtype) - zeros) * scales, RESULT, ARCH)
-        tl.store(vector_pointers(out, out_at, LANES), result, inside[:, None])
-    else:
-        for part in tl.static_range(PARTS):
-            own = [_part_of(values, part, PARTS) for values in parameters]
-            result = quantize(
-                _part_of(bits, part, PARTS), own, own[3], target, bits_type(RESULT), ARCH
-            )
-            at = _part_of(out_at[:, None], part, PARTS).reshape(result.shape[0])
-            tl.store(
-                vector_pointers(out, at, LANES), result, _part_of(inside[:, None], part, PARTS)
-            )
+    for part in tl.static_range(PARTS):
+        own = [_part_of(values, part, PARTS) for values in parameters]
+        result = quantize(_part_of(bits, part, PARTS), own, own[3], target, bits_type(RESULT), ARCH)
+        at = _part_of(out_at[:, None], part, PARTS).reshape(result.shape[0])
+        tl.store(vector_pointers(out, at, LANES), result, _part_of(inside[:, None], part, PARTS))
 
 
 @triton.jit
@@ -149,7 +147,11 @@ def affine_runs(
         parameters = []
         for at in tl.static_range(len(first)):
             parameters += [tl.where(in_first_run, first[at][:, None], following[at][:, None])]
-    _store_results(out, out_at, wanted < end, bits, parameters, target, X, RESULT, PARTS, ARCH)
+    if target is None:
+        result = _dequantize(bits, parameters, X, RESULT, ARCH)
+        tl.store(vector_pointers(out, out_at, LANES), result, mask=(wanted < end)[:, None])
+    else:
+        _store_quantized(out, out_at, wanted < end, bits, parameters, target, RESULT, PARTS, ARCH)
 
 
 @triton.jit
@@ -207,7 +209,11 @@ def affine_columns(
     )
     parameters = [_for_each_row(values, ROWS).reshape(bits.shape) for values in parameters]
     out_at = _for_each_row(out_at, ROWS) + row * out_step
-    _store_results(out, out_at, inside, bits, parameters, target, X, RESULT, PARTS, ARCH)
+    if target is None:
+        targets = vector_pointers(out, out_at, LANES)
+        tl.store(targets, _dequantize(bits, parameters, X, RESULT, ARCH), mask=inside[:, None])
+    else:
+        _store_quantized(out, out_at, inside, bits, parameters, target, RESULT, PARTS, ARCH)
 
 
 @triton.jit
