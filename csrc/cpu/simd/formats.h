@@ -137,6 +137,8 @@ template <DType kIn, DType kOut, class Apply>
   int64_t done = 0;
 #pragma GCC unroll 2
   for (; done + kLanes <= count; done += kLanes) {
+    prefetch_ahead(in + done * width_of(kIn));
+    prefetch_ahead(out + done * width_of(kOut));
     const Floats values = load<kIn>(in + done * width_of(kIn));
     store<kOut>(out + done * width_of(kOut), apply(values, done, kLanes));
   }

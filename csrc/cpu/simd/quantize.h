@@ -104,6 +104,7 @@ template <DType kIn>
     Words largest = {};
 #pragma GCC unroll 4
     for (; at + kLanes <= end; at += kLanes) {
+      prefetch_ahead(in + at * width_of(kIn));
       largest = larger(largest, sizes_of(load<kIn>(in + at * width_of(kIn))));
     }
     if (at < end) [[unlikely]] {

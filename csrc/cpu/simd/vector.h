@@ -43,6 +43,11 @@ inline void write(void* address, T value) {
   std::memcpy(address, &value, sizeof value);
 }
 
+// A processor's own prefetcher stops at the end of each page. This hint cannot fault.
+inline void prefetch_ahead(const void* address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 2048));
+}
+
 inline Floats broadcast(float value) { return value - Floats{}; }  // adding would lose a -0.0
 
 // A vector of 8- or 16-bit integers, extended to 32 bits.
