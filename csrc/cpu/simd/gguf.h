@@ -193,6 +193,7 @@ template <int kElements, int kBytes, Octet (*kDecode)(Block, int, Books)>
 #endif
     for (int o = 0; o < kElements / 8; ++o) {
       using Unaligned [[gnu::vector_size(32), gnu::aligned(1)]] = float;
+      if (o % 2 == 0) prefetch_ahead(out + 32 * o);
       *reinterpret_cast<Unaligned*>(out + 32 * o) = kDecode(block, o, books);
     }
   }

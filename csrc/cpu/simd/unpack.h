@@ -40,6 +40,7 @@ void look_up_nibbles(const void* source, void* target, int64_t count, int64_t ru
   for (; count > 0; count -= run, next_table += sizeof(Sixteen)) {
     const Sixteen table = read<Sixteen>(next_table);
     for (int64_t left = run; left > 0; left -= 16, in += 8, out += sizeof table) {
+      prefetch_ahead(out);
       const Codes bytes = load_bytes(in);
       write(out, __builtin_shuffle(table, Sixteen(bytes >> first | bytes << second)));  // modulo 16
     }
