@@ -8,6 +8,9 @@ CPP := $(filter %.cpp %.h,$(SOURCES))
 KERNEL_TESTS := $(wildcard tests/test_*values.py tests/test_*errors.py) \
 	$(addprefix tests/test_,layouts.py cpu_layouts.py quantize_dynamic.py fuzz.py)
 
+# Python compiles and caches the few modules that are imported, where pip would compile them all.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test bench wheel lint format aarch64 sanitize memcheck
 
 demo: .venv/installed
@@ -62,7 +65,7 @@ memcheck: .venv/installed
 # the most drivers.
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -r requirements-dev.txt
 	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
 	touch $@
 
