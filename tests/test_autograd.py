@@ -53,6 +53,7 @@ def test_gradcheck(device, name):
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.slow
 def test_gradcheck_compiled(device, name):
     function, inputs = problem(name, device)
     torch.compiler.reset()

@@ -29,6 +29,7 @@ PROGRAM = """
 
 
 @pytest.mark.parametrize("backend_name", ["inductor", "fusedops"])
+@pytest.mark.slow
 def test_a_changed_lowering_is_not_served_stale(tmp_path, backend_name):
     package = tmp_path / "site/fusedops"
     shutil.copytree(fusedops.__path__[0], package, ignore=shutil.ignore_patterns("kernels"))

@@ -252,5 +252,6 @@ MOVED_API = """
 
 
 @pytest.mark.parametrize("when", ["import", "lowering"])
+@pytest.mark.slow
 def test_a_moved_api_warns_once_and_stays_correct(when):
     assert run_python(MOVED_API, when) == "[8.0, 8.0] ['scale_mul', 'scale_mul'] 1"
