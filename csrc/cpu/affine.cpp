@@ -12,7 +12,7 @@ namespace {
 class ParameterReader {
  public:
   ParameterReader(const TileWalk& walk, Role role, const Kernels& kernels, DType compute,
-                  std::byte* decoded)
+                  std::byte* decoded, Convert finish = nullptr)
       : walk_(walk),
         kernels_(kernels),
         role_(role),
@@ -20,6 +20,7 @@ class ParameterReader {
         compute_(compute),
         convert_(operand_.data ? kernels.convert[code_of(operand_.dtype)][code_of(compute)]
                                : nullptr),
+        finish_(finish),
         decoded_(decoded) {}
 
   // A value for each of the tile's `runs`. `staging` and `compact` are scratch.
@@ -31,25 +32,28 @@ class ParameterReader {
     const int64_t block = walk_.inner.block;
     if (per_element && tile.rows == 1 && block > 1 && compute_ == DType::Float32) {
       const int64_t skipped = tile.column % block, blocks = ceil_div(skipped + runs, block);
-      convert_(along_row(tile, blocks, staging), compact, blocks);
+      decode(along_row(tile, blocks, staging), compact, blocks);
       kernels_.spread(reinterpret_cast<float*>(compact), reinterpret_cast<float*>(decoded_), runs,
                       block - skipped, block);
     } else {
       const std::byte* stored =
           per_element ? walk_.read(role_, tile, kernels_, staging) : along_row(tile, runs, staging);
-      if (operand_.dtype == compute_ && stored != staging) return stored;
-      convert_(stored, decoded_, runs);
+      if (operand_.dtype == compute_ && stored != staging && !finish_) return stored;
+      decode(stored, decoded_, runs);
     }
     held_ = key;
     return decoded_;
   }
 
  private:
+  void decode(const std::byte* stored, std::byte* values, int64_t count) const {
+    convert_(stored, values, count);
+    if (finish_) finish_(values, values, count);
+  }
+
   const std::byte* along_row(const Tile& tile, int64_t count, std::byte* staging) const {
-    const std::byte* first = operand_.at(walk_.offset(role_, tile));
-    if (count == 1 || walk_.inner.strides[role_] == 1) return first;
-    kernels_.gather[width_of(operand_.dtype)](first, walk_.inner.strides[role_], staging, count);
-    return staging;
+    return side_by_side(kernels_, operand_.at(walk_.offset(role_, tile)),
+                        walk_.inner.strides[role_], width_of(operand_.dtype), count, staging);
   }
 
   const void* constants(int64_t count) {
@@ -60,6 +64,7 @@ class ParameterReader {
         std::fill_n(reinterpret_cast<float*>(decoded_), count,
                     static_cast<float>(operand_.constant));
       }
+      if (finish_) finish_(decoded_, decoded_, count);
       filled_ = count;
     }
     return decoded_;
@@ -71,6 +76,7 @@ class ParameterReader {
   const Operand operand_;
   const DType compute_;
   const Convert convert_;
+  const Convert finish_;
   std::byte* const decoded_;
   TileWalk::Key held_{};
   int64_t filled_ = 0;
@@ -91,7 +97,8 @@ void run_share(const AffineProblem& problem, TileWalk& walk, const Kernels& kern
 
   std::byte *staging = walk.buffer(0), *widened = walk.buffer(1), *product = walk.buffer(2);
   ParameterReader scales(walk, kScale, kernels, compute, walk.buffer(3));
-  ParameterReader zeros(walk, kZero, kernels, compute, walk.buffer(4));
+  ParameterReader zeros(walk, kZero, kernels, compute, walk.buffer(4),
+                        problem.limits ? kernels.to_offsets[is_float(out_dtype)] : nullptr);
 
   for (Tile tile; walk.next(tile);) {
     const int64_t count = tile.count();

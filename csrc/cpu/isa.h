@@ -13,4 +13,12 @@ Path chosen_path();
 
 const Kernels& kernels_of(Path path);
 
+// Elements that lie `stride` elements apart: in place if they touch, and else copied to `staging`.
+inline const std::byte* side_by_side(const Kernels& kernels, const std::byte* source,
+                                     int64_t stride, int width, int64_t count, std::byte* staging) {
+  if (stride == 1 || count == 1) return source;
+  kernels.gather[width](source, stride, staging, count);
+  return staging;
+}
+
 }  // namespace fusedops::cpu

@@ -56,9 +56,10 @@ struct Kernels {
   int lanes;                                  // float32 values in a vector
   Convert convert[kDTypeCount][kDTypeCount];  // [from][to]; float64 to small floats rounds once
   Divide floor_divide[kDTypeCount];
-  Lookup lookup[9];                         // bytes to entries, by the entry's width
-  Affine affine[kDTypeCount][kDTypeCount];  // [in][out]; in float64 only from and to float64
-  Affine quantize[kDTypeCount][kDTypeCount];
+  Lookup lookup[9];                           // bytes to entries, by the entry's width
+  Affine affine[kDTypeCount][kDTypeCount];    // [in][out]; in float64 only from and to float64
+  Affine quantize[kDTypeCount][kDTypeCount];  // its zeros have been through `to_offsets`
+  Convert to_offsets[2];  // for an integer result, and for FP8; may work in place
   Measure measure[kDTypeCount];
   Fill fill[9];      // by width
   Gather gather[9];  // by width; the stride is in elements

@@ -1,9 +1,11 @@
 #include "cpu/packed_lines.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
+#include "cpu/isa.h"
 #include "cpu/tiles.h"
 
 namespace fusedops::cpu {
@@ -52,12 +54,12 @@ void LineDecoder::select(int64_t matrix) {
   held_ = {-1, -1};
 }
 
-// In place if it is contiguous. Strides are in bytes.
+// Strides are in bytes.
 const std::byte* LineDecoder::stretch(const std::byte* source, int64_t stride, int width,
                                       int64_t count, int buffer) {
-  if (stride == width || count == 1) return source;
-  kernels_.gather[width](source, stride / width, staging_[buffer], count);
-  return staging_[buffer];
+  // A shift, since a division would cost as much as a short line.
+  const int64_t elements = stride >> std::countr_zero(unsigned(width));
+  return side_by_side(kernels_, source, elements, width, count, staging_[buffer]);
 }
 
 const std::byte* LineDecoder::row_of(Part part, int64_t row, int64_t first, int64_t count,

@@ -65,6 +65,8 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.floor_divide[code_of(Float32)] = floor_divide_reals<float>;
   table.floor_divide[code_of(Float64)] = floor_divide_reals<double>;
   add_widths<uint8_t, uint16_t, uint32_t, uint64_t>(table);
+  table.to_offsets[0] = to_offsets<false>;
+  table.to_offsets[1] = to_offsets<true>;
   table.spread = spread;
   table.operations = kOperations;
   table.operation_count = std::size(kOperations);

@@ -13,10 +13,14 @@ inline Floats clamped(Floats values, float lowest, float highest) {
 }
 
 // Minus the zero point: subtracting 0.0 keeps the sign of a zero, and adding it would not.
-template <DType kOut>
-inline Floats offset_of(Floats zeros) {
-  const Floats bounded = zeros == zeros ? clamped(zeros, -0x1p20f, 0x1p20f) : Floats{};
-  return 0.0f - (is_float(kOut) ? bounded : (bounded + kRounder) - kRounder);
+template <bool kForFloat8>
+[[gnu::flatten]] void to_offsets(const void* source, void* target, int64_t count) {
+  const auto offset_of = [](Floats zeros, int64_t, int64_t) {
+    const Floats bounded = zeros == zeros ? clamped(zeros, -0x1p20f, 0x1p20f) : Floats{};
+    return 0.0f - (kForFloat8 ? bounded : (bounded + kRounder) - kRounder);
+  };
+  transform<Float32, Float32>(static_cast<const char*>(source), static_cast<char*>(target), count,
+                              offset_of);
 }
 
 template <DType kOut>
@@ -32,18 +36,18 @@ template <DType kIn, DType kOut>
   const char* in = static_cast<const char*>(source);
   char* out = static_cast<char*>(target);
   const char* scales = static_cast<const char*>(parameters.scales);
-  const char* zeros = static_cast<const char*>(parameters.zeros);
+  const char* offsets = static_cast<const char*>(parameters.zeros);
   const float lowest = parameters.lowest, highest = parameters.highest;
   if (parameters.run == 1) {
     return transform<kIn, kOut>(in, out, count, [=](Floats x, int64_t at, int64_t lanes) {
       return quantized<kOut>(x / load_some(scales + 4 * at, lanes),
-                             offset_of<kOut>(load_some(zeros + 4 * at, lanes)), lowest, highest);
+                             load_some(offsets + 4 * at, lanes), lowest, highest);
     });
   }
   for_each_run(count, parameters.first_run, parameters.run,
                [=](int64_t first, int64_t length, int64_t index) {
                  const Floats scale = broadcast(read<float>(scales + 4 * index));
-                 const Floats offset = offset_of<kOut>(broadcast(read<float>(zeros + 4 * index)));
+                 const Floats offset = broadcast(read<float>(offsets + 4 * index));
                  transform<kIn, kOut>(in + first * width_of(kIn), out + first * width_of(kOut),
                                       length, [=](Floats x, int64_t, int64_t) {
                                         return quantized<kOut>(x / scale, offset, lowest, highest);
@@ -58,15 +62,18 @@ inline T larger(T a, T b) {
   return a > b ? a : b;
 }
 
-template <int kDistance = kLanes / 2>
-inline int32_t largest_lane(Words words) {
-  if constexpr (kDistance == 0) {
-    return words[0];
-  } else {
-    Words partners;
-    for (int lane = 0; lane < kLanes; ++lane) partners[lane] = lane ^ kDistance;
-    return largest_lane<kDistance / 2>(larger(words, __builtin_shuffle(words, partners)));
+// Turns a vector for each run into a word for each, halving many runs in one step.
+inline void raise_to_vectors(int32_t* maxima, int32_t* sizes, int64_t runs) {
+  Words evens;
+  for (int lane = 0; lane < kLanes; ++lane) evens[lane] = 2 * lane;
+  for (int64_t words = runs * kLanes; words > runs; words /= 2) {
+    for (int64_t at = 0; at < words; at += 2 * kLanes) {
+      const Words first = read<Words>(sizes + at), second = read<Words>(sizes + at + kLanes);
+      write(sizes + at / 2, larger(__builtin_shuffle(first, second, evens),
+                                   __builtin_shuffle(first, second, evens + 1)));
+    }
   }
+  for (int64_t at = 0; at < runs; ++at) maxima[at] = larger(maxima[at], sizes[at]);
 }
 
 // Widens a window from every position until it covers a run, which needs no shuffle. `sizes` holds
@@ -91,7 +98,7 @@ template <DType kIn>
       return Floats(larger(Words(load_some(bytes + 4 * at, lanes)), sizes_of(x)));
     });
   }
-  if (is_short(run, kLanes)) {
+  if (run < kLanes) {
     const int64_t before = run - first_run, runs = (before + count + run - 1) / run;
     std::memset(scratch, 0, 4 * before);
     transform<kIn, Float32>(in, reinterpret_cast<char*>(scratch + before), count,
@@ -99,7 +106,8 @@ template <DType kIn>
     std::memset(scratch + before + count, 0, 4 * (2 * run + kLanes));
     return raise_to_short_runs(maxima, scratch, runs, run);
   }
-  for_each_run(count, first_run, run, [=](int64_t at, int64_t length, int64_t index) {
+  int64_t runs = 0;
+  for_each_run(count, first_run, run, [=, &runs](int64_t at, int64_t length, int64_t) {
     const int64_t end = at + length;
     Words largest = {};
 #pragma GCC unroll 4
@@ -107,13 +115,16 @@ template <DType kIn>
       prefetch_ahead(in + at * width_of(kIn));
       largest = larger(largest, sizes_of(load<kIn>(in + at * width_of(kIn))));
     }
-    if (at < end) [[unlikely]] {
+    if (at < end && length >= kLanes) {
+      largest = larger(largest, sizes_of(load<kIn>(in + (end - kLanes) * width_of(kIn))));
+    } else if (at < end) [[unlikely]] {
       char padded[sizeof(Floats)] = {};
       std::memcpy(padded, in + at * width_of(kIn), (end - at) * width_of(kIn));
       largest = larger(largest, sizes_of(load<kIn>(padded)));
     }
-    maxima[index] = larger(maxima[index], largest_lane(largest));
+    write(scratch + runs++ * kLanes, largest);
   });
+  raise_to_vectors(maxima, scratch, runs);
 }
 
 }  // namespace
