@@ -62,8 +62,15 @@ def _from_numpy(function):
     return call
 
 
+def _nearest_int32(values):
+    nearest = np.rint(np.nan_to_num(values.handle.data.astype(np.float64)))
+    handle = interpreter.TensorHandle(nearest.clip(-(2**31), 2**31 - 1).astype(np.int32), tl.int32)
+    return tl.tensor(handle, tl.block_type(tl.int32, values.type.shape))
+
+
 for _name in ("floor", "ceil", "trunc", "rint", "fmod", "exp", "log", "tanh"):
     setattr(libdevice, _name, _from_numpy(getattr(np, _name)))
+libdevice.float2int_rn = _nearest_int32
 libdevice.normcdf = _from_numpy(fuse_oracle.normal_cdf)
 
 _patches = {}
@@ -100,7 +107,8 @@ def _argument(kind, buffer):
 
 def _image(name, architecture):
     signature, tile = _signature(name)
-    image = compiler.pack_image(signature, tile, "-", 0, _widths(signature.types.values()), b"")
+    widths = _widths(signature.types.values())
+    image = compiler.pack_image(signature, tile, "-", 0, False, widths, b"")
     return torch.frombuffer(bytearray(image), dtype=torch.uint8)
 
 

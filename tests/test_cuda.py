@@ -25,6 +25,11 @@ def call_for(variant):
     """A call that the variant serves, on data that spans several tiles."""
     columns = {"straddling": 1041, "runs": 1048, "wide_groups": 112}.get(variant.layout, 1040)
     by_column = variant.layout.endswith("columns")
+    is_usual = variant.rank < 3  # for float32 scales and int8 zero points alone
+    if is_usual and variant.layout == "strided":
+        x = random_values((9000, 3), getattr(torch, variant.x))
+        scale = random_values((9000, 1), torch.float32)
+        return "scale_mul_tensor", x, scale, getattr(torch, variant.out)
 
     def data(dtype, seed=0):
         values = random_values((72 * columns + 1,), getattr(torch, dtype), seed)
@@ -40,11 +45,13 @@ def call_for(variant):
         axis = int(by_column)
         scales = random_values((1040 if axis else 72,), torch.float32) / 32
         x, dtype = data(f"float{variant.x_bits}"), getattr(torch, f"int{variant.out_bits}")
-        return "quantize_per_channel", x, scales, scales * 64, axis, dtype
+        zero_points = (scales * 64).to(torch.int8 if is_usual else torch.float32)
+        return "quantize_per_channel", x, scales, zero_points, axis, dtype
     if variant.layout == "paired":
         scale = data(variant.scale, seed=1)
     else:
-        scale = random_values((1040,) if by_column else (72, 1), torch.float32)
+        dtype = torch.float32 if is_usual else torch.bfloat16
+        scale = random_values((1040,) if by_column else (72, 1), dtype)
     return "scale_mul_tensor", data(variant.x), scale, getattr(torch, variant.out)
 
 
@@ -133,6 +140,22 @@ def test_runs_on_the_current_stream(name):
         late.copy_(first)
         result = OPS[name].overloads(late, *rest)
     torch.cuda.synchronize()
+    assert_same_bits(result, getattr(oracle, name)(first, *rest))
+
+
+@pytest.mark.parametrize("path", ["precompiled", "jit"])
+@pytest.mark.parametrize("name", OPS)
+def test_waits_for_a_kernel_that_lets_it_start_early(name, path):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs programmatic dependent launch")
+    from late_writer import copy_late
+
+    first, *rest = OPS[name].sample((64, 256), "cuda")
+    for _ in range(2):  # the first round loads the kernels, which waits for the device
+        late = torch.zeros_like(first)
+        copy_late(late, first)
+        with fusedops.force_path(path):
+            result = OPS[name].overloads(late, *rest)
     assert_same_bits(result, getattr(oracle, name)(first, *rest))
 
 

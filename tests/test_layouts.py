@@ -7,7 +7,7 @@ import mmap
 import oracle
 import pytest
 import torch
-from backends import move
+from backends import TRITON, move
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_same_bits, random_bits, random_values
@@ -15,6 +15,7 @@ from strategies import calls, shapes, tensors, whole_storage
 
 import fusedops
 from fusedops.registry import ELEMENTWISE_OPS, OPS
+from fusedops.triton_kernels import variants
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE_OPS)
@@ -153,6 +154,33 @@ def test_quantize_has_the_same_layouts(backend, shape, block, arrange, kernels):
     ran = backend.check("quantize_per_block", x, scales / 32, zeros, block, torch.int8)
     if backend.runs_triton:
         assert layouts_of(ran) == kernels
+
+
+def in_odd_rows(tensor):
+    return torch.cat([tensor, tensor[..., :1]], -1)[..., :-1]
+
+
+@pytest.mark.parametrize("zero_dtype", [torch.int8, torch.int32], ids=oracle.name)
+@pytest.mark.parametrize(
+    ("name", "shape", "arrange", "layout", "rank"),
+    [
+        ("dequantize", (5, 4104), plain, "runs", 1),
+        ("dequantize", (1001, 3), plain, "strided", 1),
+        ("quantize", (5, 4112), plain, "wide", 1),
+        # Some tiles of these lie within a row, and some do not.
+        ("quantize", (8, 2051), plain, "straddling", 1),
+        ("quantize", (3, 4104), in_odd_rows, "gathered", 2),
+        ("quantize", (3, 4104), stepped, "gathered", 2),
+    ],
+)
+def test_the_usual_dtypes_have_kernels_of_their_own(name, shape, arrange, layout, rank, zero_dtype):
+    source, result = (torch.int8, torch.float16)[:: 1 if name == "dequantize" else -1]
+    x, scales = arrange(random_values(shape, source)), random_values(shape[:1], torch.float32) / 32
+    zeros = (random_bits(shape[:1], torch.int8) // 2).to(zero_dtype)
+    ran = TRITON.check(f"{name}_per_channel", x, scales, zeros, 0, result)
+    assert layouts_of(ran) == layout
+    assert ran.variant.endswith(f"-float32-int8-{rank}") == (zero_dtype == torch.int8)
+    assert variants.parse(ran.variant) in variants.PRECOMPILED
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.float16, torch.float32], ids=oracle.name)

@@ -19,6 +19,7 @@ import fusedops
 from fusedops.triton_kernels import variants
 
 TWO_PASSES = "settle {} settle {}".format
+DYNAMIC_VARIANTS = [row for row in variants.PRECOMPILED if isinstance(row, variants.Dynamic)]
 
 
 def uneven(shape, dtype):
@@ -29,15 +30,21 @@ def uneven(shape, dtype):
 
 @pytest.mark.parametrize(
     "variant",
-    [row for row in variants.PRECOMPILED if isinstance(row, variants.Dynamic) and row.span > 1],
+    [row for row in DYNAMIC_VARIANTS if row.layout != "settle"],
     ids=variants.name_of,
 )
 def test_every_kernel(variant):
     widths = {"resident": variant.span - variant.span // 32 * 8, "vectors": 33000, "gathered": 2056}
-    width = (widths | {"columns": 300}).get(variant.layout, variant.span + 3)
+    widths |= {"columns": 300, "along": 2 * variant.span + 3, "across": variant.span + 3}
+    width = widths[variant.layout]
+    rows = 9000 // width + 2
+    if (variant.layout, variant.span) == ("columns", 4):
+        if TRITON.device != "cuda":
+            pytest.skip("needs a million elements, which take the interpreter a minute")
+        rows = 4104
     sources = [torch.float32] if variant.x_bits == 32 else [torch.float16, torch.bfloat16]
     for at, dtype in enumerate(SYMMETRIC_TARGETS):
-        x = uneven((9000 // width + 2, width), sources[at % len(sources)])
+        x = uneven((rows, width), sources[at % len(sources)])
         x = transposed(x) if variant.layout in ("across", "columns") else x
         x = one_element_in(x) if variant.layout == "gathered" else x
         ran = TRITON.check("quantize_dynamic", x, [1, width], dtype)

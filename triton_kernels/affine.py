@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from . import dtypes
-from .conversions import bits_type, code_of, decode, encode, unsigned_type
+from .conversions import bits_type, code_of, decode, decode_as, encode, unsigned_type
 from .indexing import INPUT, load_vectors, locate, vector_pointers
 from .quantizing import divisor_of, offset_of, quantize
 
@@ -44,7 +44,7 @@ def _decode_parameter(
     for choice in tl.static_range(len(DTYPES)):
         if code == code_of(DTYPES[choice]):
             own_bits = bits.to(bits_type(DTYPES[choice]))
-            values = decode(own_bits, tl.constexpr(DTYPES[choice]), ARCH).to(constant.dtype)
+            values = decode_as(own_bits, tl.constexpr(DTYPES[choice]), constant.dtype, ARCH)
     return values
 
 
@@ -78,21 +78,14 @@ def _part_of(values: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _dequantize(
-    bits: tl.tensor, parameters: tl.tuple, X: tl.constexpr, RESULT: tl.constexpr, ARCH: tl.constexpr
-) -> tl.tensor:
-    scales, zeros = parameters
-    return encode((decode(bits, X, ARCH).to(scales.dtype) - zeros) * scales, RESULT, ARCH)
-
-
-@triton.jit
-def _store_quantized(
+def _store(
     out: tl.tensor,
     out_at: tl.tensor,
     inside: tl.tensor,
     bits: tl.tensor,
     parameters: tl.tuple,
     target: tl.tuple,
+    X: tl.constexpr,
     RESULT: tl.constexpr,
     PARTS: tl.constexpr,
     ARCH: tl.constexpr,
@@ -101,7 +94,12 @@ def _store_quantized(
     LANES: tl.constexpr = bits.shape[1]
     for part in tl.static_range(PARTS):
         own = [_part_of(values, part, PARTS) for values in parameters]
-        result = quantize(_part_of(bits, part, PARTS), own, own[3], target, bits_type(RESULT), ARCH)
+        source = _part_of(bits, part, PARTS)
+        if target is None:
+            values = decode_as(source, X, own[0].dtype, ARCH)
+            result = encode((values - own[1]) * own[0], RESULT, ARCH)
+        else:
+            result = quantize(source, own, own[3], target, bits_type(RESULT), ARCH)
         at = _part_of(out_at[:, None], part, PARTS).reshape(result.shape[0])
         tl.store(vector_pointers(out, at, LANES), result, _part_of(inside[:, None], part, PARTS))
 
@@ -117,6 +115,7 @@ def affine_runs(
     zero: tl.tuple,
     target: tl.tuple,
     STRADDLES: tl.constexpr,
+    SHORTCUT: tl.constexpr,
     EVICTION: tl.constexpr,
     GATHERS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -130,12 +129,24 @@ def affine_runs(
 ) -> None:
     """One scale per run of elements. With STRADDLES, a run may end inside a vector.
 
-    With one lane this handles any strides and any alignment.
+    With one lane this handles any strides and any alignment. With SHORTCUT, a tile that lies within
+    one run finds its scale once.
     """
-    wanted = begin + (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)) * LANES
-    index = tl.minimum(wanted, end - LANES)  # keeps every load in bounds without a mask
+    start, steps = begin + tl.program_id(0) * VECTORS * LANES, tl.arange(0, VECTORS) * LANES
+    x_step = dims[0][INPUT]
+    if SHORTCUT:
+        out_first, x_first, own_scale, own_zero, left = locate(start, dims)
+        if tl.minimum(left, end - start) >= VECTORS * LANES:
+            tile = load_vectors(x, x_first + steps * x_step, x_step, LANES, GATHERS)
+            shared = _load_parameters(
+                scale, zero, own_scale, own_zero, target, SCALES, ZEROS, ARCH, EVICTION
+            )
+            shared = [tl.broadcast_to(value, (VECTORS, 1)) for value in shared]
+            _store(out, out_first + steps, steps >= 0, tile, shared, target, X, RESULT, PARTS, ARCH)
+            return
+    index = tl.minimum(start + steps, end - LANES)  # keeps every load in bounds without a mask
     out_at, x_at, scale_at, zero_at, left_in_run = locate(index, dims)
-    bits = load_vectors(x, x_at, dims[0][INPUT], LANES, GATHERS)
+    bits = load_vectors(x, x_at, x_step, LANES, GATHERS)
     first = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH, EVICTION)
     parameters = [values[:, None] for values in first]
     if STRADDLES:
@@ -147,11 +158,7 @@ def affine_runs(
         parameters = []
         for at in tl.static_range(len(first)):
             parameters += [tl.where(in_first_run, first[at][:, None], following[at][:, None])]
-    if target is None:
-        result = _dequantize(bits, parameters, X, RESULT, ARCH)
-        tl.store(vector_pointers(out, out_at, LANES), result, mask=(wanted < end)[:, None])
-    else:
-        _store_quantized(out, out_at, wanted < end, bits, parameters, target, RESULT, PARTS, ARCH)
+    _store(out, out_at, start + steps < end, bits, parameters, target, X, RESULT, PARTS, ARCH)
 
 
 @triton.jit
@@ -209,11 +216,7 @@ def affine_columns(
     )
     parameters = [_for_each_row(values, ROWS).reshape(bits.shape) for values in parameters]
     out_at = _for_each_row(out_at, ROWS) + row * out_step
-    if target is None:
-        targets = vector_pointers(out, out_at, LANES)
-        tl.store(targets, _dequantize(bits, parameters, X, RESULT, ARCH), mask=inside[:, None])
-    else:
-        _store_quantized(out, out_at, inside, bits, parameters, target, RESULT, PARTS, ARCH)
+    _store(out, out_at, inside, bits, parameters, target, X, RESULT, PARTS, ARCH)
 
 
 @triton.jit

@@ -20,6 +20,7 @@ class Compiled(NamedTuple):
 
 
 _INTERNALS_MOVED = (ImportError, AttributeError, KeyError, TypeError)
+_WAIT = "griddepcontrol.wait;"
 
 
 def _settings(tile: Tile) -> dict[str, Any]:
@@ -30,6 +31,15 @@ def _settings(tile: Tile) -> dict[str, Any]:
         "enable_fp_fusion": False,  # an FMA rounds once where the numerics round twice
         "enable_reflect_ftz": False,  # or libdevice would flush subnormals
     }
+
+
+def _wait_first(ptx: str) -> str:
+    """Makes a kernel wait for the one before it, so that the driver may start it early.
+
+    It never lets the next kernel start early: that one may assume that its weights are ready.
+    """
+    body = ptx.index("{", ptx.index(".entry")) + 1
+    return f"{ptx[:body]}\n\t{_WAIT}{ptx[body:]}"
 
 
 def _run_stages(source: ASTSource, target: GPUTarget, settings: dict[str, Any]) -> Compiled:
@@ -48,6 +58,8 @@ def _run_stages(source: ASTSource, target: GPUTarget, settings: dict[str, Any]) 
     compiled = Compiled({"target": target, **vars(options)}, {})
     for name, stage in stages.items():
         module = stage(module, compiled.metadata)
+        if name == "ptx" and target.arch >= 90:
+            module = _wait_first(module)
         if isinstance(module, str | bytes):
             compiled.asm[name] = module
     return compiled
@@ -93,7 +105,13 @@ def _parameter_widths(ptx: str) -> str:
 
 
 def pack_image(
-    signature: Signature, tile: Tile, entry: str, shared: int, widths: str, cubin: bytes
+    signature: Signature,
+    tile: Tile,
+    entry: str,
+    shared: int,
+    waits: bool,
+    widths: str,
+    cubin: bytes,
 ) -> bytes:
     """A line of text that says how to launch the kernel, then its binary."""
     elements = signature.constants.get("VECTORS", 0) * signature.constants.get("LANES", 0)
@@ -104,6 +122,7 @@ def pack_image(
         shared,
         elements,
         tile.repeats,
+        int(waits),
         widths,
         len(cubin),
     )
@@ -122,5 +141,6 @@ def image_of(kernel: Compiled, signature: Signature, tile: Tile) -> bytes:
         or built["profile_scratch_size"]
     ):
         raise RuntimeError("Triton built a kernel that needs scratch memory or extra warps")
-    widths = _parameter_widths(kernel.asm["ptx"])
-    return pack_image(signature, tile, built["name"], built["shared"], widths, kernel.asm["cubin"])
+    ptx, cubin = kernel.asm["ptx"], kernel.asm["cubin"]
+    widths = _parameter_widths(ptx)
+    return pack_image(signature, tile, built["name"], built["shared"], _WAIT in ptx, widths, cubin)

@@ -69,6 +69,19 @@ def decode(bits: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def decode_as(
+    bits: tl.tensor, DTYPE: tl.constexpr, FLOAT: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """A byte becomes the low bits of 2^23, since converting one runs at an eighth of the rate."""
+    if DTYPE == "int8" or DTYPE == "uint8":
+        BIAS: tl.constexpr = 128 if DTYPE == "int8" else 0
+        value = _float32(bits.to(tl.uint32) ^ (0x4B000000 + BIAS)) - (2.0**23 + BIAS)
+    else:
+        value = decode(bits, DTYPE, ARCH)
+    return value.to(FLOAT)
+
+
+@triton.jit
 def _round_off(bits: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
     return (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
 

@@ -6,6 +6,7 @@ a variant, and are told apart when the kernel runs.
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from .conversions import code_of, decode, encode
 
@@ -15,6 +16,7 @@ LOWEST = tl.constexpr(2)
 HIGHEST = tl.constexpr(3)
 
 _ROUNDER = tl.constexpr(1.5 * 2.0**23)  # adding it leaves the nearest integer in the low bits
+_ROUNDER_BITS = tl.constexpr(0x4B400000)
 _INFINITY = tl.constexpr(float("inf"))
 _LARGEST_ZERO = tl.constexpr(2.0**20)
 
@@ -78,9 +80,13 @@ def _divide(x: tl.tensor, divisor: tl.tuple, MAY_OVERFLOW: tl.constexpr) -> tl.t
 def _to_integer(
     quotient: tl.tensor, offset: tl.tensor, target: tl.tuple, BITS: tl.constexpr
 ) -> tl.tensor:
-    shifted = tl.where(quotient == quotient, quotient, 0.0) + _ROUNDER - offset
-    shifted = tl.minimum(tl.maximum(shifted, _ROUNDER + target[LOWEST]), _ROUNDER + target[HIGHEST])
-    return shifted.to(tl.uint32, bitcast=True).to(BITS)
+    """The conversion saturates and turns NaN into 0, on a unit that is otherwise idle."""
+    zero = (tl.full((1, 1), _ROUNDER, tl.float32) - offset).to(
+        tl.int32, bitcast=True
+    ) - _ROUNDER_BITS
+    lowest, highest = target[LOWEST].to(tl.int32) - zero, target[HIGHEST].to(tl.int32) - zero
+    nearest = libdevice.float2int_rn(quotient)
+    return (tl.minimum(tl.maximum(nearest, lowest), highest) + zero).to(BITS)
 
 
 @triton.jit

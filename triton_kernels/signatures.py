@@ -65,7 +65,10 @@ def _with_parameters(
         types |= dict.fromkeys(("period", "repeats", "out_step", "x_step"), "i32")
         constants |= {"VECTORS": 32 * tile.warps * tile.depth // tile.repeats, "ROWS": tile.repeats}
         return affine.affine_columns, types, constants
-    return affine.affine_runs, types, constants | {"STRADDLES": variant.layout == "straddling"}
+    constants["STRADDLES"] = variant.layout == "straddling"
+    # Inverting a scale for each vector is what limits these two.
+    constants["SHORTCUT"] = "target" in types and variant.layout in ("straddling", "gathered")
+    return affine.affine_runs, types, constants
 
 
 def _chain(variant: Chain) -> tuple[Any, dict[str, Any], dict[str, Any]]:

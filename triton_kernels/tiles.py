@@ -44,7 +44,7 @@ CANDIDATES: list[tuple[str, Tile]] = [
     *(
         ("dynamic-resident", Tile(warps, depth, parts))
         for warps in (2, 4, 8, 16, 32)
-        for depth, parts in [(2, 1), (4, 1), (4, 4), (8, 8), (16, 16)]
+        for depth, parts in [(2, 1), (4, 1), (4, 2), (4, 4), (8, 8), (16, 16)]
         if warps * depth <= 128
     ),
     *(("packed-rows", Tile(warps, depth)) for warps in (4, 8) for depth in (1, 2, 4)),
@@ -61,7 +61,6 @@ _UNTUNED = {
     "quantize-columns": Tile(4, 8, 16),
     "quantize-gathered_columns": Tile(4, 4, 16),
     "dynamic-gathered": Tile(4, 2),
-    "dynamic-along": Tile(4, 8),
     "dynamic-across": Tile(4, 8),
     "packed-rows": Tile(4, 2),
     "packed-bands": Tile(4, 1, 4),

@@ -95,7 +95,10 @@ def lanes_of(variant: Affine | Quantize | Dynamic | Chain) -> int:
         return 8 if variant.layout in ("resident", "vectors", "gathered", "columns") else 1
     if variant.layout.startswith("wide"):
         return 16
-    return 1 if variant.layout == "strided" else 16 // max(variant.widths)
+    if variant.layout == "strided":
+        return 1
+    # The further apart two threads gather, the more cache lines each load touches.
+    return min(16 // max(variant.widths), 8 if gathers(variant) else 16)
 
 
 FLOATS = ("float16", "bfloat16", "float32")
@@ -110,14 +113,17 @@ _CHAINS = [
     (64, 64, "int64"),
 ]
 _GATHERED = ("gathered", "gathered_columns")
+_USUAL = ("float32", "int8")  # scales and zero points; see `usual_rank` in csrc/cuda/affine.cpp
 _SPANS = [
     *(("resident", 8 << doublings) for doublings in range(13)),
     ("vectors", 4096),
     ("gathered", 2048),
+    ("along", 1),
     ("along", 4),
     ("along", 32),
     ("along", 1024),
     ("across", 16),
+    ("columns", 4),
     ("columns", 32),
 ]
 _STREAMS = ("stream", "stream4", "indexed", "indexed4")
@@ -135,6 +141,7 @@ PRECOMPILED: list[Variant] = [
     ),
     *(Affine(layout, x, out) for layout, x, out in product(_GATHERED, _BYTES, FLOATS)),
     *(Affine("strided", x, out, rank=4) for x, out in _AFFINE_DTYPES),
+    *(Affine(*row, *_USUAL, rank=1) for row in product(("runs", "strided"), _BYTES, FLOATS)),
     *(Affine("paired", x, x, x, "none") for x in FLOATS),
     *(Affine("paired", x, x, "float32", "none") for x in FLOATS[:2]),
     *(
@@ -143,6 +150,8 @@ PRECOMPILED: list[Variant] = [
         for bits in product((16, 32), (8, 16))
     ),
     *(Quantize(layout, 16, 8) for layout in ("wide", "wide_groups", *_GATHERED)),
+    *(Quantize(layout, 16, 8, *_USUAL, rank=1) for layout in ("wide", "straddling")),
+    Quantize("gathered", 16, 8, *_USUAL, rank=2),
     *(Dynamic(layout, bits, span) for (layout, span), bits in product(_SPANS, (16, 32))),
     Dynamic("settle", 32, 1),
     *(Chain("vector", *chain) for chain in _CHAINS),

@@ -42,7 +42,7 @@ class AffineLauncher {
       } else {
         done = 0;
       }
-    } else if (can_gather()) {
+    } else if (is_narrow()) {
       done = add_gathered();
     }
     if (done < plan_.count())
@@ -65,9 +65,12 @@ class AffineLauncher {
   }
 
   Launch* add_with_parameters(const char* layout, int64_t rank, int64_t begin, int64_t end) {
-    Launch* launch = add(
-        layout, kCommonScales.contains(dtype(kScale)) ? "common" : name_of(dtype(kScale)),
-        kCommonZeros.contains(dtype(kZero)) ? "common" : name_of(dtype(kZero)), rank, begin, end);
+    const char* scale = kCommonScales.contains(dtype(kScale)) ? "common" : name_of(dtype(kScale));
+    const char* zero = kCommonZeros.contains(dtype(kZero)) ? "common" : name_of(dtype(kZero));
+    if (const int64_t usual = usual_rank(layout); usual >= std::ssize(plan_.dims)) {
+      scale = "float32", zero = "int8", rank = usual;
+    }
+    Launch* launch = add(layout, scale, zero, rank, begin, end);
     if (!launch) return nullptr;
     for (Role role : {kScale, kZero}) {
       const Operand& operand = plan_.operands[role];
@@ -79,8 +82,19 @@ class AffineLauncher {
     return launch;
   }
 
-  // The wheel has these kernels for the narrow inputs, where they gain most.
-  bool can_gather() const {
+  // Where telling dtypes and ranks apart costs a kernel 10% or more, the wheel has it again for
+  // float32 scales, int8 zero points and this rank. 0 if it does not.
+  int64_t usual_rank(std::string_view layout) const {
+    if (!is_narrow() || !DTypeSet(Float32, Unsupported).contains(dtype(kScale)) ||
+        !DTypeSet(Int8, Unsupported).contains(dtype(kZero))) {
+      return 0;
+    }
+    if (!limits_) return layout == "runs" || layout == "strided";
+    return layout == "gathered" ? 2 : layout == "wide" || layout == "straddling";
+  }
+
+  // These move the fewest bytes for their arithmetic, so the wheel has more kernels for them.
+  bool is_narrow() const {
     if (limits_) return widest_ == 2 && width_of(dtype(kOut)) == 1;
     return DTypeSet(Int8, UInt8, E4M3, E5M2).contains(dtype(kInput)) &&
            DTypeSet::range(Float16, Float32).contains(dtype(kOut));

@@ -16,8 +16,23 @@ constexpr int kMinorAttribute = 76;
 constexpr int kMaxDynamicSharedAttribute = 8;
 constexpr int kDefaultSharedLimit = 48 * 1024;
 constexpr int kRelaxedCapture = 2;
+constexpr int kFirstToCaptureEarlyStarts = 12030;  // CUDA 12.3
 constexpr unsigned kNonBlockingStream = 1;
 constexpr size_t kMostDevices = 128;  // torch's device index is a signed byte
+
+// CUlaunchAttribute: the kernel may be set up while the one before it finishes.
+struct EarlyStart {
+  int id = 6;
+  alignas(8) int value[16] = {1};
+};
+
+// CUlaunchConfig.
+struct LaunchSettings {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  const EarlyStart* attributes;
+  unsigned attribute_count;
+};
 
 // Null where a library or a symbol is missing.
 template <class... Parameters>
@@ -52,6 +67,8 @@ struct Driver {
   Symbol<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
          void**>
       launch{cuda, "cuLaunchKernel"};
+  Symbol<const LaunchSettings*, void*, void**, void**> launch_with{cuda, "cuLaunchKernelEx"};
+  Symbol<int*> get_version{cuda, "cuDriverGetVersion"};
 };
 
 const Driver& driver() {
@@ -126,6 +143,13 @@ int architecture_of(int device) {
   return 10 * major + minor;
 }
 
+bool allows_early_start(int device) {
+  int version = 0;
+  check(driver().get_version(&version));
+  // Later GPUs have the feature too, but it has run on this one alone.
+  return version >= kFirstToCaptureEarlyStarts && architecture_of(device) == 90;
+}
+
 void* load_function(int device, const void* cubin, const std::string& entry, int shared_bytes,
                     std::string& reason) {
   const ContextScope scope(device);
@@ -159,7 +183,7 @@ const void* codebooks_on(int device) {
 }
 
 void launch_function(int device, void* function, uint32_t programs, int threads, int shared_bytes,
-                     std::span<uint8_t> parameters) {
+                     bool starts_early, std::span<uint8_t> parameters) {
   const ContextScope scope(device);
   void* stream = nullptr;
   check_torch(driver().current_stream(device, &stream));
@@ -167,6 +191,16 @@ void launch_function(int device, void* function, uint32_t programs, int threads,
   size_t size = parameters.size();
   void* packed[] = {reinterpret_cast<void*>(1), parameters.data(), reinterpret_cast<void*>(2),
                     &size, nullptr};
+  if (starts_early) {
+    static constexpr EarlyStart kAttribute;
+    const LaunchSettings settings{{programs, 1, 1},
+                                  {unsigned(threads), 1, 1},
+                                  unsigned(shared_bytes),
+                                  stream,
+                                  &kAttribute,
+                                  1};
+    return check(driver().launch_with(&settings, function, nullptr, packed));
+  }
   check(driver().launch(function, programs, 1, 1, threads, 1, 1, shared_bytes, stream, nullptr,
                         packed));
 }

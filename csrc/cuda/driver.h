@@ -10,6 +10,10 @@ namespace fusedops::cuda {
 // Major and minor as one number, such as 90. Zero where the device is not NVIDIA's (ROCm).
 int architecture_of(int device);
 
+// Whether a kernel that waits for the one before it may start early (programmatic dependent
+// launch).
+bool allows_early_start(int device);
+
 // A function of a binary, loaded for good on one device. Null, with the reason, if it is refused.
 void* load_function(int device, const void* cubin, const std::string& entry, int shared_bytes,
                     std::string& reason);
@@ -19,6 +23,6 @@ const void* codebooks_on(int device);
 
 // Launches on torch's current stream.
 void launch_function(int device, void* function, uint32_t programs, int threads, int shared_bytes,
-                     std::span<uint8_t> parameters);
+                     bool starts_early, std::span<uint8_t> parameters);
 
 }  // namespace fusedops::cuda

@@ -17,11 +17,15 @@ constexpr int64_t kGatheredSpan = 2048;
 constexpr int64_t kLongSpan = 1024;
 constexpr int64_t kMiddleSpan = 32;
 constexpr int64_t kShortSpan = 4;
+constexpr int64_t kSingleSpan = 1;
 constexpr int64_t kAcrossSpan = 16;
 constexpr int64_t kColumnsSpan = 32;
+constexpr int64_t kWideColumnsSpan = 4;
+constexpr int64_t kWideRow = 4096;
 
 // A program that loops more often than this is slow, unless there are enough others.
 constexpr int64_t kMostRounds = 16;
+constexpr int64_t kSharedRounds = 4;  // of a program that shares its blocks
 constexpr int64_t kEnoughPrograms = 1024;
 
 bool has_aligned_rows(const Plan& plan, Role role) {
@@ -54,7 +58,9 @@ Choice choose(const Plan& plan, bool finishes) {
   const int64_t elements = block_elements(plan);
   const bool writes_vectors = has_aligned_rows(plan, kOut);
   const bool reads_vectors = writes_vectors && has_aligned_rows(plan, kInput);
-  if (reads_vectors && inner.run() == 1 && !finishes) return {kColumns, kColumnsSpan};
+  if (reads_vectors && inner.run() == 1 && !finishes) {
+    return {kColumns, inner.size >= kWideRow ? kWideColumnsSpan : kColumnsSpan};
+  }
   if (writes_vectors && inner.run() % kLanes == 0) {
     if (reads_vectors && finishes && elements <= kLongestResident) {
       return {kResident, int64_t(std::bit_ceil(uint64_t(elements)))};
@@ -62,8 +68,10 @@ Choice choose(const Plan& plan, bool finishes) {
     if (reads_vectors) return {kVectors, kVectorSpan};
     if (elements > kGatheredSpan / 2) return {kGathered, kGatheredSpan};
   }
-  if (elements <= 2 * kShortSpan) return {kAlong, kShortSpan};
+  // Every thread of a block works out the scale, so a short block goes to few.
+  if (elements <= 2 * kShortSpan) return {kAlong, kSingleSpan};
   if (inner.run() < kLanes && inner.size >= kMiddleSpan) return {kAcross, kAcrossSpan};
+  if (elements < 3 * kMiddleSpan / 2) return {kAlong, kShortSpan};
   return {kAlong, elements > kLongSpan / 2 ? kLongSpan : kMiddleSpan};
 }
 
@@ -116,7 +124,7 @@ void add_launch(Plan plan, Limits limits, bool finishes, Launches& launches) {
   add_target(*launch, plan, limits);
   launch->programs = ceil_div(plan.blocks(), launch->kernel.tile_elements / lanes / held);
   if (layout == kResident) return;
-  const int64_t share = finishes ? places : kMostRounds / 2 * held;
+  const int64_t share = finishes ? places : kSharedRounds * held;
   launch->add(int32_t(share));
   if (layout != kColumns) launch->add(int32_t(finishes));
   launch->programs *= ceil_div(places, share);

@@ -49,7 +49,7 @@ std::optional<Kernel> load_image(const std::string& image, const std::string& va
   std::string magic, entry;
   size_t size = 0;
   line >> magic >> entry >> kernel.threads >> kernel.shared_bytes >> kernel.tile_elements >>
-      kernel.repeats >> kernel.parameter_widths >> size;
+      kernel.repeats >> kernel.starts_early >> kernel.parameter_widths >> size;
   if (!line || magic != "fusedops" || image.size() - line_end - 1 != size) {
     reason = "its file is damaged";
     return std::nullopt;
@@ -58,6 +58,7 @@ std::optional<Kernel> load_image(const std::string& image, const std::string& va
     kernel.parameter_bytes = place_after(kernel.parameter_bytes, digit - '0');
   }
   if (path == Path::Interpreter) return kernel;
+  kernel.starts_early &= allows_early_start(device);
   const std::string cubin = image.substr(line_end + 1);  // a copy is aligned
   kernel.function = load_function(device, cubin.data(), entry, kernel.shared_bytes, reason);
   return kernel.function ? std::optional(kernel) : std::nullopt;

@@ -16,6 +16,7 @@ struct Kernel {
   int shared_bytes;
   int64_t tile_elements;
   int64_t repeats;
+  bool starts_early;
   std::string parameter_widths;  // one digit each, in bytes
   size_t parameter_bytes;
   void* function;

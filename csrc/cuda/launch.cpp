@@ -20,7 +20,7 @@ void Launch::start(int device) {
                 std::vector<int64_t>(buffer_.begin(), buffer_.end()));
   } else {
     launch_function(device, kernel.function, programs, kernel.threads, kernel.shared_bytes,
-                    buffer_);
+                    kernel.starts_early, buffer_);
   }
 }
 
