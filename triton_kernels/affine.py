@@ -1,71 +1,15 @@
 """`(x - zero) * scale` for scale_mul and dequantize; with a `target`, its inverse for quantize.
 
 A thread works on vectors of LANES neighbouring elements, 16 bytes of the wider of `x` and `out`.
-`scale` and `zero` are each (address, dtype code, value); the value stands in for a missing tensor.
-Their dtypes are looked at when the kernel runs: they are little traffic, and would otherwise
-multiply the number of variants.
 """
 
 import triton
 import triton.language as tl
 
-from . import dtypes
-from .conversions import bits_type, code_of, decode, decode_as, encode, unsigned_type
+from .conversions import bits_type, decode, decode_as, encode
 from .indexing import INPUT, load_vectors, locate, vector_pointers
-from .quantizing import divisor_of, offset_of, quantize
-
-
-@triton.constexpr_function
-def _codes_of_width(names: tuple[str, ...], width: int) -> int:
-    """A set of dtype codes, as bits."""
-    return sum(1 << dtypes.CODES[dtype] for dtype in names if dtypes.WIDTHS[dtype] == width)
-
-
-@triton.jit
-def _fetch(
-    parameter: tl.tuple, offsets: tl.tensor, DTYPES: tl.constexpr, EVICTION: tl.constexpr
-) -> tl.tensor:
-    address, code, _ = parameter
-    bits = (offsets * 0).to(tl.uint64)
-    for log_width in tl.static_range(4):
-        if _codes_of_width(DTYPES, 1 << log_width):  # noqa: SIM102 (decided when compiling)
-            if _codes_of_width(DTYPES, 1 << log_width) >> code & 1:
-                pointers = address.to(tl.pointer_type(unsigned_type(1 << log_width))) + offsets
-                bits = tl.load(pointers, eviction_policy=EVICTION).to(tl.uint64)
-    return bits
-
-
-@triton.jit
-def _decode_parameter(
-    parameter: tl.tuple, bits: tl.tensor, DTYPES: tl.constexpr, ARCH: tl.constexpr
-) -> tl.tensor:
-    _, code, constant = parameter
-    values = tl.broadcast_to(constant, bits.shape)
-    for choice in tl.static_range(len(DTYPES)):
-        if code == code_of(DTYPES[choice]):
-            own_bits = bits.to(bits_type(DTYPES[choice]))
-            values = decode_as(own_bits, tl.constexpr(DTYPES[choice]), constant.dtype, ARCH)
-    return values
-
-
-@triton.jit
-def _load_parameters(
-    scale: tl.tuple,
-    zero: tl.tuple,
-    scale_at: tl.tensor,
-    zero_at: tl.tensor,
-    target: tl.tuple,
-    SCALES: tl.constexpr,
-    ZEROS: tl.constexpr,
-    ARCH: tl.constexpr,
-    EVICTION: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Both loads are issued before either value is used, so that their latencies overlap."""
-    scale_bits = _fetch(scale, scale_at, SCALES, EVICTION)
-    zero_bits = _fetch(zero, zero_at, ZEROS, EVICTION)
-    scales = _decode_parameter(scale, scale_bits, SCALES, ARCH)
-    zeros = _decode_parameter(zero, zero_bits, ZEROS, ARCH)
-    return (scales, zeros) if target is None else divisor_of(scales) + (offset_of(zeros, target),)
+from .parameters import load_parameters
+from .quantizing import quantize
 
 
 @triton.jit
@@ -138,7 +82,7 @@ def affine_runs(
         out_first, x_first, own_scale, own_zero, left = locate(start, dims)
         if tl.minimum(left, end - start) >= VECTORS * LANES:
             tile = load_vectors(x, x_first + steps * x_step, x_step, LANES, GATHERS)
-            shared = _load_parameters(
+            shared = load_parameters(
                 scale, zero, own_scale, own_zero, target, SCALES, ZEROS, ARCH, EVICTION
             )
             shared = [tl.broadcast_to(value, (VECTORS, 1)) for value in shared]
@@ -147,11 +91,11 @@ def affine_runs(
     index = tl.minimum(start + steps, end - LANES)  # keeps every load in bounds without a mask
     out_at, x_at, scale_at, zero_at, left_in_run = locate(index, dims)
     bits = load_vectors(x, x_at, x_step, LANES, GATHERS)
-    first = _load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH, EVICTION)
+    first = load_parameters(scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH, EVICTION)
     parameters = [values[:, None] for values in first]
     if STRADDLES:
         _, _, scale_at, zero_at, _ = locate(index + (LANES - 1), dims)
-        following = _load_parameters(
+        following = load_parameters(
             scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH, EVICTION
         )
         in_first_run = tl.arange(0, LANES)[None, :] < left_in_run[:, None]
@@ -211,7 +155,7 @@ def affine_columns(
 
     elements = tl.minimum(band_begin + first_column + tl.arange(0, VECTORS * LANES), end - 1)
     _, _, scale_at, zero_at, _ = locate(elements, dims)
-    parameters = _load_parameters(
+    parameters = load_parameters(
         scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH, EVICTION
     )
     parameters = [_for_each_row(values, ROWS).reshape(bits.shape) for values in parameters]

@@ -68,6 +68,9 @@ struct PackedProblem {
 
   int64_t matrices() const;
 
+  // Whether a value is `(code - zero) * scale`, with the codes packed in 32-bit words.
+  bool has_integer_codes() const { return family == Family::Stream || family == Family::Awq; }
+
   // The parts of one matrix, counted over the stack without its `skipped` innermost axes.
   std::array<Matrix, kPartCount> parts_of(int64_t index, size_t skipped = 0) const;
 };

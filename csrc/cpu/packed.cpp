@@ -91,9 +91,21 @@ std::span<const GgufType> gguf_types() {
 }
 
 const char* format_name(const PackedProblem& problem) {
-  static constexpr const char* kFamilies[] = {"", "bnb4", "mxfp4", "nvfp4", "stream", "awq"};
-  return problem.family == Family::Gguf ? gguf_types()[problem.format].name
-                                        : kFamilies[int(problem.family)];
+  switch (problem.family) {
+    case Family::Bnb4:
+      return "bnb4";
+    case Family::Mxfp4:
+      return "mxfp4";
+    case Family::Nvfp4:
+      return "nvfp4";
+    case Family::Stream:
+      return "stream";
+    case Family::Awq:
+      return "awq";
+    case Family::Gguf:
+      break;
+  }
+  return gguf_types()[problem.format].name;
 }
 
 }  // namespace fusedops::cpu

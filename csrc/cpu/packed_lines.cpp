@@ -39,7 +39,7 @@ bool reads_columns(const PackedProblem& problem) {
 
 LineDecoder::LineDecoder(const PackedProblem& problem, const Kernels& kernels)
     : problem_(problem), kernels_(kernels), by_columns_(reads_columns(problem)) {
-  std::ranges::fill(zeros_, problem.family >= Family::Stream ? 1 << (problem.bits - 1) : 0);
+  std::ranges::fill(zeros_, problem.has_integer_codes() ? 1 << (problem.bits - 1) : 0);
   std::ranges::copy(kE2m1, levels_);
   if (const Matrix& code = problem.parts[kTable]; problem.family == Family::Bnb4) {
     read_floats(code.data, code.column_stride, DType::Float32, 16, levels_);
@@ -250,7 +250,7 @@ void LineDecoder::decode_gguf(int64_t row, int64_t first, int64_t count, std::by
 
 void LineDecoder::decode(int64_t line, int64_t first, int64_t count, std::byte* target) {
   if (problem_.family == Family::Gguf) return decode_gguf(line, first, count, target);
-  if (problem_.family < Family::Stream) return decode_nibbles(line, first, count, target);
+  if (!problem_.has_integer_codes()) return decode_nibbles(line, first, count, target);
   const Parameters parameters = problem_.family == Family::Awq ? decode_awq(line, first, count)
                                 : by_columns_ ? decode_stream_column(line, first, count)
                                               : decode_stream_row(line, first, count);

@@ -1,7 +1,6 @@
 // Chooses among the kernels of triton_kernels/dynamic.py.
 #include <bit>
 
-#include "core/divider.h"
 #include "cuda/affine.h"
 #include "cuda/geometry.h"
 #include "cuda/run.h"
@@ -100,10 +99,8 @@ std::vector<Dim> in_vectors(std::vector<Dim> dims, bool gathers) {
 }
 
 void add_dim(Launch& launch, const Dim& dim) {
-  for (int64_t divisor : {dim.blocks(), dim.run()}) {
-    const Divider<uint32_t> divider(divisor);
-    launch.add(int32_t(divisor), divider.multiplier, divider.shift);
-  }
+  launch.add_divisor(dim.blocks());
+  launch.add_divisor(dim.run());
   launch.add(int32_t(dim.size - 1), int32_t(dim.strides[kOut]), int32_t(dim.strides[kInput]),
              int32_t(dim.strides[kScale]));
 }

@@ -2,8 +2,6 @@
 
 #include <numeric>
 
-#include "core/divider.h"
-
 namespace fusedops::cuda {
 namespace {
 
@@ -28,11 +26,10 @@ int64_t result_vector_count(const Plan& plan, int64_t lanes) {
 }
 
 void add_dim(Launch& launch, const Dim& dim) {
-  const Divider<uint32_t> size(dim.size), run(dim.run());
-  const auto narrow = [](int64_t value) { return static_cast<int32_t>(value); };
-  launch.add(narrow(dim.size), size.multiplier, size.shift, narrow(dim.run()), run.multiplier,
-             run.shift, narrow(dim.strides[kOut]), narrow(dim.strides[kInput]),
-             narrow(dim.strides[kScale]), narrow(dim.strides[kZero]));
+  launch.add_divisor(dim.size);
+  launch.add_divisor(dim.run());
+  launch.add(int32_t(dim.strides[kOut]), int32_t(dim.strides[kInput]), int32_t(dim.strides[kScale]),
+             int32_t(dim.strides[kZero]));
 }
 
 }  // namespace

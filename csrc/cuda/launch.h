@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "core/divider.h"
 #include "cuda/kernel_table.h"
 
 namespace fusedops::cuda {
@@ -25,6 +26,12 @@ class Launch {
       std::memcpy(buffer + used - sizeof values, &values, sizeof values)),
      ...);
     used_ = used;
+  }
+
+  // The three parameters with which a kernel divides by multiplying.
+  void add_divisor(int64_t divisor) {
+    const Divider<uint32_t> divider(divisor);
+    add(static_cast<int32_t>(divisor), divider.multiplier, divider.shift);
   }
 
   // As much of `bits` as the next parameter holds: four bytes or eight.

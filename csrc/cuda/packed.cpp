@@ -75,14 +75,14 @@ class PackedLauncher {
     for (int part = kCodes; part < kPartCount; ++part) {
       if (matrix_extent(part) > kMostOffset) return false;
     }
-    return problem_.family < Family::Stream ||
+    return !problem_.has_integer_codes() ||
            std::max(problem_.rows, problem_.columns) <= kMostOffset / 8;
   }
 
   bool has_fast_codes() const {
     const Matrix& codes = problem_.parts[kCodes];
     if (problem_.columns % 8 != 0) return false;
-    if (problem_.family >= Family::Stream) return problem_.group % 8 == 0 && is_aligned(kCodes, 4);
+    if (problem_.has_integer_codes()) return problem_.group % 8 == 0 && is_aligned(kCodes, 4);
     if (codes.column_stride != width_of(codes.dtype)) return false;
     if (problem_.family != Family::Gguf) {
       return is_aligned(kCodes, 4) && problem_.block_stride % 4 == 0;
@@ -128,11 +128,6 @@ class PackedLauncher {
     return device < 0 ? &codebooks() : codebooks_on(device);
   }
 
-  static void add_divisor(Launch& launch, int64_t divisor) {
-    const Divider<uint32_t> divider(divisor);
-    launch.add(static_cast<int32_t>(divisor), divider.multiplier, divider.shift);
-  }
-
   // Returns how many matrices the launch takes.
   int64_t fill(Launch& launch, const std::array<Matrix, kPartCount>& parts, const StackAxis& stack,
                int64_t first, int device) const {
@@ -165,14 +160,14 @@ class PackedLauncher {
     }
     matrices = std::min(matrices, kMostCells / cells);
     launch.add(int32_t(cells * matrices), int32_t(minor), int32_t(major));
-    add_divisor(launch, per_row);
-    add_divisor(launch, per_column);
+    launch.add_divisor(per_row);
+    launch.add_divisor(per_column);
 
     // Groups are counted in octets, unless they may end inside one or are of rows.
     const bool whole_octets = problem_.group % 8 == 0 && problem_.family != Family::Awq;
     const Divider<uint64_t> by_element(layout_ == kGeneral ? problem_.group : 1);
-    add_divisor(launch,
-                std::min(whole_octets ? problem_.group / 8 : problem_.group, int64_t{INT32_MAX}));
+    launch.add_divisor(
+        std::min(whole_octets ? problem_.group / 8 : problem_.group, int64_t{INT32_MAX}));
     launch.add(by_element.multiplier, int64_t{by_element.shift}, problem_.columns);
     launch.add_low_bytes(problem_.block_stride);
     launch.add(codebooks_for(device), int32_t(std::min<int64_t>(problem_.groups, INT32_MAX)),

@@ -9,15 +9,13 @@ namespace fusedops {
 namespace {
 
 using enum DType;
-using OptionalDType = std::optional<DType>;
 
 constexpr DTypeSet kReal = DTypeSet::range(Bool, Float64);
 constexpr DTypeSet kQuantized{UInt8, Int8, UInt16, Int16, Int32, E4M3, E5M2};
-constexpr DTypeSet kResults{E4M3, E5M2, Float16, BFloat16, Float32, Float64};
 
 DType product_dtype(const Call& call, const Tensor& x, OptionalDType out_dtype) {
   const bool keeps = DTypeSet::range(Float16, Float64).contains(x.dtype);
-  return call.result_dtype(out_dtype, keeps ? x.dtype : Float32, kResults);
+  return call.result_dtype(out_dtype, keeps ? x.dtype : Float32);
 }
 
 void scale_mul(Call& call, Tensor& x, double& scale, OptionalDType& out_dtype) {
@@ -54,7 +52,7 @@ void scale_mul_tensor(Call& call, Tensor& x, Tensor& scale, OptionalDType& out_d
 
 DType take_codes(Call& call, Tensor& q, OptionalDType out_dtype) {
   call.input(q, "q", kQuantized);
-  return call.result_dtype(out_dtype, Float32, kResults);
+  return call.result_dtype(out_dtype, Float32);
 }
 
 void dequantize_per_tensor(Call& call, Tensor& q, Tensor& scale, OptionalTensor& zero_point,

@@ -23,9 +23,11 @@ void Call::parameter(Tensor& tensor, std::string_view name, DTypeSet dtypes) {
   if (tensor.rank() != 0 || !tensor.device.is_cpu()) check_same_device(tensor, *inputs_[0]);
 }
 
-DType Call::result_dtype(std::optional<DType> out_dtype, DType fallback, DTypeSet allowed) const {
+DType Call::result_dtype(OptionalDType out_dtype, DType fallback) const {
+  using enum DType;
+  constexpr DTypeSet kResults{E4M3, E5M2, Float16, BFloat16, Float32, Float64};
   const DType dtype = out_dtype.value_or(outs_[0] ? outs_[0]->dtype : fallback);
-  check_dtype(out_dtype ? "out_dtype" : "out", dtype, allowed);
+  check_dtype(out_dtype ? "out_dtype" : "out", dtype, kResults);
   return dtype;
 }
 

@@ -15,6 +15,9 @@
 
 namespace fusedops {
 
+using OptionalTensor = std::optional<Tensor>;
+using OptionalDType = std::optional<DType>;
+
 class Call {
  public:
   // Takes the tensors that an `.out` overload was given.
@@ -28,8 +31,8 @@ class Call {
   // The same for a scale or zero point, which may also be a 0-dim CPU tensor, as in eager.
   void parameter(Tensor& tensor, std::string_view name, DTypeSet dtypes);
 
-  // `out_dtype` if given, else the dtype of `out`, else the fallback.
-  DType result_dtype(std::optional<DType> out_dtype, DType fallback, DTypeSet allowed) const;
+  // `out_dtype` if given, else the dtype of `out`, else the fallback. It must be a float.
+  DType result_dtype(OptionalDType out_dtype, DType fallback) const;
 
   // Checks `out` or allocates the result, and fills it. Its strides follow the first `leaders`
   // inputs.

@@ -11,11 +11,8 @@ namespace fusedops {
 namespace {
 
 using enum DType;
-using OptionalTensor = std::optional<Tensor>;
-using OptionalDType = std::optional<DType>;
 using Shape = std::vector<int64_t>;
 
-constexpr DTypeSet kResults{E4M3, E5M2, Float16, BFloat16, Float32, Float64};
 constexpr DTypeSet kFloats{Float16, BFloat16, Float32};
 constexpr DTypeSet kWords{Int32};
 
@@ -84,7 +81,7 @@ void turn(Matrix& matrix) { std::swap(matrix.row_stride, matrix.column_stride); 
 // `place` adapts the result's binding to the problem.
 template <class Place>
 void finish(Call& call, PackedProblem& problem, Ints shape, OptionalDType out_dtype, Place place) {
-  const DType dtype = call.result_dtype(out_dtype, Float32, kResults);
+  const DType dtype = call.result_dtype(out_dtype, Float32);
   if (problem.columns > 0 && problem.rows > kMostPackedElements / problem.columns) {
     fail("a matrix of ", problem.rows, " x ", problem.columns,
          " is too large; the limit is 2^33 elements");

@@ -5,8 +5,6 @@
 
 namespace fusedops {
 
-using OptionalTensor = std::optional<Tensor>;
-
 inline constexpr DTypeSet kScaleDTypes = DTypeSet::range(DType::E4M3, DType::Float64);
 
 // A single value on the host travels as a constant, so it also serves a GPU input.

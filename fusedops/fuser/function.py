@@ -125,9 +125,8 @@ def fuse(function: Callable[..., Any] | None = None, *, autotune: bool = False) 
     if not callable(function):
         raise TypeError(f"fuse: function is {function!r}, but must be callable")
     literals, sealed = literals_of(function), is_sealed(function)
-    known: dict[
-        Any, Any
-    ] = {}  # for a sealed function: how to run it, by the layouts of its tensors
+    # For a sealed function: how to run it, by the layouts of its tensors.
+    known: dict[Any, Any] = {}
 
     @runs_uncompiled
     def record_and_run(args: Any, kwargs: Any, key: Any) -> Any:

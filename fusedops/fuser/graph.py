@@ -237,10 +237,8 @@ class Graph:
         axis = normalize_axis(axis, len(nodes[0].sizes))
         before, after = nodes[0].sizes[:axis], nodes[0].sizes[axis + 1 :]
         for node in nodes:
-            if len(node.sizes) <= axis or (node.sizes[:axis], node.sizes[axis + 1 :]) != (
-                before,
-                after,
-            ):
+            others = (node.sizes[:axis], node.sizes[axis + 1 :])
+            if len(node.sizes) <= axis or others != (before, after):
                 shapes = f"{list(nodes[0].sizes)} and {list(node.sizes)}"
                 raise FuseError(f"shapes {shapes} do not join along axis {axis}")
         sizes = (*before, sum(node.sizes[axis] for node in nodes), *after)

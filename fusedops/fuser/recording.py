@@ -199,9 +199,8 @@ class StandIn:
     def __rtruediv__(self, other: Any) -> StandIn:
         if isinstance(other, (Tensor, StandIn)):
             return self._tape.record("div", (other, self))
-        return self._tape.record(
-            "mul", (self._tape.record("reciprocal", (self,)), other)
-        )  # as eager
+        reciprocal = self._tape.record("reciprocal", (self,))  # as in eager
+        return self._tape.record("mul", (reciprocal, other))
 
     @property
     def shape(self) -> torch.Size:

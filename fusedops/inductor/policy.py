@@ -131,9 +131,8 @@ def _can_be_exact(node: Node) -> bool:
     narrows_float64 = (
         node.all_input_nodes[0].meta["val"].dtype == torch.float64 and result.itemsize < 4
     )
-    return not narrows_float64 or _name(node).startswith(
-        ("cast", "quantize")
-    )  # these round twice too
+    rounds_twice_too = _name(node).startswith(("cast", "quantize"))
+    return not narrows_float64 or rounds_twice_too
 
 
 def _should_reduce(node: Node) -> bool:

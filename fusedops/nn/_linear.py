@@ -202,9 +202,8 @@ class QuantizedLinear(torch.nn.Module):
             return f"it was saved as {_settings.decode(stored)}, but this layer is {mine}"
         for name, own in zip(self._names, self._tensors(), strict=True):
             given = state.get(prefix + _BUFFER + name, own)
-            is_widening = {given.dtype, own.dtype} <= set(
-                WIDE_FLOATS
-            ) and own.itemsize > given.itemsize
+            are_floats = given.dtype in WIDE_FLOATS and own.dtype in WIDE_FLOATS
+            is_widening = are_floats and own.itemsize > given.itemsize
             if given.dtype != own.dtype and not (is_widening and name != "packed"):
                 return f"{_BUFFER}{name} was saved as {given.dtype}, but this layer has {own.dtype}"
         return None

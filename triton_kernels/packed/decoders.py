@@ -8,7 +8,6 @@ import triton.language as tl
 
 from ..conversions import bits_type, code_of, decode
 from ..indexing import divide
-from .gguf import read
 from .operands import (
     BITS,
     BLOCK_STRIDE,
@@ -40,6 +39,7 @@ from .operands import (
     load_scalar,
     load_scales,
     quotient,
+    read,
     row_of,
     tiny_e2m1,
 )

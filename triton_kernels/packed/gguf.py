@@ -8,26 +8,12 @@ import triton
 import triton.language as tl
 
 from ..formats import CODEBOOKS
-from .operands import as_float32, floats, lanes, load_bits, tiny_e2m1
+from .operands import as_float32, floats, join_halves, lanes, load_bits, read, tiny_e2m1
 
 
 @triton.constexpr_function
 def _codebook(name: str) -> int:
     return CODEBOOKS[name]
-
-
-@triton.jit
-def read(b: tl.tuple, offset: tl.tensor, BYTES: tl.constexpr = 1) -> tl.tensor:
-    """An unsigned field of at least 32 bits, in loads as wide as the block's alignment allows."""
-    UNIT: tl.constexpr = min(BYTES, b[0].dtype.element_ty.primitive_bitwidth // 8)
-    if BYTES == 8 and UNIT < 8:
-        word = _join(read(b, offset, 4), read(b, offset + 4, 4))
-    else:
-        address = b[0].to(tl.pointer_type(tl.uint8)) + offset * b[1]
-        word = load_bits(address, UNIT).to(tl.uint64 if BYTES == 8 else tl.uint32)
-        for piece in tl.static_range(1, BYTES // UNIT):
-            word |= load_bits(address + piece * UNIT * b[1], UNIT).to(tl.uint32) << 8 * UNIT * piece
-    return word
 
 
 @triton.jit
@@ -46,17 +32,12 @@ def _read_from_words(
     first, second = load_bits(aligned, UNIT), load_bits(aligned + UNIT, UNIT)
     if AT_END:
         last = read(b, offset + 5) << 8 | read(b, offset + 6, 2) << 16
-        word = (_join(first, second) >> skipped * 8 | last.to(tl.uint64) << 32) >> shift
+        word = (join_halves(first, second) >> skipped * 8 | last.to(tl.uint64) << 32) >> shift
     else:
         middle, bits = first >> 32 | second << 32, (skipped * 8 + shift) % 32
         low, high = tl.where(skipped < 4, first, middle), tl.where(skipped < 4, middle, second)
-        word = _join((low >> bits).to(tl.uint32), (high >> bits).to(tl.uint32))
+        word = join_halves((low >> bits).to(tl.uint32), (high >> bits).to(tl.uint32))
     return word
-
-
-@triton.jit
-def _join(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return low.to(tl.uint64) | high.to(tl.uint64) << 32
 
 
 @triton.jit
@@ -133,7 +114,7 @@ def _planes(
 @triton.jit
 def _one_bit_per_byte(bits: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
     low, high = (bits & 15) * 0x204081 & 0x01010101, (bits >> 4 & 15) * 0x204081 & 0x01010101
-    return _join(low << PLACE, high << PLACE)
+    return join_halves(low << PLACE, high << PLACE)
 
 
 @triton.jit
@@ -235,7 +216,7 @@ def _two_entries(
     books: tl.tensor, NAME: tl.constexpr, low: tl.tensor, high: tl.tensor
 ) -> tl.tensor:
     book = books + _codebook(NAME)
-    return _join(load_bits(book + low * 4, 4), load_bits(book + high * 4, 4))
+    return join_halves(load_bits(book + low * 4, 4), load_bits(book + high * 4, 4))
 
 
 @triton.jit
@@ -321,7 +302,7 @@ def tq1_0(b: tl.tuple, o: tl.tensor, books: tl.tensor) -> tl.tensor:
     offset = tl.where(o < 20, o % 4 * 8, tl.where(is_tail, 48, 32 + o % 2 * 8))
     digit = tl.where(o < 20, o // 4, tl.where(is_tail, 2 * o - 60, o // 2 - 10))
     power = tl.where(digit == 4, 81, tl.full((), 0x1B090301, tl.uint32) >> digit % 4 * 8 & 255)
-    word = _join(read(b, offset, 4), read(b, tl.where(is_tail, offset, offset + 4), 4))
+    word = join_halves(read(b, offset, 4), read(b, tl.where(is_tail, offset, offset + 4), 4))
     moved = _bytes(word) * tl.where(lanes() < 4, power, tl.where(is_tail, 3 * power, power))
     return _half_at(b, 52) * floats((moved & 255) * 3 >> 8, 1)
 

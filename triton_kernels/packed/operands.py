@@ -129,6 +129,25 @@ def load_if(wanted: tl.tensor, address: tl.tensor, WIDTH: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def join_halves(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return low.to(tl.uint64) | high.to(tl.uint64) << 32
+
+
+@triton.jit
+def read(b: tl.tuple, offset: tl.tensor, BYTES: tl.constexpr = 1) -> tl.tensor:
+    """From a block, (pointer, step between bytes), in loads as wide as the pointer's type."""
+    UNIT: tl.constexpr = min(BYTES, b[0].dtype.element_ty.primitive_bitwidth // 8)
+    if BYTES == 8 and UNIT < 8:
+        word = join_halves(read(b, offset, 4), read(b, offset + 4, 4))
+    else:
+        address = b[0].to(tl.pointer_type(tl.uint8)) + offset * b[1]
+        word = load_bits(address, UNIT).to(tl.uint64 if BYTES == 8 else tl.uint32)
+        for piece in tl.static_range(1, BYTES // UNIT):
+            word |= load_bits(address + piece * UNIT * b[1], UNIT).to(tl.uint32) << 8 * UNIT * piece
+    return word
+
+
+@triton.jit
 def store_bits(address: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
     pointers = pointers_to(_flat(address), bits.dtype.primitive_bitwidth // 8)
     tl.store(pointers, _flat(bits), _flat(mask))
