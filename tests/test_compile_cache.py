@@ -1,5 +1,6 @@
 """Inductor's cache must tell one fusedops from another, and only then."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -36,7 +37,8 @@ def test_a_changed_lowering_is_not_served_stale(tmp_path, backend_name):
     shutil.copytree(triton_kernels.__path__[0], package / "triton_kernels", dirs_exist_ok=True)
 
     def run():
-        places = {"PYTHONPATH": package.parent, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
+        path = os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
+        places = {"PYTHONPATH": path, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
         return run_python(PROGRAM, backend_name, **places)
 
     assert run() == "16.0 miss"

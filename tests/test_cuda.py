@@ -65,6 +65,28 @@ def test_every_precompiled_variant(variant):
     assert ran.kernels == (("precompiled", variants.name_of(variant)),)
 
 
+TO_BYTES = [
+    row for row in variants.PRECOMPILED if isinstance(row, variants.Quantize) and row.out_bits == 8
+]
+FROM_FLOAT64 = [row._replace(x_bits=64) for row in TO_BYTES if row.x_bits == 32]
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOAT8, ids=oracle.name)
+@pytest.mark.parametrize("variant", TO_BYTES + FROM_FLOAT64, ids=variants.name_of)
+def test_every_quantize_variant_to_float8(variant, dtype):
+    """From float64 a vector has two lanes, which an assembler has been seen to get wrong."""
+    ran = TRITON.check(*call_for(variant)[:-1], dtype)
+    assert ran.variant == variants.name_of(variant)
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOAT8, ids=oracle.name)
+def test_other_ops_from_float64_to_float8(dtype):
+    x = random_values((72, 1040), torch.float64)
+    for scale in (x[:, :1], x[:1]):
+        TRITON.check("scale_mul_tensor", x, scale.float() / 16, dtype)
+    TRITON.check("cast_floordiv", x, [3], [oracle.name(dtype)])
+
+
 @pytest.mark.parametrize("name", OPS)
 def test_jit_gives_the_same_bits(name):
     args = OPS[name].sample((40, 520), "cuda")

@@ -6,7 +6,7 @@ import re
 import oracle
 import pytest
 import torch
-from backends import DEVICES, TRITON, move
+from backends import DEVICES, HAS_GPU, TRITON, move
 from compiling import compile_and_run
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,10 +16,16 @@ from strategies import calls, tensors, whole_storage
 from test_layouts import in_wider_rows, one_element_in, plain, stepped, transposed
 
 import fusedops
-from fusedops.triton_kernels import variants
+from fusedops.dtypes import WIDE_FLOATS
+from fusedops.triton_kernels import tiles, variants
 
 TWO_PASSES = "settle {} settle {}".format
-DYNAMIC_VARIANTS = [row for row in variants.PRECOMPILED if isinstance(row, variants.Dynamic)]
+SHIPPED = [
+    row
+    for row in variants.PRECOMPILED
+    if isinstance(row, variants.Dynamic) and row.layout != "settle"
+]
+FOR_FLOAT64 = [row._replace(x_bits=64) for row in SHIPPED if row.x_bits == 32]
 
 
 def uneven(shape, dtype):
@@ -28,27 +34,29 @@ def uneven(shape, dtype):
     return (values * (random_values(shape, torch.float32, seed=1) / 8).exp()).to(dtype)
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [row for row in DYNAMIC_VARIANTS if row.layout != "settle"],
-    ids=variants.name_of,
-)
+@pytest.mark.parametrize("variant", FOR_FLOAT64, ids=variants.name_of)
+def test_a_tile_that_was_never_tuned_holds_its_span(variant):
+    tile = tiles.tile_of(variant)
+    assert 32 * tile.warps * tile.depth * variants.lanes_of(variant) >= variant.span
+
+
+@pytest.mark.parametrize("variant", SHIPPED + FOR_FLOAT64 * HAS_GPU, ids=variants.name_of)
 def test_every_kernel(variant):
     widths = {"resident": variant.span - variant.span // 32 * 8, "vectors": 33000, "gathered": 2056}
     widths |= {"columns": 300, "along": 2 * variant.span + 3, "across": variant.span + 3}
     width = widths[variant.layout]
     rows = 9000 // width + 2
     if (variant.layout, variant.span) == ("columns", 4):
-        if TRITON.device != "cuda":
+        if not HAS_GPU:
             pytest.skip("needs a million elements, which take the interpreter a minute")
         rows = 4104
-    sources = [torch.float32] if variant.x_bits == 32 else [torch.float16, torch.bfloat16]
+    sources = [dtype for dtype in WIDE_FLOATS if 8 * dtype.itemsize == variant.x_bits]
     for at, dtype in enumerate(SYMMETRIC_TARGETS):
         x = uneven((rows, width), sources[at % len(sources)])
         x = transposed(x) if variant.layout in ("across", "columns") else x
         x = one_element_in(x) if variant.layout == "gathered" else x
         ran = TRITON.check("quantize_dynamic", x, [1, width], dtype)
-        path = "precompiled" if TRITON.device == "cuda" else TRITON.path
+        path = ("precompiled" if variant in SHIPPED else "jit") if HAS_GPU else TRITON.path
         assert (path, variants.name_of(variant)) in ran.kernels
         assert len(ran.kernels) == (4 if variant.layout == "columns" else 1)
 

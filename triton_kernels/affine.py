@@ -6,10 +6,10 @@ A thread works on vectors of LANES neighbouring elements, 16 bytes of the wider 
 import triton
 import triton.language as tl
 
-from .conversions import bits_type, decode, decode_as, encode
+from .conversions import decode, decode_as, encode
 from .indexing import INPUT, load_vectors, locate, vector_pointers
 from .parameters import load_parameters
-from .quantizing import quantize
+from .quantizing import store_quantized
 
 
 @triton.jit
@@ -39,13 +39,13 @@ def _store(
     for part in tl.static_range(PARTS):
         own = [_part_of(values, part, PARTS) for values in parameters]
         source = _part_of(bits, part, PARTS)
+        at = _part_of(out_at[:, None], part, PARTS).reshape(source.shape[0])
+        pointers, mask = vector_pointers(out, at, LANES), _part_of(inside[:, None], part, PARTS)
         if target is None:
             values = decode_as(source, X, own[0].dtype, ARCH)
-            result = encode((values - own[1]) * own[0], RESULT, ARCH)
+            tl.store(pointers, encode((values - own[1]) * own[0], RESULT, ARCH), mask)
         else:
-            result = quantize(source, own, own[3], target, bits_type(RESULT), ARCH)
-        at = _part_of(out_at[:, None], part, PARTS).reshape(result.shape[0])
-        tl.store(vector_pointers(out, at, LANES), result, _part_of(inside[:, None], part, PARTS))
+            store_quantized(pointers, mask, source, own, own[3], target, ARCH)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .indexing import divide, load_vectors, locate, vector_pointers
-from .quantizing import HIGHEST, as_float32, divisor_of, quantize
+from .quantizing import HIGHEST, as_float32, divisor_of, store_quantized
 
 # Fields of a dimension. A divisor takes three: itself, its multiplier and its shift.
 COUNT = tl.constexpr(0)  # of blocks
@@ -120,9 +120,9 @@ def resident(
     tl.store(scales_out + offsets[0][2], scales, exists & (first == 0))
     divisor = divisor_of(scales[:, None])
     for part in tl.static_range(PARTS):
-        result = quantize(parts[part], divisor, 0.0, target, tl.uint8, ARCH, MAY_OVERFLOW=False)
-        inside = exists & (first + part * (PLACES // PARTS) < places)
-        tl.store(vector_pointers(out, offsets[part][0] * LANES, LANES), result, inside[:, None])
+        pointers = vector_pointers(out, offsets[part][0] * LANES, LANES)
+        mask = (exists & (first + part * (PLACES // PARTS) < places))[:, None]
+        store_quantized(pointers, mask, parts[part], divisor, 0.0, target, ARCH, MAY_OVERFLOW=False)
 
 
 @triton.jit
@@ -200,8 +200,8 @@ def looping(
         while first < end:
             at = _offsets(block, tl.minimum(first + place, end - 1), dims)
             bits = _load(x, at[1], dims, LANES, GATHERS)
-            result = quantize(bits, divisor, 0.0, target, tl.uint8, ARCH, MAY_OVERFLOW=False)
-            tl.store(vector_pointers(out, at[0] * LANES, LANES), result)
+            pointers = vector_pointers(out, at[0] * LANES, LANES)
+            store_quantized(pointers, None, bits, divisor, 0.0, target, ARCH, MAY_OVERFLOW=False)
             first += PLACES
     else:
         _raise_maxima(own_scale, largest, is_first)

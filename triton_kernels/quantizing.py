@@ -90,25 +90,27 @@ def _to_integer(
 
 
 @triton.jit
-def quantize(
+def store_quantized(
+    pointers: tl.tensor,
+    mask: tl.tensor,
     bits: tl.tensor,
     divisor: tl.tuple,
     offset: tl.tensor,
     target: tl.tuple,
-    BITS: tl.constexpr,
     ARCH: tl.constexpr,
     MAY_OVERFLOW: tl.constexpr = True,
-) -> tl.tensor:
+) -> None:
+    """Each branch stores: ptxas 12.8 corrupts a pair of FP8 values that leaves a branch."""
+    BITS: tl.constexpr = pointers.dtype.element_ty
     quotient = _divide(as_float32(bits, target, ARCH), divisor, MAY_OVERFLOW)
     if tl.uint16 == BITS:
-        result = _to_integer(quotient, offset, target, BITS)
+        tl.store(pointers, _to_integer(quotient, offset, target, BITS), mask)
     elif _is_float8(target):
         value = tl.maximum(quotient - offset, target[LOWEST], tl.PropagateNan.ALL)
         value = tl.minimum(value, target[HIGHEST], tl.PropagateNan.ALL)
         if target[DTYPE] == code_of("float8_e4m3fn"):
-            result = encode(value, "float8_e4m3fn", ARCH)
+            tl.store(pointers, encode(value, "float8_e4m3fn", ARCH), mask)
         else:
-            result = encode(value, "float8_e5m2", ARCH)
+            tl.store(pointers, encode(value, "float8_e5m2", ARCH), mask)
     else:
-        result = _to_integer(quotient, offset, target, BITS)
-    return result
+        tl.store(pointers, _to_integer(quotient, offset, target, BITS), mask)

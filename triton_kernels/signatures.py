@@ -44,7 +44,7 @@ def _affine(variant: Affine, tile: Tile) -> tuple[Any, dict[str, Any], dict[str,
 
 
 def _quantize(variant: Quantize, tile: Tile) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    constants: dict[str, Any] = {"X": None, "RESULT": f"uint{variant.out_bits}"}
+    constants: dict[str, Any] = {"X": None, "RESULT": None}
     constants["PARTS"] = 1 if variant.layout.startswith(("strided", "wide")) else tile.depth
     return _with_parameters(variant, tile, "fp32", {"target": _TARGET}, constants)
 

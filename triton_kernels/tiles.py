@@ -87,9 +87,10 @@ def tuning_key(variant: Variant) -> str:
 
 
 def _holds_a_block(variant: Variant, tile: Tile) -> bool:
-    if not isinstance(variant, Dynamic) or variant.layout != "resident":
+    if not isinstance(variant, Dynamic):
         return True
-    return 32 * tile.warps * tile.depth * lanes_of(variant) >= variant.span >= 8 * tile.repeats
+    parts_fit = variant.layout != "resident" or variant.span >= 8 * tile.repeats
+    return parts_fit and 32 * tile.warps * tile.depth * lanes_of(variant) >= variant.span
 
 
 def candidates_of(variant: Variant) -> list[Tile]:
