@@ -78,7 +78,9 @@ def quantize_problems(variant: variants.Quantize) -> Iterator[Problem]:
         blocks = [(1, 8 * 15), (1, 8 * 3)]
     for block in blocks:
         counts = block_counts(x.shape, block)
-        parameters = (random_scales(counts, "cuda").half(), random_int8(counts, "cuda"), block)
+        scales = random_scales(counts, "cuda")
+        scales = scales if variant.scale == "float32" else scales.half()
+        parameters = (scales, random_int8(counts, "cuda"), block)
         yield (
             fusedops.quantize_per_block,
             (x, *parameters, getattr(torch, f"int{variant.out_bits}")),

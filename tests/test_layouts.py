@@ -166,7 +166,7 @@ def in_odd_rows(tensor):
     [
         ("dequantize", (5, 4104), plain, "runs", 1),
         ("dequantize", (1001, 3), plain, "strided", 1),
-        ("quantize", (5, 4112), plain, "wide", 1),
+        ("quantize", (5, 4112), plain, "lean", 1),
         # Some tiles of these lie within a row, and some do not.
         ("quantize", (8, 2051), plain, "straddling", 1),
         ("quantize", (3, 4104), in_odd_rows, "gathered", 2),
@@ -178,8 +178,9 @@ def test_the_usual_dtypes_have_kernels_of_their_own(name, shape, arrange, layout
     x, scales = arrange(random_values(shape, source)), random_values(shape[:1], torch.float32) / 32
     zeros = (random_bits(shape[:1], torch.int8) // 2).to(zero_dtype)
     ran = TRITON.check(f"{name}_per_channel", x, scales, zeros, 0, result)
-    assert layouts_of(ran) == layout
-    assert ran.variant.endswith(f"-float32-int8-{rank}") == (zero_dtype == torch.int8)
+    is_usual = zero_dtype == torch.int8
+    assert layouts_of(ran) == (layout if is_usual else layout.replace("lean", "wide"))
+    assert ran.variant.endswith(f"-float32-int8-{rank}") == is_usual
     assert variants.parse(ran.variant) in variants.PRECOMPILED
 
 

@@ -45,7 +45,7 @@ def _affine(variant: Affine, tile: Tile) -> tuple[Any, dict[str, Any], dict[str,
 
 def _quantize(variant: Quantize, tile: Tile) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     constants: dict[str, Any] = {"X": None, "RESULT": None}
-    constants["PARTS"] = 1 if variant.layout.startswith(("strided", "wide")) else tile.depth
+    constants["PARTS"] = 1 if variant.layout.startswith(("strided", "wide", "lean")) else tile.depth
     return _with_parameters(variant, tile, "fp32", {"target": _TARGET}, constants)
 
 
@@ -59,8 +59,8 @@ def _with_parameters(
     types = dict.fromkeys(("scale", "zero"), ("*u8", "i32", compute)) | types
     constants["SCALES"] = _COMMON_SCALES if variant.scale == "common" else (variant.scale,)
     constants["ZEROS"] = _COMMON_ZEROS if variant.zero == "common" else (variant.zero,)
-    # Scales are kept in the cache, unless they are so many that they would crowd out x.
-    constants["EVICTION"] = "" if variant.layout == "wide_groups" else "evict_last"
+    # Scales are kept in the cache, unless they may be so many that they would crowd out x.
+    constants["EVICTION"] = "" if variant.layout in ("wide_groups", "lean") else "evict_last"
     if variant.layout.endswith("columns"):
         types |= dict.fromkeys(("period", "repeats", "out_step", "x_step"), "i32")
         constants |= {"VECTORS": 32 * tile.warps * tile.depth // tile.repeats, "ROWS": tile.repeats}

@@ -22,7 +22,7 @@ CANDIDATES: list[tuple[str, Tile]] = [
         for kernel in (
             *("affine-runs", "affine-straddling", "affine-paired", "chain-vector"),
             *("quantize-runs", "quantize-wide", "quantize-wide_groups", "quantize-straddling"),
-            *("affine-gathered", "quantize-gathered", "chain-gathered"),
+            *("affine-gathered", "quantize-gathered", "chain-gathered", "quantize-lean"),
         )
         for warps in (2, 4, 8)
         for depth in (1, 2, 4, 8)

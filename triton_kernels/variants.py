@@ -30,7 +30,9 @@ class Affine(NamedTuple):
 
 
 class Quantize(NamedTuple):
-    layout: str  # as for Affine, but not paired; wide and wide_groups are runs with 16 lanes
+    # As for Affine, but not paired. wide and wide_groups are runs with 16 lanes. lean is runs for
+    # the usual dtypes, whose scales are cheap enough to find for every 8.
+    layout: str
     x_bits: int
     out_bits: int
     scale: str = "common"
@@ -150,7 +152,7 @@ PRECOMPILED: list[Variant] = [
         for bits in product((16, 32), (8, 16))
     ),
     *(Quantize(layout, 16, 8) for layout in ("wide", "wide_groups", *_GATHERED)),
-    *(Quantize(layout, 16, 8, *_USUAL, rank=1) for layout in ("wide", "straddling")),
+    *(Quantize(layout, 16, 8, *_USUAL, rank=1) for layout in ("lean", "straddling")),
     Quantize("gathered", 16, 8, *_USUAL, rank=2),
     *(Dynamic(layout, bits, span) for (layout, span), bits in product(_SPANS, (16, 32))),
     Dynamic("settle", 32, 1),

@@ -29,7 +29,9 @@ class AffineLauncher {
   void add_launches() {
     int64_t done = vector_count(plan_, lanes_);
     if (done > 0) {
-      if (has_wide_runs()) {
+      if (limits_ && usual_rank("lean") >= std::ssize(plan_.dims) && !straddles()) {
+        add_with_parameters("lean", kVectorRank, 0, done);
+      } else if (has_wide_runs()) {
         add_with_parameters(plan_.dims[0].run() < 128 ? "wide_groups" : "wide", kVectorRank, 0,
                             done);
       } else if (has_long_runs()) {
@@ -90,7 +92,7 @@ class AffineLauncher {
       return 0;
     }
     if (!limits_) return layout == "runs" || layout == "strided";
-    return layout == "gathered" ? 2 : layout == "wide" || layout == "straddling";
+    return layout == "gathered" ? 2 : layout == "lean" || layout == "straddling";
   }
 
   // These move the fewest bytes for their arithmetic, so the wheel has more kernels for them.
