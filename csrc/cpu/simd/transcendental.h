@@ -15,7 +15,7 @@ constexpr float kLn2Low = -2.12194440e-4f;
 template <class... Rest>
 inline Floats polynomial(Floats x, float highest, Rest... rest) {
   Floats sum = broadcast(highest);
-  ((sum = sum * x + rest), ...);
+  ((sum = multiply_add(sum, x, broadcast(rest))), ...);
   return sum;
 }
 
@@ -27,20 +27,28 @@ inline Floats two_to_the(Words exponent) { return Floats(Bits(exponent + 127) <<
 struct Exponential {
   explicit Exponential(Floats high, Floats low = Floats{}) {
     constexpr float kRounder = 0x1.8p23f;
-    const Floats shifted = high * 1.44269504f + kRounder;
-    const Floats whole = shifted - kRounder;
+    const Floats shifted = multiply_add(high, broadcast(1.44269504f), broadcast(kRounder));
+    whole = shifted - kRounder;
     exponent = Words(Bits(shifted) - Bits(broadcast(kRounder))) << 16 >> 16;
-    const Floats r = (high - whole * kLn2High) + (low - whole * kLn2Low);
-    fraction =
-        r + r * r * polynomial(r, 1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f);
+    const Floats r = multiply_add(whole, broadcast(-kLn2High), high) +
+                     multiply_add(whole, broadcast(-kLn2Low), low);
+    const Floats series =
+        polynomial(r, 1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f);
+    fraction = multiply_add(r * r, series, r);
   }
 
-  // In two halves, so that the result may be subnormal or infinite.
+  // The result may be subnormal or infinite, so without an instruction for it this takes two
+  // halves.
   Floats scale(Floats value) const {
+#ifdef __AVX512F__
+    return _mm512_scalef_ps(value, whole);
+#else
     return value * two_to_the(exponent >> 1) * two_to_the(exponent - (exponent >> 1));
+#endif
   }
 
-  Words exponent;
+  Floats whole;
+  Words exponent;  // the same as an integer
   Floats fraction;
 };
 

@@ -50,6 +50,17 @@ inline void prefetch_ahead(const void* address) {
 
 inline Floats broadcast(float value) { return value - Floats{}; }  // adding would lose a -0.0
 
+// Rounded once or twice, whichever is quicker. Only for results that need not be exact.
+inline Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // A vector of 8- or 16-bit integers, extended to 32 bits.
 template <class T>
 inline Words load_widened(const void* address) {
