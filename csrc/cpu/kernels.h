@@ -31,8 +31,11 @@ struct Parameters {
 };
 using Affine = void (*)(const void* in, void* out, int64_t count, const Parameters& parameters);
 
-// Runs that would spend most of their time in a partial vector. They go element by element.
-static constexpr bool is_short(int64_t run, int lanes) { return run < 64 && run % lanes != 0; }
+// Runs that would spend most of their time starting, or in a partial vector. They go element by
+// element.
+static constexpr bool is_short(int64_t run, int lanes) {
+  return run <= lanes || (run < 64 && run % lanes != 0);
+}
 
 // Repeats each value for its short run. Both arrays have room for 128 more.
 using Spread = void (*)(const float* values, float* out, int64_t count, int64_t first_run,

@@ -98,12 +98,13 @@ template <DType kIn>
       return Floats(larger(Words(load_some(bytes + 4 * at, lanes)), sizes_of(x)));
     });
   }
-  if (run < kLanes) {
+  if (run <= kLanes) {
     const int64_t before = run - first_run, runs = (before + count + run - 1) / run;
     std::memset(scratch, 0, 4 * before);
     transform<kIn, Float32>(in, reinterpret_cast<char*>(scratch + before), count,
                             [](Floats x, int64_t, int64_t) { return Floats(sizes_of(x)); });
     std::memset(scratch + before + count, 0, 4 * (2 * run + kLanes));
+    if (run == kLanes) return raise_to_vectors(maxima, scratch, runs);
     return raise_to_short_runs(maxima, scratch, runs, run);
   }
   int64_t runs = 0;
