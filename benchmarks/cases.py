@@ -80,7 +80,7 @@ def large(name: str, layout: str, device: str) -> Workload:
     return transposed(work) if layout == "transposed" else work
 
 
-def _block_size(work: Workload) -> list[int] | None:
+def whole_blocks(work: Workload) -> list[int] | None:
     """The blocks of a dequantize workload, if they are whole: peers have no ragged ones."""
     if work.op not in (ops.dequantize_per_channel, ops.dequantize_per_block):
         return None
@@ -93,7 +93,7 @@ def _block_size(work: Workload) -> list[int] | None:
 def _quantized_decomposed(work: Workload) -> Callable[[], Any] | None:
     import torch.ao.quantization.fx._decomposed
 
-    if _block_size(work) is None or work.args[0].dtype != torch.int8:
+    if whole_blocks(work) is None or work.args[0].dtype != torch.int8:
         return None
     q, scales, zero_points, where, dtype = work.args
     zero_points = zero_points.int()  # it subtracts in the operands' dtype, and int8 would wrap
@@ -108,7 +108,7 @@ def _quantized_decomposed(work: Workload) -> Callable[[], Any] | None:
 def _torchao(work: Workload) -> Callable[[], Any] | None:
     from torchao.quantization import quant_primitives
 
-    if (block := _block_size(work)) is None:
+    if (block := whole_blocks(work)) is None:
         return None
     q, scales, zero_points, _, dtype = work.args
     if q.dtype != torch.int8:

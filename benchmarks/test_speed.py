@@ -24,7 +24,8 @@ def prepare(work, contender):
     try:
         torch.testing.assert_close(call(), ran.result, rtol=tolerance, atol=0)
     except AssertionError:
-        if contender == "compile" and work.eager is cases.eager_blocked and ran.result.is_cpu:
+        is_ragged = work.eager is cases.eager_blocked and cases.whole_blocks(work) is None
+        if contender == "compile" and is_ragged and ran.result.is_cpu:
             pytest.xfail("Inductor's CPU back end drops the end of a ragged block")
         raise
     return call, moved

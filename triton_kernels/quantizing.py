@@ -81,9 +81,8 @@ def _to_integer(
     quotient: tl.tensor, offset: tl.tensor, target: tl.tuple, BITS: tl.constexpr
 ) -> tl.tensor:
     """The conversion saturates and turns NaN into 0, on a unit that is otherwise idle."""
-    zero = (tl.full((1, 1), _ROUNDER, tl.float32) - offset).to(
-        tl.int32, bitcast=True
-    ) - _ROUNDER_BITS
+    shifted_zero = tl.full((1, 1), _ROUNDER, tl.float32) - offset
+    zero = shifted_zero.to(tl.int32, bitcast=True) - _ROUNDER_BITS
     lowest, highest = target[LOWEST].to(tl.int32) - zero, target[HIGHEST].to(tl.int32) - zero
     nearest = libdevice.float2int_rn(quotient)
     return (tl.minimum(tl.maximum(nearest, lowest), highest) + zero).to(BITS)
