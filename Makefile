@@ -58,8 +58,8 @@ sanitize: .venv/tools
 # hide a stray access inside its large blocks.
 memcheck: .venv/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -q \
-		$(KERNEL_TESTS) tests/test_cuda.py::test_every_precompiled_variant \
-		-k '(cuda-auto or test_every or fuzz) and not cpu and not random_graphs' $(ARGS)
+		$(KERNEL_TESTS) tests/test_cuda.py \
+		-k 'not (cpu or reference or random_graphs) and (test_every or not test_cuda)' $(ARGS)
 
 # A CUDA build of torch brings its own Triton. Otherwise take the oldest, whose binaries load on
 # the most drivers.

@@ -33,22 +33,28 @@ def _builtin_type(dtype: str) -> tl.dtype:
 
 
 @triton.jit
-def _float32(bits: tl.tensor) -> tl.tensor:
+def from_bits(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def floats(codes: tl.tensor, MINUS: tl.constexpr = 0) -> tl.tensor:
+    """`codes - MINUS`, through the mantissa of 2^23: a conversion runs at an eighth of the rate."""
+    return from_bits(codes | 0x4B000000) - (2.0**23 + MINUS)
 
 
 @triton.jit
 def _finite_float8(bits: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tensor:
     """Drop the fields into a float32; one multiplication fixes the bias and the subnormals."""
     fields = bits.to(tl.int8, bitcast=True).to(tl.int32) << (23 - MANTISSA)
-    return _float32(fields & (-(2**31) + (0x7F << (23 - MANTISSA)))) * 2.0 ** (127 - BIAS)
+    return from_bits(fields & (-(2**31) + (0x7F << (23 - MANTISSA)))) * 2.0 ** (127 - BIAS)
 
 
 @triton.jit
 def decode(bits: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     """The exact value of `bits`, in a type that Triton can compute with."""
     if DTYPE == "bfloat16":
-        value = _float32(bits.to(tl.uint32) << 16)
+        value = from_bits(bits.to(tl.uint32) << 16)
     elif DTYPE == "float8_e5m2":
         value = (bits.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif DTYPE == "float8_e4m3fn" and ARCH >= 89:
@@ -62,7 +68,7 @@ def decode(bits: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tenso
         value = tl.where(bits == 0x80, float("nan"), _finite_float8(bits, 2, 16))
     elif DTYPE == "float8_e8m0fnu":
         power = tl.maximum(bits.to(tl.int32) << 23, 1 << 22)  # byte 0 is the subnormal 2^-127
-        value = _float32(tl.where(bits == 0xFF, _NAN, power))
+        value = from_bits(tl.where(bits == 0xFF, _NAN, power))
     else:
         value = bits.to(_builtin_type(DTYPE), bitcast=True)
     return value
@@ -72,10 +78,10 @@ def decode(bits: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tenso
 def decode_as(
     bits: tl.tensor, DTYPE: tl.constexpr, FLOAT: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
-    """A byte becomes the low bits of 2^23, since converting one runs at an eighth of the rate."""
     if DTYPE == "int8" or DTYPE == "uint8":
         BIAS: tl.constexpr = 128 if DTYPE == "int8" else 0
-        value = _float32(bits.to(tl.uint32) ^ (0x4B000000 + BIAS)) - (2.0**23 + BIAS)
+        # As `floats`, but one instruction also flips the sign bit.
+        value = from_bits(bits.to(tl.uint32) ^ (0x4B000000 + BIAS)) - (2.0**23 + BIAS)
     else:
         value = decode(bits, DTYPE, ARCH)
     return value.to(FLOAT)
@@ -105,7 +111,7 @@ def _narrow_to_odd(value: tl.tensor) -> tl.tensor:
     nearest = value.to(tl.float32)
     back = nearest.to(tl.float64)
     bits = nearest.to(tl.int32, bitcast=True) - (tl.abs(back) > tl.abs(value)).to(tl.int32)
-    return _float32(bits | (back != value).to(tl.int32))
+    return from_bits(bits | (back != value).to(tl.int32))
 
 
 @triton.jit

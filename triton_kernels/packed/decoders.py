@@ -6,7 +6,7 @@ In the "general" layout nothing is aligned, and a row may end inside an octet.
 import triton
 import triton.language as tl
 
-from ..conversions import bits_type, code_of, decode
+from ..conversions import bits_type, code_of, decode, from_bits
 from ..indexing import divide
 from .operands import (
     BITS,
@@ -29,7 +29,6 @@ from .operands import (
     ZERO_PLUS_ONE,
     ZEROS,
     address_of,
-    as_float32,
     as_offset,
     columns_of,
     is_given,
@@ -65,7 +64,7 @@ def plain(
 
 @triton.jit
 def _flat_floats(part: tl.tuple, index: tl.tensor) -> tl.tensor:
-    return as_float32(load_bits(part[0] + index * part[COLUMN_STRIDE], 4))
+    return from_bits(load_bits(part[0] + index * part[COLUMN_STRIDE], 4))
 
 
 @triton.jit
@@ -86,7 +85,7 @@ def bnb4(
         scale = _flat_floats(parts[SCALE_TABLE], byte_scale.to(tl.uint32)) * outer + offset
     else:
         scale = load_scales(parts[SCALES], absmax, ARCH)
-    return as_float32(load_bits(parts[TABLE][0] + levels, 4)) * scale
+    return from_bits(load_bits(parts[TABLE][0] + levels, 4)) * scale
 
 
 @triton.jit
@@ -137,7 +136,7 @@ def nvfp4(
 
 @triton.jit
 def _difference(codes: tl.tensor, zeros: tl.tensor) -> tl.tensor:
-    return as_float32(codes | 0x4B000000) - as_float32(zeros | 0x4B000000)
+    return from_bits(codes | 0x4B000000) - from_bits(zeros | 0x4B000000)
 
 
 @triton.jit

@@ -7,8 +7,9 @@ eight bytes of an octet's codes stay in one 64-bit word for as long as possible.
 import triton
 import triton.language as tl
 
+from ..conversions import floats, from_bits
 from ..formats import CODEBOOKS
-from .operands import as_float32, floats, join_halves, lanes, load_bits, read, tiny_e2m1
+from .operands import join_halves, lanes, load_bits, read, tiny_e2m1
 
 
 @triton.constexpr_function
@@ -57,7 +58,7 @@ def _values(word: tl.tensor, MINUS: tl.constexpr = 0) -> tl.tensor:
     place = lanes() % 2 * 8
     base = 0x4B000000 - (place << 23)
     pair = _halves(word) >> lanes() % 4 // 2 * 16
-    return as_float32(pair & 255 << place | base) - (as_float32(base) + MINUS)
+    return from_bits(pair & 255 << place | base) - (from_bits(base) + MINUS)
 
 
 @triton.jit
@@ -191,7 +192,7 @@ def q6_k(b: tl.tuple, o: tl.tensor, books: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _iq4_levels(books: tl.tensor, codes: tl.tensor) -> tl.tensor:
-    return as_float32(load_bits(books + _codebook("IQ4") + _bytes(codes << 2), 4))
+    return from_bits(load_bits(books + _codebook("IQ4") + _bytes(codes << 2), 4))
 
 
 @triton.jit
@@ -221,7 +222,7 @@ def _two_entries(
 
 @triton.jit
 def _with_signs(values: tl.tensor, signs: tl.tensor) -> tl.tensor:
-    return as_float32(values.to(tl.uint32, bitcast=True) ^ (signs >> lanes() << 31))
+    return from_bits(values.to(tl.uint32, bitcast=True) ^ (signs >> lanes() << 31))
 
 
 @triton.jit
@@ -322,12 +323,12 @@ def _doubled_e2m1(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def mxfp4(b: tl.tuple, o: tl.tensor, books: tl.tensor) -> tl.tensor:
     byte = read(b, 0)
-    scale = as_float32(tl.where(byte < 2, (byte + 1) << 21, (byte - 1) << 23))
+    scale = from_bits(tl.where(byte < 2, (byte + 1) << 21, (byte - 1) << 23))
     return scale * _doubled_e2m1(_planes(b, 1, o, 4, 16, FROM_WORDS=True, AT_END=True))
 
 
 @triton.jit
 def nvfp4(b: tl.tuple, o: tl.tensor, books: tl.tensor) -> tl.tensor:
     byte = read(b, o // 2)
-    scale = tl.where(byte == 127, 0.0, as_float32((byte & 127) << 20) * 2.0**119)
+    scale = tl.where(byte == 127, 0.0, from_bits((byte & 127) << 20) * 2.0**119)
     return scale * _doubled_e2m1(_planes(b, 4, o, 4, 8))

@@ -11,7 +11,7 @@ broadcast to [rows, 8, cells]. With cells last, Triton keeps all of a cell in on
 import triton
 import triton.language as tl
 
-from ..conversions import bits_type, code_of, decode, unsigned_type
+from ..conversions import bits_type, code_of, decode, from_bits, unsigned_type
 from ..indexing import divide
 
 # Parts and flags, as in csrc/core/packed.h.
@@ -215,18 +215,7 @@ def load_scalar(
 
 
 @triton.jit
-def as_float32(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def floats(codes: tl.tensor, MINUS: tl.constexpr = 0) -> tl.tensor:
-    """`codes - MINUS`, by way of the mantissa of 2^23: conversion instructions are slow."""
-    return as_float32(codes | 0x4B000000) - (8388608.0 + MINUS)
-
-
-@triton.jit
 def tiny_e2m1(word: tl.tensor, shifts: tl.tensor) -> tl.tensor:
     """The nibbles at `shifts` dropped into a float32, which is then 2^-126 of their value."""
     leading = (word << (28 - shifts)).to(tl.int32, bitcast=True)
-    return as_float32((leading >> 6) & (-(2**31) + (7 << 22)))
+    return from_bits((leading >> 6) & (-(2**31) + (7 << 22)))
