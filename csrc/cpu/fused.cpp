@@ -85,8 +85,7 @@ class Interpreter {
       : loop_(loop),
         problem_(problem),
         kernels_(kernels),
-        // The odd line keeps registers from mapping to the same cache sets.
-        lines_(ceil_div(loop.capacity * 8, sizeof(Line)) | 1),
+        lines_(ceil_div(loop.capacity * 8, sizeof(Line))),
         memory_(new Line[loop.registers * lines_]),
         values_(loop.registers),
         position_(loop.sizes.size()) {}

@@ -63,15 +63,11 @@ def _normal_cdf(x: Tensor) -> Tensor:
     return torch.where(x > 0, 1 - tail, tail)
 
 
-def _over_one_plus_exp(emit: Any, numerator: Any, exponent: Any) -> Any:
-    return emit("div", numerator, emit("add", emit("exp", exponent), 1))
-
-
 def _gelu_tanh(emit: Any, x: Any) -> Any:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel."""
     factor = -2 * math.sqrt(2 / math.pi)
     series = emit("add", emit("mul", emit("mul", x, x), factor * 0.044715), factor)
-    return _over_one_plus_exp(emit, x, emit("mul", x, series))
+    return emit("over_one_plus_exp", x, emit("mul", x, series))
 
 
 def _comparison(reference: Callable[..., Tensor], sign: str) -> Operation:
@@ -143,12 +139,20 @@ OPERATIONS = {
     "log": Operation(1, "real", torch.log, "libdevice.log({0})", slow=True),
     "tanh": Operation(1, "real", torch.tanh, "libdevice.tanh({0})", slow=True),
     "normal_cdf": Operation(1, "real", _normal_cdf, "libdevice.normcdf({0})", slow=True),
+    # One step, so that a CPU divides while it works out the next power.
+    "over_one_plus_exp": Operation(
+        2,
+        "real",
+        lambda a, b: a / (b.exp() + 1),
+        "true_divide({0}, libdevice.exp({1}) + 1.0)",
+        slow=True,
+    ),
     "rsqrt": Operation(1, "real", expand=lambda emit, x: emit("div", 1, emit("sqrt", x))),
     "sigmoid": Operation(
-        1, "real", expand=lambda emit, x: _over_one_plus_exp(emit, 1, emit("mul", x, -1))
+        1, "real", expand=lambda emit, x: emit("over_one_plus_exp", 1, emit("mul", x, -1))
     ),
     "silu": Operation(
-        1, "real", expand=lambda emit, x: _over_one_plus_exp(emit, x, emit("mul", x, -1))
+        1, "real", expand=lambda emit, x: emit("over_one_plus_exp", x, emit("mul", x, -1))
     ),
     "gelu": Operation(1, "real", expand=lambda emit, x: emit("mul", x, emit("normal_cdf", x))),
     "gelu_tanh": Operation(1, "real", expand=_gelu_tanh),

@@ -38,6 +38,17 @@ template <Floats (*kFunction)(Floats)>
                               [](Floats x, int64_t, int64_t) { return kFunction(x); });
 }
 
+[[gnu::flatten]] void over_one_plus_exp(const void* numerators, const void* exponents, const void*,
+                                        void* out, int64_t count) {
+  const auto apply = [=](Floats exponent, int64_t at, int64_t lanes) {
+    Floats numerator{};
+    std::memcpy(&numerator, static_cast<const char*>(numerators) + at * 4, lanes * 4);
+    return numerator / (vector_exp(exponent) + 1.f);
+  };
+  transform<Float32, Float32>(static_cast<const char*>(exponents), static_cast<char*>(out), count,
+                              apply);
+}
+
 template <class Real, bool kRemainder>
 void divide_tensors(const void* a, const void* b, const void*, void* out, int64_t count) {
   const char* divisors = static_cast<const char*>(b);
@@ -93,6 +104,7 @@ constexpr bool is_shift(T count) {
 
 constexpr auto kFloatAbs = [](float a) { return fabsf(a); };
 constexpr auto kDoubleAbs = [](double a) { return fabs(a); };
+constexpr auto kDoubleOverOnePlusExp = [](double a, double b) { return a / (exp(b) + 1); };
 
 constexpr Operation kOperations[] = {
     wrapping("add", [](auto a, auto b) { return a + b; }),
@@ -144,6 +156,8 @@ constexpr Operation kOperations[] = {
     transcendental<vector_exp>("exp", [](double a) { return exp(a); }),
     transcendental<vector_log>("log", [](double a) { return log(a); }),
     transcendental<vector_tanh>("tanh", [](double a) { return tanh(a); }),
+    row("over_one_plus_exp", nullptr, nullptr, over_one_plus_exp,
+        map<double, decltype(kDoubleOverOnePlusExp)>),
     // erfc magnifies the error of its argument, so that is formed in extended precision.
     transcendental<vector_normal_cdf>(
         "normal_cdf", [](double a) -> double { return erfcl(a * -0.70710678118654752440L) / 2; }),
