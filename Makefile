@@ -55,10 +55,10 @@ sanitize: .venv/tools
 		$(BIN)/pytest --numprocesses=auto --dist=loadgroup --capture=sys -q $(KERNEL_TESTS) $(ARGS)
 
 # Every GPU kernel family under NVIDIA's compute-sanitizer. Without torch's allocator, which would
-# hide a stray access inside its large blocks.
+# hide a stray access inside its large blocks, and with padding, or it could land in the next tensor.
 memcheck: .venv/installed
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/pytest -q \
-		$(KERNEL_TESTS) tests/test_cuda.py \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --padding 4096 --error-exitcode 1 \
+		$(BIN)/pytest -q $(KERNEL_TESTS) tests/test_cuda.py \
 		-k 'not (cpu or reference or random_graphs) and (test_every or not test_cuda)' $(ARGS)
 
 # A CUDA build of torch brings its own Triton. Otherwise take the oldest, whose binaries load on
