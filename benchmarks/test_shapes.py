@@ -20,6 +20,23 @@ MAKERS = {
     "dynamic_row": quantize_cases.CASES["dynamic_row_int8"],
 }
 COUNT = 2**24
+# Blocks that few programs share, that run down columns, or that hold no whole vectors.
+BLOCKS = [
+    (quantize_cases.dynamic, (16, 4096), (16, 4096)),
+    (quantize_cases.dynamic, (256, 4096), (256, 4096)),
+    (quantize_cases.dynamic, (4096, 4096), (4096, 4096)),
+    (quantize_cases.dynamic, (64, 65536), (1, 65536)),
+    (quantize_cases.dynamic, (512, 53248), (1, 53248)),
+    (quantize_cases.dynamic, (64, 4096), (64, 1)),
+    (quantize_cases.dynamic, (256, 4096), (256, 1)),
+    (quantize_cases.dynamic, (4096, 4096), (32, 1)),
+    (quantize_cases.dynamic, (4096, 4096), (128, 1)),
+    (quantize_cases.dynamic, (163840, 100), (1, 100)),
+    (quantize_cases.dynamic, (16384, 1001), (1, 1001)),
+    (quantize_cases.static, (256, 4096), (256, 1)),
+    (quantize_cases.static, (4096, 4096), (4096, 1)),
+    (quantize_cases.static, (4096, 4096), (32, 1)),
+]
 
 
 def unaligned(x):
@@ -63,6 +80,12 @@ CASES = {
         for name, make in MAKERS.items()
         for arrange in (unaligned, padded, stepped)
     },
+    **{
+        "{}_{}x{}_by_{}x{}".format(make.__name__, *shape, *block): partial(
+            make, shape, block=block, dtype=torch.int8
+        )
+        for make, shape, block in BLOCKS
+    },
     "chain_int16": partial(chain_of, torch.int16),
     "chain_int32": partial(chain_of, torch.int32),
 }
@@ -71,7 +94,7 @@ CASES = {
 @pytest.mark.parametrize("contender", ["fusedops", "eager", "compile"])
 @pytest.mark.parametrize("name", CASES)
 def test_bandwidth(report, device, name, contender):
-    is_quantize = name.startswith(("quantize", "dynamic"))
+    is_quantize = name.startswith(("quantize", "dynamic", "static"))
     prepare = test_quantize.prepare if is_quantize else test_speed.prepare
     call, moved = prepare(CASES[name](device), contender)
     report(f"shapes {name}", contender, timing.kernel_time(call, device), moved)

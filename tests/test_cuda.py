@@ -79,6 +79,19 @@ def test_every_quantize_variant_to_float8(variant, dtype):
     assert ran.variant == variants.name_of(variant)
 
 
+@pytest.mark.parametrize("band", [2**20, 48, 20])
+@pytest.mark.parametrize("shape", [(1001, 2568), (2051, 4097), (4099, 2056)])
+def test_every_loop_over_rows_that_share_scales(shape, band):
+    """Quantize loops only on millions of elements, which are too many for the interpreter."""
+    counts = (-(-shape[0] // band), shape[1])
+    scales, zero_points = random_values(counts, torch.float32), random_values(counts, torch.int8)
+    x = random_values((shape[0] * shape[1] + 1,), torch.float32)
+    for source, first in [(x, 0), (x.bfloat16(), 0), (x.bfloat16(), 1)]:
+        rows = source[first:][: len(x) - 1].view(shape)
+        ran = TRITON.check("quantize_per_block", rows, scales, zero_points, [band, 1], torch.int8)
+        assert shape[1] % 8 or "columns" in ran.variant
+
+
 @pytest.mark.parametrize("dtype", oracle.FLOAT8, ids=oracle.name)
 def test_other_ops_from_float64_to_float8(dtype):
     x = random_values((72, 1040), torch.float64)

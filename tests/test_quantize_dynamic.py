@@ -6,7 +6,7 @@ import re
 import oracle
 import pytest
 import torch
-from backends import DEVICES, HAS_GPU, TRITON, move
+from backends import DEVICES, HAS_GPU, TRITON, move, needs_gpu
 from compiling import compile_and_run
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,14 +42,18 @@ def test_a_tile_that_was_never_tuned_holds_its_span(variant):
 
 @pytest.mark.parametrize("variant", SHIPPED + FOR_FLOAT64 * HAS_GPU, ids=variants.name_of)
 def test_every_kernel(variant):
-    widths = {"resident": variant.span - variant.span // 32 * 8, "vectors": 33000, "gathered": 2056}
-    widths |= {"columns": 300, "along": 2 * variant.span + 3, "across": variant.span + 3}
+    widths = {
+        "resident": variant.span - variant.span // 32 * 8,
+        "vectors": 33000,
+        "gathered": 2056,
+        "along": {1: 5, 64: 163, 128: 601}.get(variant.span, 2 * variant.span + 3),
+        "across": variant.span + 3,
+        "columns": 3 * variant.span + 1,
+    }
     width = widths[variant.layout]
-    rows = 9000 // width + 2
-    if (variant.layout, variant.span) == ("columns", 4):
-        if not HAS_GPU:
-            pytest.skip("needs a million elements, which take the interpreter a minute")
-        rows = 4104
+    rows = 6000 // width + 2
+    if variant.layout == "columns":
+        rows += -rows % 8
     sources = [dtype for dtype in WIDE_FLOATS if 8 * dtype.itemsize == variant.x_bits]
     for at, dtype in enumerate(SYMMETRIC_TARGETS):
         x = uneven((rows, width), sources[at % len(sources)])
@@ -57,8 +61,7 @@ def test_every_kernel(variant):
         x = one_element_in(x) if variant.layout == "gathered" else x
         ran = TRITON.check("quantize_dynamic", x, [1, width], dtype)
         path = ("precompiled" if variant in SHIPPED else "jit") if HAS_GPU else TRITON.path
-        assert (path, variants.name_of(variant)) in ran.kernels
-        assert len(ran.kernels) == (4 if variant.layout == "columns" else 1)
+        assert ran.kernels == ((path, variants.name_of(variant)),)
 
 
 # Large enough for several threads. The last column is the GPU kernels that run.
@@ -70,17 +73,20 @@ def test_every_kernel(variant):
         ((136, 1000), (1, 96), plain, "resident"),
         ((300, 520), (128, 128), plain, "resident"),
         ((304, 520), (128, 128), transposed, "resident"),
+        ((10, 4096), (10, 4096), plain, "vectors"),
         ((40, 4096), (40, 4096), plain, TWO_PASSES("vectors", "lean")),
-        ((2, 70000), (1, 70000), plain, TWO_PASSES("vectors", "lean")),
+        ((2, 140000), (1, 140000), plain, TWO_PASSES("vectors", "lean")),
         ((383, 511), (383, 511), plain, TWO_PASSES("along", "lean strided")),
         ((383, 511), (1, 511), plain, "along"),
-        ((300, 511), (128, 128), plain, "along"),
+        ((300, 511), (32, 128), plain, "along"),
         ((40, 520), (1, 32), one_element_in, "along"),
         ((40, 4096), (1, 4096), stepped, "gathered"),
         ((40, 4096), (40, 4096), one_element_in, TWO_PASSES("gathered", "gathered")),
-        ((64, 2304), (64, 1), plain, "across"),
+        ((64, 2300), (64, 1), plain, "across"),
+        ((300, 72), (128, 1), plain, "columns"),
+        ((3, 70, 24), (2, 16, 1), in_wider_rows, "columns"),
         ((600, 264), (600, 1), plain, TWO_PASSES("columns", "columns")),
-        ((3, 700, 72), (1, 400, 1), plain, TWO_PASSES("columns", "columns")),
+        ((3, 700, 72), (1, 600, 1), plain, TWO_PASSES("columns", "columns")),
         ((600, 252), (600, 1), plain, TWO_PASSES("across", "columns")),
         ((3000, 12), (7, 5), plain, "along"),
         ((4, 4, 4, 4, 4, 16), (2, 2, 2, 2, 2, 8), plain, "resident"),
@@ -91,6 +97,26 @@ def test_layouts(backend, shape, block, arrange, kernels):
     ran = backend.check("quantize_dynamic", x, block, torch.int8)
     if backend.runs_triton:
         assert " ".join(variant.split("-")[1] for _, variant in ran.kernels) == kernels
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=oracle.name)
+@pytest.mark.parametrize(
+    ("shape", "block", "kernels"),
+    [
+        ((1100, 4104), (1100, 1), TWO_PASSES("columns", "columns")),
+        ((1100, 4104), (128, 1), "columns"),
+        ((1100, 4104), (32, 1), "columns"),
+        ((1100, 4104), (1, 1), "columns"),
+        ((3, 131000), (1, 131000), "vectors"),
+        ((40, 53256), (1, 53256), "vectors"),
+        ((140, 33000), (1, 33000), "vectors"),
+    ],
+)
+def test_sizes_that_fill_the_gpu(shape, block, kernels, dtype):
+    """A program writes one round of a block, several or all, depending on how many there are."""
+    ran = TRITON.check("quantize_dynamic", uneven(shape, dtype), block, torch.int8)
+    assert " ".join(variant.split("-")[1] for _, variant in ran.kernels) == kernels
 
 
 @given(args=calls("quantize_dynamic"), data=st.data())

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .conversions import decode, decode_as, encode
-from .indexing import INPUT, load_vectors, locate, vector_pointers
+from .indexing import INPUT, for_each_row, load_vectors, locate, vector_pointers
 from .parameters import load_parameters
 from .quantizing import store_quantized
 
@@ -106,11 +106,6 @@ def affine_runs(
 
 
 @triton.jit
-def _for_each_row(values: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    return tl.broadcast_to(values[None, :], (ROWS, values.shape[0])).reshape(ROWS * values.shape[0])
-
-
-@triton.jit
 def affine_columns(
     out: tl.tensor,
     x: tl.tensor,
@@ -138,7 +133,8 @@ def affine_columns(
 ) -> None:
     """A scale per element, loaded once and used on `repeats` rows that lie `period` apart.
 
-    A period may span several rows of the tensor, which is what aligns rows of odd length.
+    A period may span several rows of the tensor, which is what aligns rows of odd length. Only
+    with a `target` may `repeats` exceed ROWS: dequantizing gains nothing from a loop.
     """
     tiles_per_period = tl.cdiv(period, VECTORS * LANES)
     band_begin = begin + tl.program_id(0) // tiles_per_period * repeats * period
@@ -149,8 +145,9 @@ def affine_columns(
 
     # Rows and vectors share an axis, so that Triton gives neighbouring vectors to a warp.
     row = tl.arange(0, ROWS * VECTORS) // VECTORS
-    inside = (row < repeats) & (row * period < _for_each_row(end - wanted, ROWS))
-    x_at = _for_each_row(x_at, ROWS) + row * x_step
+    left = for_each_row(end - wanted, ROWS)
+    inside = (row < repeats) & (row * period < left)
+    x_at = for_each_row(x_at, ROWS) + row * x_step
     bits = load_vectors(x, x_at, dims[0][INPUT], LANES, GATHERS, inside)
 
     elements = tl.minimum(band_begin + first_column + tl.arange(0, VECTORS * LANES), end - 1)
@@ -158,9 +155,18 @@ def affine_columns(
     parameters = load_parameters(
         scale, zero, scale_at, zero_at, target, SCALES, ZEROS, ARCH, EVICTION
     )
-    parameters = [_for_each_row(values, ROWS).reshape(bits.shape) for values in parameters]
-    out_at = _for_each_row(out_at, ROWS) + row * out_step
-    _store(out, out_at, inside, bits, parameters, target, X, RESULT, PARTS, ARCH)
+    parameters = [for_each_row(values, ROWS).reshape(bits.shape) for values in parameters]
+    out_at = for_each_row(out_at, ROWS) + row * out_step
+    if target is None:
+        _store(out, out_at, inside, bits, parameters, target, X, RESULT, PARTS, ARCH)
+    else:
+        done = 0
+        while done < repeats:
+            done += ROWS
+            has_next = (row + done < repeats) & ((row + done) * period < left)
+            ahead = load_vectors(x, x_at + done * x_step, dims[0][INPUT], LANES, GATHERS, has_next)
+            _store(out, out_at, inside, bits, parameters, target, X, RESULT, PARTS, ARCH)
+            bits, inside, out_at = ahead, has_next, out_at + ROWS * out_step
 
 
 @triton.jit

@@ -8,7 +8,7 @@ edge stands for the last vector before it, which changes neither a maximum nor a
 import triton
 import triton.language as tl
 
-from .indexing import divide, load_vectors, locate, vector_pointers
+from .indexing import divide, for_each_row, load_vectors, locate, vector_pointers
 from .quantizing import HIGHEST, as_float32, divisor_of, store_quantized
 
 # Fields of a dimension. A divisor takes three: itself, its multiplier and its shift.
@@ -64,24 +64,17 @@ def _scales_from(largest: tl.tensor, highest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tile(
-    BLOCKS: tl.constexpr, PLACES: tl.constexpr, ACROSS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Flat, so that neighbouring threads take neighbouring places, or ACROSS, blocks."""
+def _tile(BLOCKS: tl.constexpr, PLACES: tl.constexpr, RUN: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Flat, so that neighbouring threads take RUN neighbouring places, and then the next block."""
     index = tl.arange(0, BLOCKS * PLACES).to(tl.uint32)
-    if ACROSS:
-        block, place = index % BLOCKS, index // BLOCKS
-    else:
-        block, place = index // PLACES, index % PLACES
-    return block, place
+    return index // RUN % BLOCKS, index // (RUN * BLOCKS) * RUN + index % RUN
 
 
 @triton.jit
-def _block_maxima(sizes: tl.tensor, PLACES: tl.constexpr, ACROSS: tl.constexpr) -> tl.tensor:
+def _block_maxima(sizes: tl.tensor, PLACES: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """With the shape of the tile, so that every thread has the maximum of its own block."""
-    BLOCKS: tl.constexpr = sizes.numel // PLACES
-    grid = tl.reshape(sizes, (PLACES, BLOCKS) if ACROSS else (BLOCKS, PLACES))
-    maxima = tl.max(grid, 0 if ACROSS else 1, keep_dims=True)
+    grid = tl.reshape(sizes, (PLACES // RUN, sizes.numel // PLACES, RUN))
+    maxima = tl.max(tl.max(grid, 0, keep_dims=True), 2, keep_dims=True)
     return tl.reshape(tl.broadcast_to(maxima, grid.shape), sizes.shape)
 
 
@@ -105,23 +98,24 @@ def resident(
     A large block is quantized in PARTS, one after another. That takes fewer registers, so another
     program can load in the meantime.
     """
-    block, first = _tile(VECTORS // PLACES, PLACES // PARTS, False)
+    RUN: tl.constexpr = PLACES // PARTS
+    block, first = _tile(VECTORS // PLACES, RUN, RUN)
     block += tl.program_id(0).to(tl.uint32) * (VECTORS // PLACES)
     exists, block = block < blocks, tl.minimum(block, blocks - 1)
     offsets, parts = [], []
     for part in tl.static_range(PARTS):
-        offsets += [_offsets(block, tl.minimum(first + part * (PLACES // PARTS), places - 1), dims)]
+        offsets += [_offsets(block, tl.minimum(first + part * RUN, places - 1), dims)]
         parts += [tl.load(vector_pointers(x, offsets[part][1] * LANES, LANES))]
     sizes = _sizes(parts[0])
     for part in tl.static_range(1, PARTS):
         sizes = tl.maximum(sizes, _sizes(parts[part]))
-    largest = _block_maxima(sizes, PLACES // PARTS, False).to(x.dtype.element_ty)
+    largest = _block_maxima(sizes, RUN, RUN).to(x.dtype.element_ty)
     scales = _scales_from(as_float32(largest, target, ARCH), target[HIGHEST])
     tl.store(scales_out + offsets[0][2], scales, exists & (first == 0))
     divisor = divisor_of(scales[:, None])
     for part in tl.static_range(PARTS):
         pointers = vector_pointers(out, offsets[part][0] * LANES, LANES)
-        mask = (exists & (first + part * (PLACES // PARTS) < places))[:, None]
+        mask = (exists & (first + part * RUN < places))[:, None]
         store_quantized(pointers, mask, parts[part], divisor, 0.0, target, ARCH, MAY_OVERFLOW=False)
 
 
@@ -138,16 +132,72 @@ def _share_of_program(
     blocks: tl.tensor,
     places: tl.tensor,
     share: tl.tensor,
+    finishes: tl.tensor,
     BLOCKS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Its first block, and its range of places.
+    """Its first block, the range of places that it measures, and the range that is its share.
 
     Programs go backwards, so that the start of x is still in the cache for a kernel that follows.
     """
     program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.uint32)
     tiles = (blocks + BLOCKS - 1) // BLOCKS
     begin = program // tiles * share
-    return program % tiles * BLOCKS, begin, tl.minimum(begin + share, places)
+    end = tl.minimum(begin + share, places)
+    # With `where`, ptxas makes a gather wait between its loads.
+    measured = begin * (1 - finishes), tl.maximum(end, places * finishes)
+    return program % tiles * BLOCKS, measured, (begin, end)
+
+
+@triton.jit
+def _measure(
+    x: tl.tensor,
+    dims: tl.tuple,
+    block: tl.tensor,
+    place: tl.tensor,
+    places: tl.tuple,
+    BY_LANE: tl.constexpr,
+    PLACES: tl.constexpr,
+    PARTS: tl.constexpr,
+    GATHERS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """The largest size that each vector of the tile meets, with PARTS tiles in flight."""
+    first, last = places
+    nothing = tl.zeros((block.numel, LANES), x.dtype.element_ty)
+    sizes = _magnitudes(nothing) if BY_LANE else _sizes(nothing)
+    while first < last:
+        parts = []
+        for _ in tl.static_range(PARTS):
+            at = _offsets(block, tl.minimum(first + place, last - 1), dims)
+            parts += [_load(x, at[1], dims, LANES, GATHERS)]
+            first += PLACES
+        for part in tl.static_range(PARTS):
+            sizes = tl.maximum(sizes, _magnitudes(parts[part]) if BY_LANE else _sizes(parts[part]))
+    return sizes
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor,
+    x: tl.tensor,
+    dims: tl.tuple,
+    block: tl.tensor,
+    place: tl.tensor,
+    places: tl.tuple,
+    divisor: tl.tuple,
+    target: tl.tuple,
+    PLACES: tl.constexpr,
+    GATHERS: tl.constexpr,
+    LANES: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    first, last = places
+    while first < last:
+        at = _offsets(block, tl.minimum(first + place, last - 1), dims)
+        bits = _load(x, at[1], dims, LANES, GATHERS)
+        pointers = vector_pointers(out, at[0] * LANES, LANES)
+        store_quantized(pointers, None, bits, divisor, 0.0, target, ARCH, MAY_OVERFLOW=False)
+        first += PLACES
 
 
 @triton.jit
@@ -168,41 +218,32 @@ def looping(
     share: tl.tensor,
     finishes: tl.tensor,
     PLACES: tl.constexpr,
-    ACROSS: tl.constexpr,
+    PARTS: tl.constexpr,
+    RUN: tl.constexpr,
     GATHERS: tl.constexpr,
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Blocks of any size. A program measures `share` places of its blocks.
+    """Blocks of any size. A program has a `share` of their places.
 
-    If it `finishes`, that is all of them, and it reads them again from the cache. Otherwise it only
-    raises the maxima in `scales_out`.
+    If it `finishes`, it measures the whole blocks, then reads its share again from the cache.
+    Otherwise it measures its share, and only raises the maxima in `scales_out`.
     """
-    first_block, begin, end = _share_of_program(blocks, places, share, VECTORS // PLACES)
-    block, place = _tile(VECTORS // PLACES, PLACES, ACROSS)
+    BLOCKS: tl.constexpr = VECTORS // PLACES
+    first_block, measured, own = _share_of_program(blocks, places, share, finishes, BLOCKS)
+    block, place = _tile(BLOCKS, PLACES, RUN)
     is_first = (first_block + block < blocks) & (place == 0)
     block = tl.minimum(first_block + block, blocks - 1)
 
-    sizes, first = _sizes(tl.zeros((VECTORS, 1), x.dtype.element_ty)), begin
-    while first < end:
-        at = _offsets(block, tl.minimum(first + place, end - 1), dims)
-        sizes = tl.maximum(sizes, _sizes(_load(x, at[1], dims, LANES, GATHERS)))
-        first += PLACES
-    largest = _block_maxima(sizes, PLACES, ACROSS).to(x.dtype.element_ty)
-    largest = as_float32(largest, target, ARCH)
+    sizes = _measure(x, dims, block, place, measured, False, PLACES, PARTS, GATHERS, LANES)
+    largest = as_float32(_block_maxima(sizes, PLACES, RUN).to(x.dtype.element_ty), target, ARCH)
     own_scale = scales_out + _offsets(block, place * 0, dims)[2]
-
     if finishes:
         scales = _scales_from(largest, target[HIGHEST])
-        tl.store(own_scale, scales, is_first)
-        divisor, first = divisor_of(scales[:, None]), begin
-        while first < end:
-            at = _offsets(block, tl.minimum(first + place, end - 1), dims)
-            bits = _load(x, at[1], dims, LANES, GATHERS)
-            pointers = vector_pointers(out, at[0] * LANES, LANES)
-            store_quantized(pointers, None, bits, divisor, 0.0, target, ARCH, MAY_OVERFLOW=False)
-            first += PLACES
+        tl.store(own_scale, scales, is_first & (own[0] == 0))
+        divisor = divisor_of(scales[:, None])
+        _finish(out, x, dims, block, place, own, divisor, target, PLACES, GATHERS, LANES, ARCH)
     else:
         _raise_maxima(own_scale, largest, is_first)
 
@@ -217,27 +258,33 @@ def columns(
     places: tl.tensor,
     target: tl.tuple,
     share: tl.tensor,
+    finishes: tl.tensor,
     PLACES: tl.constexpr,
+    PARTS: tl.constexpr,
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Raises the maxima where each lane of a vector has its own. `blocks` counts such vectors."""
+    """As `looping`, where each lane of a vector has its own scale. `blocks` counts such vectors."""
     BLOCKS: tl.constexpr = VECTORS // PLACES
-    first_block, first, end = _share_of_program(blocks, places, share, BLOCKS)
-    block, place = _tile(BLOCKS, PLACES, True)
+    first_block, measured, own = _share_of_program(blocks, places, share, finishes, BLOCKS)
+    block, place = _tile(BLOCKS, PLACES, 1)
     block = tl.minimum(first_block + block, blocks - 1)
-    sizes = tl.zeros((VECTORS, LANES), x.dtype.element_ty)
-    while first < end:
-        x_at = _offsets(block, tl.minimum(first + place, end - 1), dims)[1]
-        sizes = tl.maximum(sizes, _magnitudes(tl.load(vector_pointers(x, x_at * LANES, LANES))))
-        first += PLACES
+
+    sizes = _measure(x, dims, block, place, measured, True, PLACES, PARTS, False, LANES)
     largest = tl.max(tl.reshape(sizes, (PLACES, BLOCKS * LANES)), 0).to(x.dtype.element_ty)
+    largest = as_float32(largest, target, ARCH)
     column = tl.arange(0, BLOCKS * LANES).to(tl.uint32)
     own_block = first_block + column // LANES
     at = _offsets(tl.minimum(own_block, blocks - 1), column * 0, dims)[2]
-    maxima = scales_out + at + column % LANES * (dims[0][SCALE] // LANES)
-    _raise_maxima(maxima, as_float32(largest, target, ARCH), own_block < blocks)
+    own_scale = scales_out + at + column % LANES * (dims[0][SCALE] // LANES)
+    if finishes:
+        scales = _scales_from(largest, target[HIGHEST])
+        tl.store(own_scale, scales, (own_block < blocks) & (own[0] == 0))
+        divisor = [for_each_row(part, PLACES).reshape(sizes.shape) for part in divisor_of(scales)]
+        _finish(out, x, dims, block, place, own, divisor, target, PLACES, False, LANES, ARCH)
+    else:
+        _raise_maxima(own_scale, largest, own_block < blocks)
 
 
 @triton.jit

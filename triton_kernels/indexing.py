@@ -92,6 +92,11 @@ def load_vectors(
 
 
 @triton.jit
+def for_each_row(values: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return tl.broadcast_to(values[None, :], (ROWS, values.shape[0])).reshape(ROWS * values.shape[0])
+
+
+@triton.jit
 def split_axis(
     index: tl.tensor, size: tl.tensor, multiplier: tl.tensor, shift: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -100,14 +100,15 @@ def _dynamic(variant: Dynamic, tile: Tile, shape: dict[str, Any]) -> Signature:
     }
     lanes = shape["LANES"]
     alignments = _alignments(variant)
-    constants = shape | {"PLACES": variant.span // lanes}
+    constants = shape | {"PLACES": variant.span // lanes, "PARTS": tile.repeats}
     if variant.layout == "resident":
-        return Signature(dynamic.resident, types, constants | {"PARTS": tile.repeats}, alignments)
-    types["share"] = "u32"
+        return Signature(dynamic.resident, types, constants, alignments)
+    types |= {"share": "u32", "finishes": "i32"}
     if variant.layout == "columns":
-        return Signature(dynamic.columns, types, shape | {"PLACES": variant.span}, alignments)
-    types["finishes"] = "i32"
-    constants |= {"ACROSS": variant.layout == "across", "GATHERS": gathers(variant)}
+        return Signature(dynamic.columns, types, constants | {"PLACES": variant.span}, alignments)
+    # All of a thread's vectors lie in one block if they can, so that it works out one scale.
+    run = 1 if variant.layout == "across" else max(1, variant.span // lanes // tile.depth)
+    constants |= {"RUN": run, "GATHERS": gathers(variant)}
     return Signature(dynamic.looping, types, constants, alignments)
 
 

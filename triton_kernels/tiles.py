@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ CANDIDATES: list[tuple[str, Tile]] = [
         (kernel, Tile(warps, depth, repeats))
         for family in ("affine", "quantize")
         for kernel in (f"{family}-columns", f"{family}-gathered_columns")
-        for warps in (4, 8)
+        for warps in (2, 4, 8)
         for depth in (2, 4, 8)
         for repeats in (8, 16, 32, 64)
     ),
@@ -47,6 +48,15 @@ CANDIDATES: list[tuple[str, Tile]] = [
         for depth, parts in [(2, 1), (4, 1), (4, 2), (4, 4), (8, 8), (16, 16)]
         if warps * depth <= 128
     ),
+    *(
+        (kernel, Tile(warps, depth, parts))
+        for kernel, all_warps, depths in [
+            ("dynamic-vectors", (8, 16, 32), (1, 2, 4)),
+            ("dynamic-along", (2, 4), (2, 4, 8)),
+            ("dynamic-columns", (4,), (1, 2, 4)),
+        ]
+        for warps, depth, parts in product(all_warps, depths, (1, 2, 4))
+    ),
     *(("packed-rows", Tile(warps, depth)) for warps in (4, 8) for depth in (1, 2, 4)),
     *(
         (kernel, Tile(warps, 1, height))
@@ -58,10 +68,11 @@ CANDIDATES: list[tuple[str, Tile]] = [
 _UNTUNED = {
     "affine-columns": Tile(4, 4, 16),
     "affine-gathered_columns": Tile(4, 4, 16),
-    "quantize-columns": Tile(4, 8, 16),
+    "quantize-columns": Tile(4, 4, 16),
     "quantize-gathered_columns": Tile(4, 4, 16),
     "dynamic-gathered": Tile(4, 2),
     "dynamic-across": Tile(4, 8),
+    "dynamic-settle": Tile(4, 1),
     "packed-rows": Tile(4, 2),
     "packed-bands": Tile(4, 1, 4),
     "packed-columns": Tile(4, 1, 4),

@@ -118,15 +118,11 @@ _GATHERED = ("gathered", "gathered_columns")
 _USUAL = ("float32", "int8")  # scales and zero points; see `usual_rank` in csrc/cuda/affine.cpp
 _SPANS = [
     *(("resident", 8 << doublings) for doublings in range(13)),
-    ("vectors", 4096),
+    ("vectors", 8192),
     ("gathered", 2048),
-    ("along", 1),
-    ("along", 4),
-    ("along", 32),
-    ("along", 1024),
+    *(("along", span) for span in (1, 4, 8, 16, 32, 64, 128, 1024)),
     ("across", 16),
-    ("columns", 4),
-    ("columns", 32),
+    *(("columns", span) for span in (4, 8, 32)),
 ]
 _STREAMS = ("stream", "stream4", "indexed", "indexed4")
 _DECODERS = {

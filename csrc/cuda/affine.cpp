@@ -1,6 +1,7 @@
 // Chooses among the kernels of triton_kernels/affine.py.
 #include "cuda/affine.h"
 
+#include <bit>
 #include <numeric>
 
 #include "cuda/geometry.h"
@@ -195,6 +196,8 @@ class AffineLauncher {
       rows *= 2;
     }
     int64_t repeats = launch->kernel.repeats;
+    // Quantize is slow to prepare its scales, so it loops over more rows if programs abound.
+    if (limits_) repeats *= std::bit_floor(std::clamp<size_t>(end / (repeats * tile) / 512, 1, 4));
     while (!fits_band(axis, rows * repeats)) --repeats;
 
     const int64_t period = rows * length;

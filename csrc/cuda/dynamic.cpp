@@ -11,21 +11,31 @@ namespace {
 // The spans of triton_kernels/variants.py.
 constexpr int64_t kLanes = 8;
 constexpr int64_t kLongestResident = 32768;
-constexpr int64_t kVectorSpan = 4096;
+constexpr int64_t kVectorSpan = 8192;
 constexpr int64_t kGatheredSpan = 2048;
-constexpr int64_t kLongSpan = 1024;
-constexpr int64_t kMiddleSpan = 32;
-constexpr int64_t kShortSpan = 4;
-constexpr int64_t kSingleSpan = 1;
 constexpr int64_t kAcrossSpan = 16;
-constexpr int64_t kColumnsSpan = 32;
-constexpr int64_t kWideColumnsSpan = 4;
+
+// Every thread of a block works out the scale, so a short block goes to few.
+struct Span {
+  int64_t most_elements, span;
+};
+constexpr Span kAlongSpans[] = {{6, 1},    {12, 4},   {23, 8},     {55, 16},
+                                {160, 32}, {600, 64}, {2047, 128}, {INT64_MAX, 1024}};
+constexpr Span kColumnsSpans[] = {{15, 4}, {63, 8}, {INT64_MAX, 32}};
 constexpr int64_t kWideRow = 4096;
 
 // A program that loops more often than this is slow, unless there are enough others.
 constexpr int64_t kMostRounds = 16;
-constexpr int64_t kSharedRounds = 4;  // of a program that shares its blocks
 constexpr int64_t kEnoughPrograms = 1024;
+constexpr int64_t kUsualTile = 1024;  // in elements, to estimate the number of programs
+constexpr int64_t kSharedRounds = 4;  // of a program that only measures
+// With fewer programs than about one per multiprocessor, several measure the same blocks, and each
+// writes a share.
+constexpr int64_t kFewPrograms = 128;
+
+int64_t span_for(int64_t elements, std::span<const Span> spans) {
+  return std::ranges::lower_bound(spans, elements, {}, &Span::most_elements)->span;
+}
 
 bool has_aligned_rows(const Plan& plan, Role role) {
   const Operand& operand = plan.operands[role];
@@ -57,8 +67,9 @@ Choice choose(const Plan& plan, bool finishes) {
   const int64_t elements = block_elements(plan);
   const bool writes_vectors = has_aligned_rows(plan, kOut);
   const bool reads_vectors = writes_vectors && has_aligned_rows(plan, kInput);
-  if (reads_vectors && inner.run() == 1 && !finishes) {
-    return {kColumns, inner.size >= kWideRow ? kWideColumnsSpan : kColumnsSpan};
+  if (reads_vectors && inner.run() == 1) {
+    // To measure alone, the shortest span is quickest if a row fills its tile.
+    return {kColumns, span_for(!finishes && inner.size >= kWideRow ? 0 : elements, kColumnsSpans)};
   }
   if (writes_vectors && inner.run() % kLanes == 0) {
     if (reads_vectors && finishes && elements <= kLongestResident) {
@@ -67,17 +78,14 @@ Choice choose(const Plan& plan, bool finishes) {
     if (reads_vectors) return {kVectors, kVectorSpan};
     if (elements > kGatheredSpan / 2) return {kGathered, kGatheredSpan};
   }
-  // Every thread of a block works out the scale, so a short block goes to few.
-  if (elements <= 2 * kShortSpan) return {kAlong, kSingleSpan};
-  if (inner.run() < kLanes && inner.size >= kMiddleSpan) return {kAcross, kAcrossSpan};
-  if (elements < 3 * kMiddleSpan / 2) return {kAlong, kShortSpan};
-  return {kAlong, elements > kLongSpan / 2 ? kLongSpan : kMiddleSpan};
+  if (elements > kLanes && inner.run() < kLanes && inner.size >= 32) return {kAcross, kAcrossSpan};
+  return {kAlong, span_for(elements, kAlongSpans)};
 }
 
-// Whether the GPU stays busy if no block is shared between programs.
+// Whether the GPU stays busy if each program measures whole blocks.
 bool can_finish(const Plan& plan) {
   const auto [layout, span] = choose(plan, true);
-  const int64_t programs = plan.blocks() / std::max<int64_t>(kLongSpan / span, 1);
+  const int64_t programs = plan.blocks() / std::max<int64_t>(kUsualTile / span, 1);
   return block_elements(plan) <= kMostRounds * span || programs >= kEnoughPrograms;
 }
 
@@ -121,9 +129,9 @@ void add_launch(Plan plan, Limits limits, bool finishes, Launches& launches) {
   add_target(*launch, plan, limits);
   launch->programs = ceil_div(plan.blocks(), launch->kernel.tile_elements / lanes / held);
   if (layout == kResident) return;
-  const int64_t share = finishes ? places : kSharedRounds * held;
-  launch->add(int32_t(share));
-  if (layout != kColumns) launch->add(int32_t(finishes));
+  const int64_t sharers = std::max<int64_t>(kFewPrograms / launch->programs, 1);
+  const int64_t share = held * (finishes ? ceil_div(places, held * sharers) : kSharedRounds);
+  launch->add(int32_t(share), int32_t(finishes));
   launch->programs *= ceil_div(places, share);
 }
 
