@@ -98,9 +98,10 @@ def dynamic_problems(variant: variants.Dynamic) -> Iterator[Problem]:
     elif variant.layout == "columns":
         x = random_input(variant, f"float{variant.x_bits}", (ROWS, COLUMNS))
         yield fusedops.quantize_dynamic, (x, [{4: 8, 8: 32, 32: 128}[variant.span], 1], torch.int8)
-    elif variant.layout in ("vectors", "along"):
-        widths = {1: 3, 4: 12, 8: 20, 16: 47, 32: 100, 64: 300, 128: 1001, 1024: 8191, 8192: 53248}
-        width = widths[variant.span]
+    elif variant.layout in ("vectors", "along", "resident_along"):
+        looping = {128: 1101, 1024: 8191, 8192: 53248}
+        is_resident = variant.layout == "resident_along"
+        width = max(2, variant.span * 3 // 4 | 1) if is_resident else looping[variant.span]
         x = random_input(variant, f"float{variant.x_bits}", (ROWS * COLUMNS // width, width))
         yield fusedops.quantize_dynamic, (x, [1, width], torch.int8)
 

@@ -89,6 +89,7 @@ def resident(
     target: tl.tuple,
     PLACES: tl.constexpr,
     PARTS: tl.constexpr,
+    RUN: tl.constexpr,
     LANES: tl.constexpr,
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
@@ -98,24 +99,24 @@ def resident(
     A large block is quantized in PARTS, one after another. That takes fewer registers, so another
     program can load in the meantime.
     """
-    RUN: tl.constexpr = PLACES // PARTS
-    block, first = _tile(VECTORS // PLACES, RUN, RUN)
+    PART: tl.constexpr = PLACES // PARTS
+    block, first = _tile(VECTORS // PLACES, PART, RUN)
     block += tl.program_id(0).to(tl.uint32) * (VECTORS // PLACES)
     exists, block = block < blocks, tl.minimum(block, blocks - 1)
     offsets, parts = [], []
     for part in tl.static_range(PARTS):
-        offsets += [_offsets(block, tl.minimum(first + part * RUN, places - 1), dims)]
+        offsets += [_offsets(block, tl.minimum(first + part * PART, places - 1), dims)]
         parts += [tl.load(vector_pointers(x, offsets[part][1] * LANES, LANES))]
     sizes = _sizes(parts[0])
     for part in tl.static_range(1, PARTS):
         sizes = tl.maximum(sizes, _sizes(parts[part]))
-    largest = _block_maxima(sizes, RUN, RUN).to(x.dtype.element_ty)
+    largest = _block_maxima(sizes, PART, RUN).to(x.dtype.element_ty)
     scales = _scales_from(as_float32(largest, target, ARCH), target[HIGHEST])
     tl.store(scales_out + offsets[0][2], scales, exists & (first == 0))
     divisor = divisor_of(scales[:, None])
     for part in tl.static_range(PARTS):
         pointers = vector_pointers(out, offsets[part][0] * LANES, LANES)
-        mask = (exists & (first + part * RUN < places))[:, None]
+        mask = (exists & (first + part * PART < places))[:, None]
         store_quantized(pointers, mask, parts[part], divisor, 0.0, target, ARCH, MAY_OVERFLOW=False)
 
 

@@ -101,13 +101,14 @@ def _dynamic(variant: Dynamic, tile: Tile, shape: dict[str, Any]) -> Signature:
     lanes = shape["LANES"]
     alignments = _alignments(variant)
     constants = shape | {"PLACES": variant.span // lanes, "PARTS": tile.repeats}
-    if variant.layout == "resident":
-        return Signature(dynamic.resident, types, constants, alignments)
+    # All of a thread's vectors lie in one block if they can, so that it works out one scale.
+    apart = tile.repeats if variant.layout == "resident" else tile.depth
+    run = 1 if variant.layout == "across" else max(1, variant.span // lanes // apart)
+    if variant.layout.startswith("resident"):
+        return Signature(dynamic.resident, types, constants | {"RUN": run}, alignments)
     types |= {"share": "u32", "finishes": "i32"}
     if variant.layout == "columns":
         return Signature(dynamic.columns, types, constants | {"PLACES": variant.span}, alignments)
-    # All of a thread's vectors lie in one block if they can, so that it works out one scale.
-    run = 1 if variant.layout == "across" else max(1, variant.span // lanes // tile.depth)
     constants |= {"RUN": run, "GATHERS": gathers(variant)}
     return Signature(dynamic.looping, types, constants, alignments)
 

@@ -48,6 +48,7 @@ CANDIDATES: list[tuple[str, Tile]] = [
         for depth, parts in [(2, 1), (4, 1), (4, 2), (4, 4), (8, 8), (16, 16)]
         if warps * depth <= 128
     ),
+    *(("dynamic-resident_along", Tile(*tile)) for tile in product((2, 4), (4, 8, 16, 32))),
     *(
         (kernel, Tile(warps, depth, parts))
         for kernel, all_warps, depths in [

@@ -45,7 +45,8 @@ class Quantize(NamedTuple):
 
 
 class Dynamic(NamedTuple):
-    layout: str  # resident, columns, settle; or a loop: vectors, gathered, along, across
+    # resident, resident_along or settle; or a loop: vectors, columns, gathered, along or across.
+    layout: str
     x_bits: int
     span: int  # the elements of one block that a program holds at a time
     rank: int = 4
@@ -118,9 +119,10 @@ _GATHERED = ("gathered", "gathered_columns")
 _USUAL = ("float32", "int8")  # scales and zero points; see `usual_rank` in csrc/cuda/affine.cpp
 _SPANS = [
     *(("resident", 8 << doublings) for doublings in range(13)),
+    *(("resident_along", 2 << doublings) for doublings in range(11)),
     ("vectors", 8192),
     ("gathered", 2048),
-    *(("along", span) for span in (1, 4, 8, 16, 32, 64, 128, 1024)),
+    *(("along", span) for span in (128, 1024)),
     ("across", 16),
     *(("columns", span) for span in (4, 8, 32)),
 ]

@@ -11,6 +11,7 @@ namespace {
 // The spans of triton_kernels/variants.py.
 constexpr int64_t kLanes = 8;
 constexpr int64_t kLongestResident = 32768;
+constexpr int64_t kLongestResidentAlong = 2048;
 constexpr int64_t kVectorSpan = 8192;
 constexpr int64_t kGatheredSpan = 2048;
 constexpr int64_t kAcrossSpan = 16;
@@ -19,8 +20,7 @@ constexpr int64_t kAcrossSpan = 16;
 struct Span {
   int64_t most_elements, span;
 };
-constexpr Span kAlongSpans[] = {{6, 1},    {12, 4},   {23, 8},     {55, 16},
-                                {160, 32}, {600, 64}, {2047, 128}, {INT64_MAX, 1024}};
+constexpr Span kAlongSpans[] = {{2047, 128}, {INT64_MAX, 1024}};
 constexpr Span kColumnsSpans[] = {{15, 4}, {63, 8}, {INT64_MAX, 32}};
 constexpr int64_t kWideRow = 4096;
 
@@ -52,9 +52,9 @@ int64_t block_elements(const Plan& plan) {
   return elements;
 }
 
-enum Layout { kResident, kVectors, kColumns, kGathered, kAcross, kAlong };
-constexpr const char* kLayoutNames[] = {"resident", "vectors", "columns",
-                                        "gathered", "across",  "along"};
+enum Layout { kResident, kVectors, kColumns, kGathered, kAcross, kAlong, kResidentAlong };
+constexpr const char* kLayoutNames[] = {"resident", "vectors", "columns",       "gathered",
+                                        "across",   "along",   "resident_along"};
 
 struct Choice {
   Layout layout;
@@ -65,6 +65,7 @@ struct Choice {
 Choice choose(const Plan& plan, bool finishes) {
   const Dim& inner = plan.dims[0];
   const int64_t elements = block_elements(plan);
+  const int64_t padded = std::bit_ceil<uint64_t>(std::max<int64_t>(elements, 2));
   const bool writes_vectors = has_aligned_rows(plan, kOut);
   const bool reads_vectors = writes_vectors && has_aligned_rows(plan, kInput);
   if (reads_vectors && inner.run() == 1) {
@@ -72,13 +73,15 @@ Choice choose(const Plan& plan, bool finishes) {
     return {kColumns, span_for(!finishes && inner.size >= kWideRow ? 0 : elements, kColumnsSpans)};
   }
   if (writes_vectors && inner.run() % kLanes == 0) {
-    if (reads_vectors && finishes && elements <= kLongestResident) {
-      return {kResident, int64_t(std::bit_ceil(uint64_t(elements)))};
-    }
+    if (reads_vectors && finishes && padded <= kLongestResident) return {kResident, padded};
     if (reads_vectors) return {kVectors, kVectorSpan};
     if (elements > kGatheredSpan / 2) return {kGathered, kGatheredSpan};
   }
   if (elements > kLanes && inner.run() < kLanes && inner.size >= 32) return {kAcross, kAcrossSpan};
+  // To read a long block twice costs less than much padding.
+  if (finishes && padded <= kLongestResidentAlong && (padded <= 512 || 8 * elements > 5 * padded)) {
+    return {kResidentAlong, padded};
+  }
   return {kAlong, span_for(elements, kAlongSpans)};
 }
 
@@ -128,7 +131,7 @@ void add_launch(Plan plan, Limits limits, bool finishes, Launches& launches) {
   launch->add(int32_t(plan.blocks()), int32_t(places));
   add_target(*launch, plan, limits);
   launch->programs = ceil_div(plan.blocks(), launch->kernel.tile_elements / lanes / held);
-  if (layout == kResident) return;
+  if (layout == kResident || layout == kResidentAlong) return;
   const int64_t sharers = std::max<int64_t>(kFewPrograms / launch->programs, 1);
   const int64_t share = held * (finishes ? ceil_div(places, held * sharers) : kSharedRounds);
   launch->add(int32_t(share), int32_t(finishes));
