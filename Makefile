@@ -70,7 +70,7 @@ memcheck: .venv/installed
 	touch $@
 
 .venv/installed: .venv/tools $(SOURCES)
-	@echo "Building the wheel: about five minutes on two cores the first time."
+	@echo "Building the wheel: about six minutes on two cores the first time."
 	rm -rf dist build/lib.* build/wheel
 	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
 	PATH=$(CURDIR)/$(BIN):$$PATH auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist \
