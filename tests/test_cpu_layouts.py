@@ -36,6 +36,9 @@ def test_a_gather_stops_at_the_last_element(cpu, dtype, step):
     [
         ((300, 4200), (300, 1), plain),
         ((300, 4200), (290, 3), plain),
+        ((40, 4000), (40, 1), plain),
+        ((40, 9001), (40, 3), in_wider_rows),
+        ((5, 50001), (5, 4100), plain),
         ((50000, 3), (50000, 1), plain),
         ((50000, 3), (20000, 2), in_wider_rows),
         ((4097, 40), (1500, 7), plain),

@@ -125,8 +125,7 @@ void run_passes(const AffineProblem& problem, const Kernels& kernels, bool share
 int64_t slice_length(const Plan& plan, size_t axis) {
   const Dim& dim = plan.dims[axis];
   const int64_t wanted = ceil_div(kSliceElements, plan.count() / dim.size);
-  const int64_t narrowest =
-      axis == 0 ? std::clamp(dim.size / 16, kNarrowestSlice, kTileElements) : 1;
+  const int64_t narrowest = axis == 0 ? kNarrowestSlice : 1;
   return ceil_div(std::max(wanted, narrowest), dim.run()) * dim.run();
 }
 
@@ -141,13 +140,17 @@ void run(const DynamicProblem& problem) {
     return run_passes({plan, limits}, kernels, false);
   for (size_t axis = plan.dims.size(); axis-- > 0;) {
     const int64_t size = plan.dims[axis].size, length = slice_length(plan, axis);
-    // Pieces of rows that outgrow the cache are slower to read twice than whole rows.
-    const bool is_tall = axis == 0 && plan.count() / size > kTallestSlice;
+    // Pieces of rows that outgrow the cache are slower to read twice than whole rows. The limit
+    // comes sooner where even a thread's whole piece is less than a tile wide.
+    const int64_t tallest = size > kTileElements ? kTallestSlice : kTallestSlice / 4;
+    const bool is_tall = axis == 0 && plan.count() / size > tallest;
     if (ceil_div(size, length) < kFewestSlices || is_tall) continue;
-    return share_among_threads(ceil_div(size, length), plan.count(), [&](int64_t at, int64_t end) {
-      for (; at < end; ++at) {
-        const Plan slice = plan.slice(axis, at * length, std::min(length, size - at * length));
-        run_passes({slice, limits}, kernels, false);
+    // Narrow slices share the work evenly but are slow to read, so a thread joins its own.
+    const int64_t joined = axis == 0 ? std::max(kTileElements / length * length, length) : length;
+    return share_among_threads(ceil_div(size, length), plan.count(), [&](int64_t from, int64_t to) {
+      const int64_t end = std::min(to * length, size);
+      for (int64_t at = from * length; at < end; at += joined) {
+        run_passes({plan.slice(axis, at, std::min(joined, end - at)), limits}, kernels, false);
       }
     });
   }

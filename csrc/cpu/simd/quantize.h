@@ -30,6 +30,17 @@ inline Floats quantized(Floats quotient, Floats offset, float lowest, float high
   return clamped(shifted, kRounder + lowest, kRounder + highest);
 }
 
+// Ends a run with a vector that overlaps the one before, which is quicker than a padded copy. It is
+// computed first, in case `out` is `in`.
+template <DType kIn, DType kOut, class Apply>
+[[gnu::always_inline]] inline void transform_run(const char* in, char* out, int64_t count,
+                                                 Apply apply) {
+  const int64_t rest = count > kLanes ? count % kLanes : 0, last = count - kLanes;
+  const Floats ending = rest ? apply(load<kIn>(in + last * width_of(kIn))) : Floats{};
+  transform<kIn, kOut>(in, out, count - rest, [=](Floats x, int64_t, int64_t) { return apply(x); });
+  if (rest) store<kOut>(out + last * width_of(kOut), ending);
+}
+
 template <DType kIn, DType kOut>
 [[gnu::flatten]] void quantize(const void* source, void* target, int64_t count,
                                const Parameters& parameters) {
@@ -48,10 +59,9 @@ template <DType kIn, DType kOut>
                [=](int64_t first, int64_t length, int64_t index) {
                  const Floats scale = broadcast(read<float>(scales + 4 * index));
                  const Floats offset = broadcast(read<float>(offsets + 4 * index));
-                 transform<kIn, kOut>(in + first * width_of(kIn), out + first * width_of(kOut),
-                                      length, [=](Floats x, int64_t, int64_t) {
-                                        return quantized<kOut>(x / scale, offset, lowest, highest);
-                                      });
+                 transform_run<kIn, kOut>(
+                     in + first * width_of(kIn), out + first * width_of(kOut), length,
+                     [=](Floats x) { return quantized<kOut>(x / scale, offset, lowest, highest); });
                });
 }
 
