@@ -105,8 +105,9 @@ void run_share(const AffineProblem& problem, TileWalk& walk, const Kernels& kern
     Parameters parameters{nullptr, nullptr, count, count, limits.lowest, limits.highest};
     if (walk.inner.varies() || (tile.rows > 1 && walk.second.varies())) {
       const int64_t block = walk.inner.block;
+      const bool has_own_loop = problem.limits && block == kernels.lanes;
       const bool by_element =
-          compute == DType::Float64 ? block < 8 : is_short(block, kernels.lanes);
+          compute == DType::Float64 ? block < 8 : is_short(block, kernels.lanes) && !has_own_loop;
       parameters.run = tile.rows > 1 || by_element ? 1 : block;
       parameters.first_run = parameters.run == 1 ? 1 : block - tile.column % block;
     }

@@ -134,11 +134,15 @@ inline void store(void* address, Floats values) {
 template <DType kIn, DType kOut, class Apply>
 [[gnu::always_inline]] inline void transform(const char* in, char* out, int64_t count,
                                              Apply apply) {
+  // On float32 alone, the hints gain a fifth on a Xeon and lose a tenth on an EPYC.
+  const bool prefetches = kIn != Float32 || kOut != Float32 || !is_amd();
   int64_t done = 0;
 #pragma GCC unroll 2
   for (; done + kLanes <= count; done += kLanes) {
-    prefetch_ahead(in + done * width_of(kIn));
-    prefetch_ahead(out + done * width_of(kOut));
+    if (prefetches) {
+      prefetch_ahead(in + done * width_of(kIn));
+      prefetch_ahead(out + done * width_of(kOut));
+    }
     const Floats values = load<kIn>(in + done * width_of(kIn));
     store<kOut>(out + done * width_of(kOut), apply(values, done, kLanes));
   }

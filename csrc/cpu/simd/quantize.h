@@ -30,15 +30,13 @@ inline Floats quantized(Floats quotient, Floats offset, float lowest, float high
   return clamped(shifted, kRounder + lowest, kRounder + highest);
 }
 
-// Ends a run with a vector that overlaps the one before, which is quicker than a padded copy. It is
-// computed first, in case `out` is `in`.
+// Ends a run with a vector that overlaps the one before, which is quicker than a padded copy.
 template <DType kIn, DType kOut, class Apply>
 [[gnu::always_inline]] inline void transform_run(const char* in, char* out, int64_t count,
                                                  Apply apply) {
   const int64_t rest = count > kLanes ? count % kLanes : 0, last = count - kLanes;
-  const Floats ending = rest ? apply(load<kIn>(in + last * width_of(kIn))) : Floats{};
   transform<kIn, kOut>(in, out, count - rest, [=](Floats x, int64_t, int64_t) { return apply(x); });
-  if (rest) store<kOut>(out + last * width_of(kOut), ending);
+  if (rest) store<kOut>(out + last * width_of(kOut), apply(load<kIn>(in + last * width_of(kIn))));
 }
 
 template <DType kIn, DType kOut>
@@ -53,6 +51,13 @@ template <DType kIn, DType kOut>
     return transform<kIn, kOut>(in, out, count, [=](Floats x, int64_t at, int64_t lanes) {
       return quantized<kOut>(x / load_some(scales + 4 * at, lanes),
                              load_some(offsets + 4 * at, lanes), lowest, highest);
+    });
+  }
+  if (parameters.run == kLanes && parameters.first_run == kLanes) {
+    return transform<kIn, kOut>(in, out, count, [=](Floats x, int64_t at, int64_t) {
+      const uint64_t index = uint64_t(at) / kLanes;
+      return quantized<kOut>(x / broadcast(read<float>(scales + 4 * index)),
+                             broadcast(read<float>(offsets + 4 * index)), lowest, highest);
     });
   }
   for_each_run(count, parameters.first_run, parameters.run,

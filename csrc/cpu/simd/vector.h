@@ -48,6 +48,14 @@ inline void prefetch_ahead(const void* address) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 2048));
 }
 
+inline bool is_amd() {
+#ifdef __AVX2__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 inline Floats broadcast(float value) { return value - Floats{}; }  // adding would lose a -0.0
 
 // Rounded once or twice, whichever is quicker. Only for results that need not be exact.
