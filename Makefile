@@ -16,8 +16,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/fusedops demo
 
+# Idle OpenMP threads would spin on the cores that the other workers need.
 test: .venv/installed
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup -q $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup -q $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/pytest benchmarks -q $(ARGS)
@@ -70,7 +71,7 @@ memcheck: .venv/installed
 	touch $@
 
 .venv/installed: .venv/tools $(SOURCES)
-	@echo "Building the wheel: about six minutes on two cores the first time."
+	@echo "Building the wheel: 6 to 15 minutes on two cores the first time."
 	rm -rf dist build/lib.* build/wheel
 	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
 	PATH=$(CURDIR)/$(BIN):$$PATH auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist \

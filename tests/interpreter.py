@@ -6,6 +6,7 @@ TRITON_INTERPRET=1 must be set before this is imported.
 
 import dataclasses
 import io
+import operator
 import traceback
 
 import fuse_oracle
@@ -48,6 +49,15 @@ def _patch_once_per_launch(function, patch=interpreter._patch_lang):
     return _patches[function.__module__]
 
 
+def _build_block_type_once(block_type, element, shape, build=tl.block_type.__init__):
+    """Every operation builds the type of its result anew: a fifth of the interpreter's time."""
+    key = str(element), *map(operator.index, shape)
+    if key not in _block_types:
+        build(block_type, element, shape)
+        _block_types[key] = dict(vars(block_type))
+    vars(block_type).update(_block_types[key])
+
+
 def _from_numpy(function):
     """The interpreter has no libdevice. More precision makes these as good as correctly rounded."""
 
@@ -73,8 +83,9 @@ for _name in ("floor", "ceil", "trunc", "rint", "fmod", "exp", "log", "tanh"):
 libdevice.float2int_rn = _nearest_int32
 libdevice.normcdf = _from_numpy(fuse_oracle.normal_cdf)
 
-_patches = {}
+_patches, _block_types = {}, {}
 interpreter._patch_lang = _patch_once_per_launch
+tl.block_type.__init__ = _build_block_type_once
 interpreter.InterpreterBuilder.create_fma = _fused_multiply_add
 interpreter.InterpreterBuilder.create_splat = _splat
 # Half of the interpreter's time, for assertions that it then skips.
