@@ -23,6 +23,17 @@ def test_every_short_run_across_tiles(cpu, arrange):
         cpu.check("quantize_dynamic", arrange(x), [1, run], torch.int8)
 
 
+@pytest.mark.parametrize("count", [4097, 8192, 32769, 70001])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_one_scale_streams_to_the_last_element(cpu, dtype, count):
+    x = before_a_forbidden_page(random_values((count,), dtype))
+    scale = torch.tensor([0.37])
+    cpu.check("quantize_per_block", x, scale, None, [count], torch.int8)
+    expected = oracle.scale_mul(x, 0.37)
+    for out in (stepped(torch.zeros_like(x)), before_a_forbidden_page(torch.zeros_like(x))):
+        assert_same_bits(cpu.explain("scale_mul", x, 0.37, out=out).result, expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("step", [2, 3, 4])
 def test_a_gather_stops_at_the_last_element(cpu, dtype, step):

@@ -100,7 +100,13 @@ void run_share(const AffineProblem& problem, TileWalk& walk, const Kernels& kern
   ParameterReader zeros(walk, kZero, kernels, compute, walk.buffer(4),
                         problem.limits ? kernels.to_offsets[is_float(out_dtype)] : nullptr);
 
+  // With nothing to stage, the steps between tiles only interrupt the stream.
+  const bool streams = walk.plan.dims.size() == 1 && !walk.inner.varies() &&
+                       walk.inner.strides[kInput] == 1 && walk.inner.strides[kOut] == 1 &&
+                       kernel_in == in_dtype && kernel_out == out_dtype;
+
   for (Tile tile; walk.next(tile);) {
+    if (streams) walk.take_rest(tile);
     const int64_t count = tile.count();
     Parameters parameters{nullptr, nullptr, count, count, limits.lowest, limits.highest};
     if (walk.inner.varies() || (tile.rows > 1 && walk.second.varies())) {

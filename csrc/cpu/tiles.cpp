@@ -67,6 +67,11 @@ bool TileWalk::next(Tile& tile) {
   return true;
 }
 
+void TileWalk::take_rest(Tile& tile) {
+  tile.columns = std::min(end_ * columns_, inner.size) - tile.column;
+  index_ = end_;
+}
+
 int64_t TileWalk::offset(Role role, const Tile& tile) const {
   return tile.outer[role] + second.offset(role, tile.row) + inner.offset(role, tile.column);
 }

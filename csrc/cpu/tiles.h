@@ -31,6 +31,9 @@ class TileWalk {
 
   bool next(Tile& tile);
 
+  // In a plan of one dimension, grows the tile to the end of the share. No buffer can hold it then.
+  void take_rest(Tile& tile);
+
   // In the whole plan. `begin` and `end` count these.
   int64_t panels() const;
 
