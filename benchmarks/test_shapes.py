@@ -11,8 +11,9 @@ import test_speed
 import timing
 import torch
 
-from fusedops.registry import OPS, bytes_moved
-from fusedops.workloads import Workload
+import fusedops
+from fusedops.registry import OPS, as_tuple, bytes_moved
+from fusedops.workloads import Workload, same_bits
 
 MAKERS = {
     **{name: cases.LARGE[name] for name in ("scale", "chain_3_7", "first_axis", "last_axis")},
@@ -110,5 +111,14 @@ def test_ten_times_the_size(report, device, name, times):
     rows, columns = cases.large_shape(device)
     args = OPS[name].sample((times * rows, columns), device)
     call = partial(OPS[name].overloads, *args)
-    moved, calls = bytes_moved(args, call()), 4 if device == "cuda" else 1
+    ran = fusedops.explain(call)
+    assert ran.path != "reference"
+    for some in (slice(64), slice(-64, None)):  # an index that wrapped would spoil the last rows
+        with fusedops.force_path("reference"):
+            expected = OPS[name].overloads(
+                *(own[some] if torch.is_tensor(own) else own for own in args)
+            )
+        assert same_bits([own[some] for own in as_tuple(ran.result)], expected)
+    moved, calls = bytes_moved(args, ran.result), 4 if device == "cuda" else 1
+    del ran
     report(f"{name} by size", f"{times} times", timing.wall_time(call, device, calls), moved, 5)

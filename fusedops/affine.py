@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .dtypes import compute_dtype, round_once
+from .symbolic import surely
 
 # A block size that covers any dimension, so that it need not name a symbolic size.
 WHOLE_AXIS = 2**62
@@ -48,7 +49,7 @@ class Affine(NamedTuple):
     def axes(self, position: int, rank: int) -> dict[int, Follows]:
         """The axes of the result along which operand `position` (0 is x) varies."""
         shape = self[position].shape  # type: ignore[union-attr]
-        dims = [dim for dim, size in enumerate(shape) if size != 1]
+        dims = [dim for dim, size in enumerate(shape) if not surely(size == 1)]
         if position > 0 and self.axis is not None:
             return {self.axis % rank: Follows(dims[0], 1)} if dims else {}
         blocks = self.blocks if position > 0 and self.blocks else [1] * len(shape)
@@ -82,7 +83,12 @@ class Affine(NamedTuple):
                     values = torch.constant_pad_nd(
                         values, [0, 0] * (rank - 1 - axis) + [0, missing]
                     )
-                values = values.unflatten(axis, (values.shape[axis] // block, block)).sum(axis + 1)
+                before, size, after = (
+                    values.shape[:axis],
+                    values.shape[axis],
+                    values.shape[axis + 1 :],
+                )
+                values = values.reshape(*before, size // block, block, *after).sum(axis + 1)
         return values.reshape(self[position].shape)  # type: ignore[union-attr]
 
     def centred(self) -> Tensor:

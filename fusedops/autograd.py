@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
 from .affine import Affine
 from .dtypes import WIDE_FLOATS, round_once
+from .runtime import private
 from .runtime.frames import runs_uncompiled
+from .runtime.jit import warn_of_reference
+from .runtime.paths import enter_reference
 
 if TYPE_CHECKING:
     from .registry import Op
 
-_C: Any = torch._C
 _ops = torch.ops.fusedops
 
 
@@ -56,14 +56,10 @@ def _saved_call(ctx: Any) -> Affine:
     return Affine(*(plain if tensor is None else tensor for tensor, plain in saved), *ctx.call[3:])
 
 
-class AffineFunction(_SingleLevelFunction):
-    """Single-level, like a built-in op's formula, so that it also works under `torch.func`."""
-
+class AffineFunction(private.SingleLevelFunction):
     @staticmethod
-    def forward(ctx: Any, op: Op, below: Callable[..., Tensor], *args: Any) -> Tensor:
-        # Transforms further down still need to see this call.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-            result = below(*args)
+    def forward(ctx: Any, op: Op, hidden_from_autograd: list[Tensor], *args: Any) -> Tensor:
+        (result,) = hidden_from_autograd
         call = op.as_affine(args, result.dtype)
         tensors = [value if isinstance(value, Tensor) else None for value in call[:3]]
         ctx.save_for_forward(*tensors)
@@ -98,13 +94,40 @@ class AffineFunction(_SingleLevelFunction):
         return round_once(sum(terms[1:], terms[0]).expand(ctx.shape), call.out_dtype)
 
 
-def kernels_of(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+def _refuse_derivatives(op: Op, *values: Any) -> None:
+    """As eager does for every `out=`."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise RuntimeError(
+            f"{op.name}: out= does not support gradients, but an argument requires one"
+        )
+    if private.has_tangent(*tensors):
+        raise NotImplementedError(
+            f"{op.name}: out= does not support forward mode, but an argument has a tangent"
+        )
+
+
+def _plain_kernels(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """The reference, which PyTorch differentiates on its own."""
+
+    def default(keys: Any, *args: Any) -> Tensor:
+        result, _ = op.checked(args, None)
+        warn_of_reference(op.name, f"a private name of torch has moved ({private.MOVED})")
+        enter_reference(op.name, args[0].device)
+        return op.as_affine(args, result.dtype).reference(result.shape)
+
+    def into(keys: Any, *args: Any, out: Tensor) -> Tensor:
+        _refuse_derivatives(op, out, *args)
+        return op.functionalized(*args, out=out)
+
+    return default, into
+
+
+def _kernels(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """The Autograd kernels of the default and the `.out` overload."""
-    redispatch = op.overloads.default._handle.redispatch_boxed
-    redispatch_out = op.overloads.out._handle.redispatch_boxed
-    after_autograd, guard = _C._after_autograd_keyset, _C._AutoDispatchBelowAutograd
-    grad_enabled, any_requires_grad = torch.is_grad_enabled, _C._any_requires_grad
-    backend_of = _plain_backends()
+    plain, with_out = op.overloads.default, op.overloads.out
+    redispatch, backend_of = plain._handle.redispatch_boxed, private.PLAIN_BACKENDS
+    grad_enabled, any_requires_grad = torch.is_grad_enabled, private.any_requires_grad
 
     @runs_uncompiled
     def default(keys: Any, *args: Any) -> Tensor:
@@ -113,33 +136,33 @@ def kernels_of(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
         )
         if not needs_graph and (backend := backend_of.get(keys.raw_repr())):
             return redispatch(backend, *args)
-
-        def below(*values: Any) -> Tensor:
-            with guard():
-                return redispatch(keys & after_autograd, *values)
-
+        result = private.call_below_autograd(plain, keys, *args)
         if not needs_graph:
-            return below(*args)
-        with enable_single_level_autograd_function():
-            return AffineFunction.apply(op, below, *args)  # type: ignore[attr-defined]
+            return result
+        return private.apply_at_this_level(AffineFunction, op, [result], *args)
 
     @runs_uncompiled
     def into(keys: Any, *args: Any, out: Tensor) -> Tensor:
-        if grad_enabled() and any_requires_grad(out, *args):
-            raise RuntimeError(
-                f"{op.name}: out= does not support gradients, but an argument requires one"
-            )
-        with guard():
-            return redispatch_out(keys & after_autograd, *args, out=out)
+        if forward_ad._current_level >= 0 or (grad_enabled() and any_requires_grad(out, *args)):
+            _refuse_derivatives(op, out, *args)
+        return private.call_below_autograd(with_out, keys, *args, out=out)
 
     return default, into
 
 
-def _plain_backends() -> dict[int, Any]:
-    """By dispatch keys: the calls whose next stop is our C++, which needs no guard."""
-    key, keys = _C.DispatchKey, _C.DispatchKeySet
-    cpu, cuda = keys(key.CPU), keys(key.CUDA)
-    return {
-        (cpu | keys(key.AutogradCPU)).raw_repr(): cpu,
-        (cuda | keys(key.AutogradCUDA)).raw_repr(): cuda,
-    }
+def register(op: Op, library: torch.library.Library) -> None:
+    names = (op.name, f"{op.name}.out")
+    if op.has_gradient:
+        for name, kernel in zip(
+            names, (_plain_kernels if private.MOVED else _kernels)(op), strict=True
+        ):
+            library.impl(name, kernel, "Autograd", with_keyset=True)
+        return
+    # The result requires no gradient, and the call pays nothing for autograd.
+    library.impl(names[0], torch.library.fallthrough_kernel, "Autograd")
+    if private.MOVED:
+        library.impl(names[1], op.functionalized, "Autograd")
+    else:
+        library.impl(names[1], torch.library.fallthrough_kernel, "Autograd")
+        # C++ tells autograd of the write, but does not see the tensors of `torch.func`.
+        library.impl(names[1], op.functionalized, private.TRANSFORMS_KEY)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,19 +14,35 @@ if TYPE_CHECKING:
     from .registry import Op
 
 
+def run_per_sample(
+    call: Callable[[list[Any]], Sequence[Tensor]],
+    size: int,
+    values: Sequence[Any],
+    dims: Sequence[Any],
+) -> list[Tensor]:
+    """Each of the call's results, stacked. An empty batch still needs their shapes."""
+
+    def sample(value: Any, dim: Any, at: int) -> Any:
+        if not isinstance(dim, int):
+            return value
+        value = value.movedim(dim, 0)
+        return (value if size else torch.cat([value, value.new_zeros(1, *value.shape[1:])]))[at]
+
+    pairs = list(zip(values, dims, strict=True))
+    results = [call([sample(*pair, at) for pair in pairs]) for at in range(max(size, 1))]
+    stacks = [torch.stack(parts) for parts in zip(*results, strict=True)]
+    return stacks if size else [stack[:0] for stack in stacks]
+
+
 def run_batched(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
+    if op.unpack:
+        single = op.overloads.default
+        return run_per_sample(lambda own: [single(*own)], info.batch_size, args, in_dims)[0], 0
     batched = [isinstance(dim, int) for dim in in_dims]
     args = tuple(
         value.movedim(dim, 0) if has_batch else value
         for value, dim, has_batch in zip(args, in_dims, batched, strict=True)
     )
-    if op.unpack:
-        pairs = list(zip(args, batched, strict=True))
-        samples = (
-            [value[at] if has_batch else value for value, has_batch in pairs]
-            for at in range(info.batch_size)
-        )
-        return torch.stack([op.overloads.default(*sample) for sample in samples]), 0
     one_sample = tuple(
         value.new_empty(()).expand(value.shape[1:]) if has_batch else value
         for value, has_batch in zip(args, batched, strict=True)

@@ -71,6 +71,19 @@ def _byte_range(tensor: Tensor) -> range:
     return range(first * tensor.itemsize, (first + reach + 1) * tensor.itemsize)
 
 
+def share_memory(first: Tensor, second: Tensor) -> bool | None:
+    """Whether the spans of their bytes meet. None if one has no storage to ask."""
+    if {type(first), type(second)} - {Tensor, torch.nn.Parameter}:
+        return None
+    try:
+        if first.untyped_storage() is not second.untyped_storage():
+            return False
+    except NotImplementedError:  # a tensor of `torch.func`
+        return None
+    one, other = _byte_range(first), _byte_range(second)
+    return one.start < other.stop and other.start < one.stop
+
+
 def check_out(role: str, out: Tensor, result: Result, inputs: dict[str, Tensor]) -> None:
     if result.is_flat:
         check_contiguous(role, out)
@@ -90,11 +103,6 @@ def check_out(role: str, out: Tensor, result: Result, inputs: dict[str, Tensor])
             raise BadArgument(f"{role} overlaps itself (shape {shape}, strides {strides})")
         reach += (size - 1) * stride
     for name, tensor in inputs.items():
-        if type(out) is not Tensor or type(tensor) is not Tensor:  # a subclass may have no storage
-            continue
         # Views with gaps may interleave. They pass, as the reference reads before it writes.
-        shares_storage = out.untyped_storage() is tensor.untyped_storage()
-        if shares_storage and out.is_contiguous() and tensor.is_contiguous():
-            written, read = _byte_range(out), _byte_range(tensor)
-            if written.start < read.stop and read.start < written.stop:
-                raise BadArgument(f"{role} overlaps {name}; pass separate memory")
+        if share_memory(out, tensor) and out.is_contiguous() and tensor.is_contiguous():
+            raise BadArgument(f"{role} overlaps {name}; pass separate memory")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import os
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -93,6 +95,20 @@ def _demo(device: str) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run(arguments)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+        print("fusedops: the output was closed before its end", file=sys.stderr)
+    except RuntimeError as error:  # such as a forced path that cannot run here
+        print(f"fusedops: {error}", file=sys.stderr)
+    return 1
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="fusedops", description="Prebuilt fused PyTorch ops.")
     parser.add_argument("--version", action="version", version=f"fusedops {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -83,8 +83,7 @@ def _distributed(local: Tensor, mesh: Any, placements: list[Placement], result: 
     return DTensor.from_local(local, mesh, placements, shape=shape, stride=strides)
 
 
-@torch.no_grad()
-def _quantize_sharded(op: Op, cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def _quantize_sharded(op: Op, args: Any, kwargs: Any) -> Any:
     """quantize_dynamic. The scales are sharded along the same dimensions as `x`."""
     result, (x, blocks, *rest) = op.checked(args, **{"out": None, **kwargs})
     mesh = _mesh_of(op, args, kwargs)
@@ -104,8 +103,7 @@ def _quantize_sharded(op: Op, cls: Any, func: Any, types: Any, args: Any, kwargs
     return q if usable == wanted else q.redistribute(mesh, wanted), scales
 
 
-@torch.no_grad()
-def _run_sharded(op: Op, cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+def _run_sharded(op: Op, args: Any, kwargs: Any) -> Tensor:
     out = kwargs.get("out")
     result, values = op.checked(args, out)
     shape, rank = result.shape, len(result.shape)
@@ -159,8 +157,14 @@ def _local_shape(values: list[Any], axes: dict[int, dict[int, Follows]], rank: i
     return shape
 
 
+def _dispatch(op: Op, cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    op.refuse_tracked(kwargs)
+    with torch.no_grad():
+        return (_run_sharded if op.name in ELEMENTWISE_OPS else _quantize_sharded)(op, args, kwargs)
+
+
 for _op in OPS.values():
     if not _op.unpack:
-        _rule = partial(_run_sharded if _op.name in ELEMENTWISE_OPS else _quantize_sharded, _op)
+        _rule = partial(_dispatch, _op)
         for _overload in (_op.overloads.default, _op.overloads.out):
             torch.library.register_torch_dispatch(_overload, DTensor, _rule, lib=library)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import NamedTuple
 
 import torch
@@ -63,13 +64,20 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     return exact_integers(wide).covers(exact_integers(narrow))
 
 
+def rounded_number(number: float, compute: torch.dtype) -> float:
+    """As float32 or float64 holds it. Past its range it is infinite, where torch would raise."""
+    return float(number) if compute == torch.float64 else ctypes.c_float(number).value
+
+
 def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round float32 or float64 values to nearest even. FP8 saturates."""
     if values.dtype == torch.float64 and dtype.itemsize < 4:
         # Eager goes through float32 and so rounds twice. Rounding to odd first undoes the harm.
-        nearest = values.float()
-        truncated = nearest.view(torch.int32) - (nearest.abs().double() > values.abs()).int()
-        values = (truncated | (nearest.double() != values).int()).view(torch.float32)
+        rounded = values.float()
+        nearest, exact = rounded.detach(), values.detach()
+        truncated = nearest.view(torch.int32) - (nearest.abs().double() > exact.abs()).int()
+        odd = (truncated | (nearest.double() != exact).int()).view(torch.float32)
+        values = rounded - (nearest - odd).nan_to_num(0.0, 0.0, 0.0)  # keeps the gradient
     if dtype in FLOAT8:
         values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return values.to(dtype)

@@ -96,6 +96,14 @@ class Op:
         named = self.named(args) | {str(self.dtype_argument): out_dtype}
         return self.affine(*named.values())
 
+    def refuse_tracked(self, outs: dict[str, Tensor]) -> None:
+        """For kernels that write where autograd cannot see it. C++ tells it of the write."""
+        for name, out in outs.items():
+            if out.requires_grad and torch.is_grad_enabled():
+                raise RuntimeError(
+                    f"{self.name}: out= does not support gradients, but {name} requires one"
+                )
+
     def fake(self, *args: Any, **outs: Tensor) -> Any:
         inductor.prepare()
         return _returned(self._results(args, outs))
@@ -104,6 +112,7 @@ class Op:
         """The tensors to write to, after all checks."""
         result, _ = self.checked(args, outs.get("out"), outs.get("out_scales"))
         if outs:
+            self.refuse_tracked(outs)
             return [outs[name] for name in self.outs]
         return [_allocate(part, args[0]) for part in result.parts]
 
@@ -118,6 +127,7 @@ class Op:
     def fill_with_reference(self, *args: Any) -> None:
         """The outs come last. C++ calls this, after its own checks, if it has no kernel."""
         inputs, outs = args[: -len(self.outs)], args[-len(self.outs) :]
+        inputs = tuple(own.detach() if isinstance(own, Tensor) else own for own in inputs)
         dtype = outs[0].dtype
         with torch.no_grad():
             if self.reference:
@@ -131,7 +141,7 @@ class Op:
             _copy(outs, values)
 
     def functionalized(self, *args: Any, **outs: Tensor) -> Any:
-        """Compilers cannot trace an op that returns its mutated argument."""
+        """`out=` as a copy, which compilers can trace and `torch.func` can differentiate."""
         _, values = self.checked(args, outs["out"], outs.get("out_scales"))
         return _copy([outs[name] for name in self.outs], self.overloads.default(*values))
 
@@ -176,11 +186,7 @@ def register(op: Op) -> None:
         torch.library.register_fake(f"fusedops::{name}", op.fake, lib=library)
     library.impl(f"{op.name}.out", op.functionalized, "Functionalize")
     torch.library.register_vmap(f"fusedops::{op.name}", partial(run_batched, op), lib=library)
-    # An op without a gradient returns a tensor that requires none, and pays nothing for autograd.
-    skipping = (torch.library.fallthrough_kernel,) * 2
-    kernels = autograd.kernels_of(op) if op.has_gradient else skipping
-    for name, kernel in zip((op.name, f"{op.name}.out"), kernels, strict=True):
-        library.impl(name, kernel, "Autograd", with_keyset=True)
+    autograd.register(op, library)
 
     outs = ", ".join(f"Tensor {name}" for name in op.outs)
     callbacks.define(f"{op.name}({op.required_arguments}, {outs}) -> ()")

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 
 import torch
 
+from .symbolic import comparable, surely
+
 Layout = tuple[Sequence[int], Sequence[int]]  # sizes and strides
 
 
 def _broadcast_strides(layout: Layout, shape: Sequence[int]) -> list[int]:
     missing = len(shape) - len(layout[0])
     own = zip(*layout, shape[missing:], strict=True)
-    return [0] * missing + [stride if size == full else 0 for size, stride, full in own]
+    return [0] * missing + [
+        comparable(stride) if surely(size == full) else 0 for size, stride, full in own
+    ]
 
 
 def _compare_axes(shape: Sequence[int], inputs: list[list[int]], a: int, b: int) -> int:
@@ -21,7 +25,7 @@ def _compare_axes(shape: Sequence[int], inputs: list[list[int]], a: int, b: int)
             continue
         if strides[a] != strides[b]:
             return 1 if strides[a] > strides[b] else -1
-        if shape[a] > shape[b]:
+        if comparable(shape[a]) > comparable(shape[b]):
             return 1
     return 0
 

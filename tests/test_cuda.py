@@ -1,5 +1,7 @@
 """Streams, graphs, threads, and where a GPU kernel comes from."""
 
+import os
+
 import oracle
 import pytest
 import torch
@@ -118,7 +120,7 @@ def test_a_forced_path_that_cannot_run_leaves_out_alone():
 
 
 @pytest.mark.parametrize("damage", ["missing", "truncated", "refused"])
-def test_jit_stands_in_for_an_unusable_binary(tmp_path, damage):
+def test_jit_stands_in_for_an_unusable_binary(tmp_path, monkeypatch, recwarn, damage):
     x = torch.ones(64, device="cuda")
     name = fusedops.explain("scale_mul", x, 2.0).variant
     for shipped in native.KERNEL_FOLDER.glob(f"*/{name}"):
@@ -127,14 +129,20 @@ def test_jit_stands_in_for_an_unusable_binary(tmp_path, damage):
         if damage == "truncated":
             copy.write_bytes(shipped.read_bytes()[:-100])
         elif damage == "refused":  # built for another generation of GPU
-            other = "sm_75" if shipped.parent.name != "sm_75" else "sm_90"
-            copy.write_bytes((native.KERNEL_FOLDER / other / name).read_bytes())
+            other = 75 if shipped.parent.name != "sm_75" else 90
+            copy.write_bytes(jit.image_of(name, other))
     native.reset_kernels(tmp_path)
+    monkeypatch.setattr(jit, "_reasons_given", {})
     try:
         ran = fusedops.explain("scale_mul", x, 2.0)
+        native.reset_kernels(tmp_path)
+        fusedops.scale_mul(x, 2.0)
     finally:
         native.reset_kernels()
     assert (ran.path, ran.result.tolist()) == ("jit", [2] * 64)
+    reasons = {"truncated": "its file is damaged", "refused": "the driver refused its binary (CUDA"}
+    warned = [str(own.message) for own in recwarn if own.category is fusedops.FallbackWarning]
+    assert [reasons[damage] in own for own in warned] == [True] * (damage in reasons)
 
 
 def calls_that_convert():
@@ -176,6 +184,62 @@ def test_runs_on_the_current_stream(name):
         result = OPS[name].overloads(late, *rest)
     torch.cuda.synchronize()
     assert_same_bits(result, getattr(oracle, name)(first, *rest))
+
+
+def test_stays_in_a_green_context():
+    code = """
+from torch.cuda.green_contexts import GreenContext
+double = fusedops.fuse(lambda x: x * 2)
+fusedops.scale_mul(x, 2.0), x + x, torch.cuda._sleep(1)
+green = GreenContext.create(num_sms=16, device_id=0)
+green.set_context()
+for call in [lambda x: fusedops.scale_mul(x, 2.0), double] * 3:  # one kernel is loaded in there
+    late = torch.zeros_like(x)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(200_000_000)
+    assert torch.equal(call(late.add_(x)), x + x)
+green.pop_context()
+print(torch.equal(double(x), x + x))
+"""
+    assert run_python(PRELUDE + code) == "True"
+
+
+IQ_PRELUDE = """
+import torch, fusedops
+from fusedops.packed import samples
+data, *rest = samples.gguf((64, 256), "cpu", "IQ2_XS")
+expected, data = fusedops.dequantize_gguf(data, *rest), data.cuda()
+"""
+
+
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="would starve the other workers")
+def test_a_first_call_while_the_cache_holds_the_whole_gpu():
+    code = """
+held, size = [], 2**36
+while size >= 2**19:
+    try:
+        held.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    except torch.OutOfMemoryError:
+        size //= 2
+assert torch.cuda.mem_get_info()[0] < 2**23
+del held
+ran = fusedops.explain("dequantize_gguf", data, *rest)
+print(ran.path, torch.equal(ran.result.cpu(), expected))
+"""
+    assert run_python(IQ_PRELUDE + code) == "precompiled True"
+
+
+def test_codebooks_first_needed_in_a_capture_are_not_in_its_pool():
+    code = """
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    torch.zeros(40_000, dtype=torch.uint8, device="cuda")  # freed, but zeroed in each replay
+    result = fusedops.dequantize_gguf(data, *rest)
+graph.replay()
+later = fusedops.dequantize_gguf(data, *rest)
+print(torch.equal(result.cpu(), expected), torch.equal(later, result))
+"""
+    assert run_python(IQ_PRELUDE + code) == "True True"
 
 
 @pytest.mark.parametrize("path", ["precompiled", "jit"])

@@ -87,6 +87,9 @@ def test_export_save_and_load(device, strict):
     exported = torch.export.export(
         Model(), tuple(inputs(device)), dynamic_shapes=(rows, None), strict=strict
     )
+    assert (
+        sum("fused" in str(node.target) for node in exported.run_decompositions().graph.nodes) == 1
+    )
     torch.export.save(exported, stored := io.BytesIO())
     args = inputs(device, 9)
     assert_all_same(torch.export.load(stored).module()(*args), fuse(rounding)(*args))
@@ -158,8 +161,7 @@ def test_function_transforms(device):
     fused = fuse(lambda x, y: x * x * y)
     assert_same_bits(torch.vmap(fused, (0, None))(x, y), x * x * y)
     torch.testing.assert_close(torch.func.grad(lambda x: fused(x, y).sum())(x), 2 * x * y)
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(fused, (x, y), (x, y))
+    torch.testing.assert_close(torch.func.jvp(fused, (x, y), (x, y))[1], 3 * x * x * y)
 
 
 @needs_gpu

@@ -195,6 +195,13 @@ def test_a_changed_host_is_refused_whole(monkeypatch, change, reason):
     assert not is_enabled("diffusers")
 
 
+def test_a_gguf_loader_that_would_get_other_values_is_refused(monkeypatch):
+    theirs = gguf.dequantize
+    monkeypatch.setattr(gguf, "dequantize", lambda data, qtype: theirs(data, qtype) * 2)
+    with pytest.raises(UnsupportedHostError, match=r"load_gguf_checkpoint.*it gives other values"):
+        enable("transformers")
+
+
 def test_a_host_that_is_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
     with pytest.raises(ImportError, match="pip install diffusers"):

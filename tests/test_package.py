@@ -1,8 +1,10 @@
 """The installed package: importing it, its binary, its commands and its example."""
 
+import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -106,6 +108,29 @@ def test_info(capsys):
     for fact in (fusedops.__version__, torch.__version__, paths.best_cpu_path(), "sm_90"):
         assert fact in printed
     assert variants.name_of(variants.PRECOMPILED[0]) in printed
+
+
+@pytest.mark.parametrize(
+    "command", [[Path(sys.executable).with_name("fusedops")], [sys.executable, "-m", "fusedops"]]
+)
+def test_the_command_fails_in_one_line(command, tmp_path):
+    def run(arguments, stdout=None, **environment):
+        settings = {"env": os.environ | environment, "cwd": tmp_path, "text": True}
+        done = subprocess.run(
+            [*command, *arguments], stdout=stdout, stderr=subprocess.PIPE, **settings
+        )
+        assert done.returncode == 1
+        (line,) = done.stderr.splitlines()
+        return line
+
+    assert run(["info"], FUSEDOPS_PATH="fast").startswith("fusedops: FUSEDOPS_PATH: path is 'fast'")
+    assert "forced to jit" in run(["demo", "--device=cpu"], FUSEDOPS_PATH="jit")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        assert (
+            run(["info", "--kernels"], closed) == "fusedops: the output was closed before its end"
+        )
 
 
 def test_demo_checks_each_workload(capsys, monkeypatch):

@@ -76,6 +76,20 @@ def test_the_reference_workloads(device, make, op, dynamic):
     assert_same_bits(compiled.result, work.eager(*work.args))
 
 
+def test_the_dequantize_workload_with_any_zero_points(device):
+    work = workloads.dequantize((64, 96), device, axis=0)
+    q, scales, _, axis, _ = work.args
+    dtypes = [torch.uint8, torch.int16, torch.int32, torch.int64, *oracle.FLOATS[2:]]
+    zeros = [(random_values((64,), torch.float32).abs() * 30).to(device, own) for own in dtypes]
+
+    def graph(zeros):
+        return tuple(work.eager(q, scales / 3, own, axis) for own in zeros)
+
+    compiled, rewrites = rewritten(graph, zeros)
+    assert len(rewrites) == len(dtypes)
+    assert_same_bits(compiled.result, graph(zeros))
+
+
 REWRITTEN = [
     ("dequantize_per_channel", lambda d: (d.q.float() - d.zr) * d.sr),
     ("dequantize_per_channel", lambda d: (d.sc * d.q).bfloat16()),
@@ -98,6 +112,11 @@ REWRITTEN = [
     ("dequantize_per_channel", lambda d: (d.q.float().T * d.sr.T).T.half()),
     ("scale_mul", lambda d: (d.x.float() * 0.3).bfloat16()),
     ("scale_mul", lambda d: d.q * 0.3),
+    ("dequantize_per_tensor", lambda d: (d.q.float() - 3) * 1e39),
+    # Eager rounds the difference.
+    ("fuse", lambda d: (d.q.half() - d.sr.half()) * d.sr.half()),
+    ("fuse", lambda d: (d.q.half() - d.zr.int() * 99) * d.sr.half()),
+    ("fuse", lambda d: ((d.q.bfloat16() - 0.3) * 0.7).float()),
     ("scale_mul_tensor", lambda d: (d.x.float() * d.sr).half()),
     ("cast_floordiv", lambda d: (d.q.int() // -3 // 300).half()),
     ("cast_floordiv", lambda d: torch.div(d.q, 300, rounding_mode="floor")),
@@ -127,9 +146,8 @@ REWRITTEN = [
 ]
 
 LEFT_ALONE = [
-    lambda d: (d.q.half() - d.sr.half()) * d.sr.half(),  # rounds the difference
-    lambda d: (d.q.half() - d.zr.int() * 99) * d.sr.half(),
     lambda d: torch.sub(d.q.float(), d.zr, alpha=2) * d.sr,
+    lambda d: (d.q.half() - d.sc[0]) * d.sr.half(),
     lambda d: d.q.half() * d.sc[0],  # CPU and GPU narrow a 0-dim scale differently
     lambda d: d.q.view(torch.int16).half() * 0.3,  # rounds its input
     lambda d: d.x * 0.3,
@@ -188,7 +206,7 @@ def test_no_combination_of_dtypes_changes_a_bit(device, q_dtype):
 
     args = (random_values((64, 64), q_dtype).to(device), zeros, scales)
     results, ops = run_rewritten_eagerly(graph, *args)
-    assert 0 < len(ops) < len(combinations)
+    assert 0 < len(ops) - ops.count("fuse") < len(combinations)
     for result, expected in zip(results, graph(*args), strict=True):
         assert_same_bits(result, expected)
 

@@ -42,6 +42,8 @@ Value read(AOTITorchError (*getter)(AtenTensorHandle, Value*), AtenTensorHandle 
 
 }  // namespace
 
+Device Device::gpu(int32_t index) { return {aoti_torch_device_type_cuda(), index}; }
+
 bool Device::is_cpu() const { return type == aoti_torch_device_type_cpu(); }
 
 std::string Device::name() const {
@@ -82,6 +84,13 @@ Tensor Tensor::allocate(Ints sizes, Ints strides, DType dtype, Device device) {
   tensor.device = device;
   tensor.data = static_cast<std::byte*>(read(torch_get_mutable_data_ptr, handle));
   return tensor;
+}
+
+Tensor Tensor::detached() const {
+  AtenTensorHandle alias = nullptr;
+  check_torch(aoti_torch__reinterpret_tensor(handle(), rank(), sizes.data(), strides.data(),
+                                             /*added offset=*/0, &alias));
+  return Tensor(alias);
 }
 
 AtenTensorOpaque* Tensor::new_handle() const {

@@ -15,6 +15,8 @@ struct Device {
   int32_t type;
   int32_t index;
 
+  static Device gpu(int32_t index);
+
   bool is_cpu() const;
   std::string name() const;
   bool operator==(const Device&) const = default;
@@ -36,6 +38,9 @@ class Tensor {
 
   // Fills the fields, and refuses a tensor whose elements cannot safely be addressed.
   void inspect(std::string_view argument);
+
+  // The same memory, unknown to autograd. Its fields are not filled.
+  Tensor detached() const;
 
   AtenTensorOpaque* handle() const { return handle_.get(); }
   AtenTensorOpaque* new_handle() const;

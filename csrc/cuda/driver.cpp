@@ -4,7 +4,9 @@
 
 #include <array>
 #include <atomic>
+#include <thread>
 
+#include "core/boxing.h"
 #include "core/codebooks.h"
 #include "core/tensor.h"
 
@@ -17,7 +19,7 @@ constexpr int kMaxDynamicSharedAttribute = 8;
 constexpr int kDefaultSharedLimit = 48 * 1024;
 constexpr int kRelaxedCapture = 2;
 constexpr int kFirstToCaptureEarlyStarts = 12030;  // CUDA 12.3
-constexpr unsigned kNonBlockingStream = 1;
+constexpr int kOutOfMemory = 2;
 constexpr size_t kMostDevices = 128;  // torch's device index is a signed byte
 
 // CUlaunchAttribute: the kernel may be set up while the one before it finishes.
@@ -52,18 +54,18 @@ struct Driver {
   Symbol<int*, int> get_device{cuda, "cuDeviceGet"};
   Symbol<int*, int, int> device_attribute{cuda, "cuDeviceGetAttribute"};
   Symbol<void**, int> retain_primary_context{cuda, "cuDevicePrimaryCtxRetain"};
-  Symbol<void**> current_context{cuda, "cuCtxGetCurrent"};
+  Symbol<int*> current_device{cuda, "cuCtxGetDevice"};
   Symbol<void*> push_context{cuda, "cuCtxPushCurrent_v2"};
   Symbol<void**> pop_context{cuda, "cuCtxPopCurrent_v2"};
   Symbol<int*> exchange_capture_mode{cuda, "cuThreadExchangeStreamCaptureMode"};
-  Symbol<void**, const void*> load_module{cuda, "cuModuleLoadData"};
-  Symbol<void**, void*, const char*> get_function{cuda, "cuModuleGetFunction"};
-  Symbol<void**, size_t> allocate{cuda, "cuMemAlloc_v2"};
-  Symbol<void**, unsigned> create_stream{cuda, "cuStreamCreate"};
+  Symbol<void**, const void*, void*, void*, unsigned, void*, void*, unsigned> load_library{
+      cuda, "cuLibraryLoadData"};
+  Symbol<void*> unload_library{cuda, "cuLibraryUnload"};
+  Symbol<void**, void*, const char*> get_kernel{cuda, "cuLibraryGetKernel"};
+  Symbol<void**, void*> get_function{cuda, "cuKernelGetFunction"};
+  Symbol<int, int, void*, int> set_kernel_attribute{cuda, "cuKernelSetAttribute"};
   Symbol<void*, const void*, size_t, void*> upload{cuda, "cuMemcpyHtoDAsync_v2"};
   Symbol<void*> finish_stream{cuda, "cuStreamSynchronize"};
-  Symbol<void*> destroy_stream{cuda, "cuStreamDestroy_v2"};
-  Symbol<void*, int, int> set_function_attribute{cuda, "cuFuncSetAttribute"};
   Symbol<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
          void**>
       launch{cuda, "cuLaunchKernel"};
@@ -102,15 +104,14 @@ void* primary_context(int device) {
   return context;
 }
 
-// A new thread has no context, and the current device may not be the tensor's.
+// The caller's context, such as a green one, orders its work, so a launch must stay in it. But a
+// new thread has none, and the current device may not be the tensor's.
 class ContextScope {
  public:
   explicit ContextScope(int device) {
-    void* wanted = primary_context(device);
-    void* current = nullptr;
-    check(driver().current_context(&current));
-    pushed_ = current != wanted;
-    if (pushed_) check(driver().push_context(wanted));
+    int current = -1;
+    pushed_ = driver().current_device(&current) != 0 || current != handle_of(device);
+    if (pushed_) check(driver().push_context(primary_context(device)));
   }
   ContextScope(const ContextScope&) = delete;
   ~ContextScope() {
@@ -133,10 +134,40 @@ class CaptureExemption {
   int mode_ = kRelaxedCapture;
 };
 
+// Unlike a module's function, a library's kernel serves every context.
+int try_loading(int device, const void* cubin, const std::string& entry, int shared_bytes,
+                void*& kernel) {
+  void *library = nullptr, *function = nullptr;
+  int status = driver().load_library(&library, cubin, nullptr, nullptr, 0, nullptr, nullptr, 0);
+  if (status != 0) return status;
+  status = driver().get_kernel(&kernel, library, entry.c_str());
+  if (status == 0) status = driver().get_function(&function, kernel);  // loading is lazy until here
+  if (status == 0 && shared_bytes > kDefaultSharedLimit) {
+    status = driver().set_kernel_attribute(kMaxDynamicSharedAttribute, shared_bytes, kernel,
+                                           handle_of(device));
+  }
+  if (status != 0) driver().unload_library(library);
+  return status;
+}
+
+// It is never freed: a CUDA graph may read it at any time.
+void* upload_codebooks(int device) {
+  const ContextScope scope(device);
+  const CaptureExemption exemption;
+  const int64_t size = sizeof(Codebooks), stride = 1;
+  Tensor copy = Tensor::allocate({&size, 1}, {&stride, 1}, DType::UInt8, Device::gpu(device));
+  void* stream = nullptr;
+  check_torch(driver().current_stream(device, &stream));
+  check(driver().upload(copy.data, &codebooks(), size, stream));
+  check(driver().finish_stream(stream));  // before any other stream's kernel reads it
+  copy.release();
+  return copy.data;
+}
+
 }  // namespace
 
 int architecture_of(int device) {
-  if (!driver().launch.call || !driver().current_stream.call) return 0;
+  if (!driver().load_library.call || !driver().current_stream.call) return 0;
   int major = 0, minor = 0;
   check(driver().device_attribute(&major, kMajorAttribute, handle_of(device)));
   check(driver().device_attribute(&minor, kMinorAttribute, handle_of(device)));
@@ -154,13 +185,15 @@ void* load_function(int device, const void* cubin, const std::string& entry, int
                     std::string& reason) {
   const ContextScope scope(device);
   const CaptureExemption exemption;
-  void *module = nullptr, *function = nullptr;
-  int status = driver().load_module(&module, cubin);
-  if (status == 0) status = driver().get_function(&function, module, entry.c_str());
-  if (status == 0 && shared_bytes > kDefaultSharedLimit) {
-    status = driver().set_function_attribute(function, kMaxDynamicSharedAttribute, shared_bytes);
+  void* kernel = nullptr;
+  int status = try_loading(device, cubin, entry, shared_bytes, kernel);
+  if (status == kOutOfMemory) {
+    call_python("release_cached_memory", int64_t{device});
+    status = try_loading(device, cubin, entry, shared_bytes, kernel);
   }
-  if (status == 0) return function;
+  // This may pass, so it must not be remembered as a refusal.
+  if (status == kOutOfMemory) fail("CUDA out of memory. Could not load a kernel on cuda:", device);
+  if (status == 0) return kernel;
   reason = "the driver refused its binary (" + describe(status) + ")";
   return nullptr;
 }
@@ -169,15 +202,17 @@ const void* codebooks_on(int device) {
   static std::array<std::atomic<void*>, kMostDevices> copies{};
   void* copy = copies.at(device).load(std::memory_order_acquire);
   if (copy) return copy;
-  const ContextScope scope(device);
-  const CaptureExemption exemption;
-  // On a stream of its own, so that it is done before any stream's kernel reads it.
-  void* stream = nullptr;
-  check(driver().allocate(&copy, sizeof(Codebooks)));
-  check(driver().create_stream(&stream, kNonBlockingStream));
-  check(driver().upload(copy, &codebooks(), sizeof(Codebooks), stream));
-  check(driver().finish_stream(stream));
-  check(driver().destroy_stream(stream));
+  // On a new thread, since this one's memory may come from a CUDA graph's pool, which replays
+  // reuse.
+  std::string failure;
+  std::thread([&] {
+    try {
+      copy = upload_codebooks(device);
+    } catch (const Error& error) {
+      failure = error.what();
+    }
+  }).join();
+  if (!copy) fail(failure);
   copies[device].store(copy, std::memory_order_release);  // threads that race each keep a copy
   return copy;
 }

@@ -15,6 +15,7 @@ int architecture_of(int device);
 bool allows_early_start(int device);
 
 // A function of a binary, loaded for good on one device. Null, with the reason, if it is refused.
+// Throws if the device is out of memory.
 void* load_function(int device, const void* cubin, const std::string& entry, int shared_bytes,
                     std::string& reason);
 

@@ -76,7 +76,11 @@ std::optional<Kernel> load_precompiled(const std::string& variant, int device, i
   if (!file) return std::nullopt;
   std::ostringstream image;
   image << file.rdbuf();
-  return load_image(image.str(), variant, Path::Precompiled, device, reason);
+  auto kernel = load_image(image.str(), variant, Path::Precompiled, device, reason);
+  if (!kernel && forced_path() == Path::Automatic) {
+    call_python("warn_of_unusable_binary", variant, reason);
+  }
+  return kernel;
 }
 
 // Python answers with an image, or with "error: " and the reason.

@@ -58,8 +58,9 @@ void Call::claim(Tensor& out, Ints shape, DType dtype) {
   check_no_self_overlap(out);
   for (size_t index = 0; index < input_count_; ++index) check_no_overlap(out, *inputs_[index]);
   if (prepared_ > 1) check_no_overlap(out, *outs_[0]);
-  // Copying a tensor onto itself moves no data, but tells autograd that it was written.
-  if (aoti_torch_copy_(out.handle(), out.handle(), 0) != AOTI_TORCH_SUCCESS) {
+  // Copying the same memory moves no data. It tells autograd that a constant overwrote `out`, which
+  // ends its gradient and its tangent.
+  if (aoti_torch_copy_(out.handle(), out.detached().handle(), 0) != AOTI_TORCH_SUCCESS) {
     fail(out.name, " cannot be written: it requires a gradient, or was made in inference mode");
   }
 }

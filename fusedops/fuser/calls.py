@@ -13,9 +13,11 @@ from torch import Tensor
 
 from ..affine import LARGEST_ZERO, Affine
 from ..ops.chain import DTYPE_BY_NAME
+from ..ops.scale import scale_mul
 from ..registry import ELEMENTWISE_OPS, Op
+from ..symbolic import surely
 from .errors import FuseError
-from .graph import Graph, Node, Operand, Pick, is_number, normalize_axis
+from .graph import AS_NUMBER, Graph, Node, Operand, Pick, is_number, normalize_axis
 from .operations import OPERATIONS
 
 
@@ -23,6 +25,7 @@ class Call(NamedTuple):
     build: Callable[..., Node]  # takes the graph, then the call's own arguments
     eager: Callable[..., Tensor]  # gives the gradient
     structural: bool = False  # its integers are sizes and axes, not operands
+    differentiable: bool = True  # a float result passes a gradient on
 
 
 def _unary(name: str, graph: Graph, input: Node) -> Node:
@@ -66,6 +69,13 @@ def _clamp(
     return raised if max is None else graph.apply("minimum", raised, max)
 
 
+def _clamp_eagerly(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """Eager takes two numbers or two tensors, and a changing number has become a tensor."""
+    if min is None or max is None or isinstance(min, Tensor) == isinstance(max, Tensor):
+        return torch.clamp(input, min, max)
+    return input.clamp(min=min).clamp(max=max)
+
+
 def _extreme(name: str, graph: Graph, input: Node, other: Any = None, **reducing: Any) -> Node:
     if reducing or not isinstance(other, Node) or is_number(other):
         raise FuseError("a reduction is not elementwise")
@@ -102,7 +112,7 @@ def _expand(graph: Graph, input: Node, *sizes: Any, size: Sequence[int] = ()) ->
     wanted = _listed(sizes or [size])
     own = [-1] * (len(wanted) - len(input.sizes)) + list(input.sizes)
     return graph.broadcast(
-        input, [old if new == -1 else new for new, old in zip(wanted, own, strict=False)]
+        input, [old if surely(new == -1) else new for new, old in zip(wanted, own, strict=False)]
     )
 
 
@@ -125,7 +135,9 @@ def _unsqueeze(graph: Graph, input: Node, dim: int) -> Node:
 def _bound(bound: Any, default: int, size: int) -> int:
     if bound is None:
         return default
-    return max(bound + size, 0) if bound < 0 else min(bound, size)
+    if surely(bound < 0):
+        return 0 if surely(bound + size < 0) else torch.sym_max(bound + size, 0)
+    return bound if surely(bound <= size) else torch.sym_min(bound, size)
 
 
 def _index(graph: Graph, input: Node, index: Any) -> Node:
@@ -151,8 +163,9 @@ def _index(graph: Graph, input: Node, index: Any) -> Node:
                 raise FuseError(f"a step is {step}, but must be positive")
             start, stop = _bound(part.start, 0, size), _bound(part.stop, size, size)
             picks.append(Pick(len(sizes), start, step))
-            sizes.append(max((stop - start + step - 1) // step, 0))
-        elif -size <= part < size:
+            count = (stop - start + step - 1) // step
+            sizes.append(count if surely(count >= 0) else torch.sym_max(count, 0))
+        elif not (surely(part < -size) or surely(part >= size)):
             picks.append(Pick(None, part + size if part < 0 else part))
         else:
             raise FuseError(f"index {part} is out of range for size {size}")
@@ -238,7 +251,7 @@ CALLS: dict[str, Call] = {
     "pow": Call(_pow, torch.pow, structural=True),
     "min": Call(partial(_extreme, "minimum"), torch.min),
     "max": Call(partial(_extreme, "maximum"), torch.max),
-    "clamp": Call(_clamp, torch.clamp),
+    "clamp": Call(_clamp, _clamp_eagerly),
     "clamp_min": Call(lambda graph, input, min: _clamp(graph, input, min), torch.clamp_min),
     "clamp_max": Call(lambda graph, input, max: _clamp(graph, input, None, max), torch.clamp_max),
     "where": Call(
@@ -266,9 +279,18 @@ CALLS: dict[str, Call] = {
     ),
     "getitem": Call(_index, getitem, structural=True),
     "cat": Call(lambda graph, tensors, dim=0: graph.cat(tensors, dim), torch.cat, structural=True),
-    "cast_floordiv": Call(_cast_floordiv, torch.ops.fusedops.cast_floordiv),
+    "cast_floordiv": Call(_cast_floordiv, torch.ops.fusedops.cast_floordiv, differentiable=False),
+    # A Python float that a compiler passes in a 0-dim tensor, so as not to fix its value.
+    "as_number": Call(
+        lambda graph, input: graph._cast(input, torch.float64, AS_NUMBER), torch.positive
+    ),
     **{
-        op.name: Call(partial(_affine, op), op.overloads, structural=op.name != "scale_mul")
+        op.name: Call(
+            partial(_affine, op),
+            scale_mul if op.name == "scale_mul" else op.overloads,
+            structural=op.name != "scale_mul",
+            differentiable=op.has_gradient,
+        )
         for op in ELEMENTWISE_OPS.values()
         if op.affine
     },

@@ -11,26 +11,18 @@ from torch import Tensor
 
 from ..runtime.frames import runs_uncompiled
 from .bytecode import is_sealed, literals_of
-from .dispatch import keep, kernel_for, layouts_of
+from .caches import keep
+from .containers import leaves_of, map_leaves, refuse_hidden_results
+from .dispatch import kernel_for, layouts_of
+from .dynamo import record_with_dynamo
 from .errors import FuseError, at_users_line
 from .graph import Graph
 from .program import Program, to_graph
-from .recording import FindStandIns, StandIn, Tape
+from .recording import NO_RESULT, StandIn, Tape, Watcher
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _is_compiling = torch.compiler.is_compiling
-
-
-def _map(change: Callable[[Any], Any], value: Any) -> Any:
-    """Applies `change` to the leaves of tuples, lists and dicts."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([_map(change, item) for item in value])
-    if kind is dict:
-        return {key: _map(change, item) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return kind(*[_map(change, item) for item in value])
-    return change(value)
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
 def _stand_ins(tape: Tape, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -47,8 +39,8 @@ def _stand_ins(tape: Tape, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
             tape.literals = {key: own for key, own in tape.literals.items() if key != id(value)}
         return value
 
-    args = [tape.stand_in(own) if type(own) is Tensor else _map(replace, own) for own in args]
-    kwargs = _map(replace, kwargs) if kwargs else kwargs
+    args = [tape.stand_in(own) if type(own) is Tensor else map_leaves(replace, own) for own in args]
+    kwargs = map_leaves(replace, kwargs) if kwargs else kwargs
     return None if foreign else (args, kwargs)
 
 
@@ -58,13 +50,13 @@ def _outputs(tape: Tape, returned: Any) -> tuple[tuple[int, ...], bool]:
     found = [value for value in values if type(value) is StandIn]
     is_plain = len(found) == len(values)
     if not is_plain:
-        found = []
-        _map(lambda value: found.append(value) if type(value) is StandIn else None, returned)
+        leaves = leaves_of(returned)
+        found = [value for value in leaves if type(value) is StandIn]
+        for value in leaves:
+            if type(value) is not StandIn:
+                refuse_hidden_results(value)
     if not found:
-        raise at_users_line(
-            "the function must return a tensor computed from its arguments, or a tuple, list or "
-            "dict of such tensors"
-        )
+        raise at_users_line(NO_RESULT)
     return tuple([tape.encode(value, "return") for value in found]), is_plain
 
 
@@ -75,7 +67,7 @@ def _record(function: Callable[..., Any], tape: Tape, args: Any, kwargs: Any) ->
 
 def _filled(returned: Any, results: list[Tensor]) -> Any:
     remaining = iter(results)
-    return _map(lambda value: next(remaining) if type(value) is StandIn else value, returned)
+    return map_leaves(lambda value: next(remaining) if type(value) is StandIn else value, returned)
 
 
 @runs_uncompiled
@@ -130,17 +122,17 @@ def fuse(function: Callable[..., Any] | None = None, *, autotune: bool = False) 
 
     @runs_uncompiled
     def record_and_run(args: Any, kwargs: Any, key: Any) -> Any:
+        if _is_dynamo_compiling():
+            return record_with_dynamo(function, args, kwargs, autotune)
         compiling = _is_compiling()
         tape = Tape({} if compiling else literals)
         replaced = _stand_ins(tape, args, kwargs)
         if replaced is None:
             return function(*args, **kwargs)
-        if compiling:
-            with FindStandIns():
-                returned = function(*replaced[0], **replaced[1])
-        else:
+        with Watcher(tape):
             returned = function(*replaced[0], **replaced[1])
         outputs, is_plain = _outputs(tape, returned)
+        tape.close()
         layouts = None if compiling else layouts_of(tape.tensors)
         if layouts is None:
             return _filled(returned, tape.run_as_op(outputs, autotune))

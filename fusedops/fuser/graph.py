@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import dtypes
+from .. import dtypes, symbolic
 from ..checks import names_of
 from ..division import wrap
 from ..dtypes import name_of
 from ..strides import strides_following
+from ..symbolic import agree, surely
 from .errors import FuseError
 from .operations import OPERATIONS, register_of
 
@@ -22,6 +23,7 @@ _READABLE = (*WRITABLE, *(dtype for dtype in dtypes.SCALES if dtype not in WRITA
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _CPU = torch.device("cpu")
 MOST_NODES = 2048
+AS_NUMBER = "as a number"  # the purpose of a cast whose result promotes as a Python float does
 
 
 class Pick(NamedTuple):
@@ -98,7 +100,7 @@ def _promote(nodes: Sequence[Node]) -> torch.dtype:
     """`torch.result_type`: 0-dim tensors, then numbers, count only if they are of a higher kind."""
     groups: list[list[torch.dtype]] = [[], [], []]
     for node in nodes:
-        if is_number(node):
+        if is_number(node) or node._detail is AS_NUMBER:
             real = node.dtype.is_floating_point
             groups[2].append(torch.get_default_dtype() if real else node.dtype)
         else:
@@ -117,9 +119,8 @@ def _broadcast_sizes(nodes: Sequence[Node]) -> tuple[int, ...]:
     sizes = [1] * max(len(node.sizes) for node in nodes)
     for node in nodes:
         for axis, size in enumerate(node.sizes, len(sizes) - len(node.sizes)):
-            if sizes[axis] == 1:
-                sizes[axis] = size
-            elif size != 1 and size != sizes[axis]:
+            sizes[axis] = symbolic.broadcast(sizes[axis], size)
+            if sizes[axis] is None:
                 shapes = " and ".join(str(list(other.sizes)) for other in nodes if other.sizes)
                 raise FuseError(f"shapes {shapes} do not broadcast")
     return tuple(sizes)
@@ -168,7 +169,7 @@ class Graph:
     ) -> Node:
         """A tensor argument, contiguous unless `strides` says otherwise."""
         strides = dense_strides(sizes) if strides is None else strides
-        if len(strides) != len(sizes) or any(value < 0 for value in (*sizes, *strides)):
+        if len(strides) != len(sizes) or any(surely(value < 0) for value in (*sizes, *strides)):
             raise FuseError(f"sizes {list(sizes)} and strides {list(strides)} are no tensor's")
         self.arguments.append(self._add("input", dtype, sizes, strides, torch.device(device)))
         return self.arguments[-1]
@@ -211,13 +212,13 @@ class Graph:
         own = list(enumerate(value.sizes, missing))
         if (
             missing < 0
-            or any(size < 0 for size in sizes)
-            or any(size != 1 and size != sizes[axis] for axis, size in own)
+            or any(surely(size < 0) for size in sizes)
+            or not all(surely(size == 1) or agree([size], [sizes[axis]]) for axis, size in own)
         ):
             raise FuseError(f"shape {list(value.sizes)} does not expand to {list(sizes)}")
-        if not missing and tuple(sizes) == value.sizes:
+        picks = [Pick(axis if surely(size == sizes[axis]) else None) for axis, size in own]
+        if not missing and all(pick.axis is not None for pick in picks):
             return value
-        picks = [Pick(axis if size == sizes[axis] else None) for axis, size in own]
         return self._view(value, sizes, picks, "broadcast")
 
     def permute(self, value: Node, axes: Sequence[int | None]) -> Node:
@@ -237,8 +238,8 @@ class Graph:
         axis = normalize_axis(axis, len(nodes[0].sizes))
         before, after = nodes[0].sizes[:axis], nodes[0].sizes[axis + 1 :]
         for node in nodes:
-            others = (node.sizes[:axis], node.sizes[axis + 1 :])
-            if len(node.sizes) <= axis or others != (before, after):
+            others = (*node.sizes[:axis], *node.sizes[axis + 1 :])
+            if len(node.sizes) <= axis or not agree(others, (*before, *after)):
                 shapes = f"{list(nodes[0].sizes)} and {list(node.sizes)}"
                 raise FuseError(f"shapes {shapes} do not join along axis {axis}")
         sizes = (*before, sum(node.sizes[axis] for node in nodes), *after)
@@ -312,7 +313,7 @@ class Graph:
         return self._cast(node, dtype, use)
 
     def _cast(self, node: Node, dtype: torch.dtype, purpose: str | None = None) -> Node:
-        """`purpose` is a use of `checked_integer`, or "once" to round float64 in one step."""
+        """`purpose` is a use of `checked_integer`, AS_NUMBER, or "once" to round in one step."""
         if dtype == node.dtype and purpose is None:
             return node
         if dtype not in WRITABLE:

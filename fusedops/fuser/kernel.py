@@ -24,7 +24,8 @@ callbacks.define(
     "run_plan(Tensor plan, Tensor[] inputs, int[]? integers, float[]? reals) -> Tensor[]"
 )
 callbacks.impl("run_plan", torch.library.fallthrough_kernel, "Autograd")
-_run_plan = torch.ops._fusedops.run_plan.default._op
+_run_plan = torch.ops._fusedops.run_plan.default
+_run_plan = getattr(_run_plan, "_op", _run_plan)  # one Python call fewer
 
 
 def _describe(dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int], device: Any) -> str:

@@ -17,17 +17,27 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..dtypes import name_of
+from ..ops.chain import cast_floordiv_by
 from ..registry import ELEMENTWISE_OPS
+from ..runtime import private
+from ..symbolic import on_host, varies
 from . import dispatch
+from .caches import keep
 from .calls import ALIASES, CALLS
 from .errors import at_users_line
-from .program import VERSION, Program, to_graph
+from .mutations import overlap, written_by
+from .program import NO_GRAD, VERSION, Program, to_graph
 
 MOST_CALLS = 256
 _TOO_LONG = (MOST_CALLS, f"the function makes more than {MOST_CALLS} calls")
+NO_RESULT = (
+    "the function must return a tensor computed from its arguments, or a tuple, list or dict of "
+    "such tensors"
+)
 _INTEGERS = (int, torch.SymInt)
 _STRUCTURAL = frozenset(name for name, call in CALLS.items() if call.structural)
 _described: dict[Any, Any] = {}
+_is_grad_enabled = torch.is_grad_enabled
 
 
 class Tape:
@@ -40,7 +50,11 @@ class Tape:
         self.integers: list[Any] = []
         self.reals: list[Any] = []
         self.literals = literals  # by id, numbers that are part of the program, in encoded form
-        self.fault = fault
+        self.fault = fault  # the number of a call that must fail, and why
+        self.grad_mode = _is_grad_enabled()  # the caller's
+
+    def close(self) -> None:
+        self.fault = (len(self.calls), "a tensor escaped from a call of a fused function")
 
     def program(self, outputs: tuple[int, ...]) -> Program:
         return (VERSION, tuple(self.calls), outputs)
@@ -61,11 +75,22 @@ class Tape:
             if kwargs
             else ()
         )
+        if _is_grad_enabled() is not self.grad_mode:
+            keywords += self._note_grad_mode(name)
         number = len(self.calls)
         if number == self.fault[0]:
             raise at_users_line(self.fault[1])
         self.calls.append((name, encoded, keywords))
         return StandIn(self, number)
+
+    def _note_grad_mode(self, name: str) -> tuple[Any, ...]:
+        """The keywords of a call whose grad mode is not the caller's."""
+        if self.grad_mode and (torch.compiler.is_dynamo_compiling() or private.is_plain_no_grad()):
+            return (NO_GRAD,)
+        if any(own.requires_grad or private.has_tangent(own) for own in self.tensors):
+            inner = "inference mode or an autograd.Function" if self.grad_mode else "enable_grad"
+            raise at_users_line(f"{name}: gradients through {inner} cannot be fused")
+        return ()
 
     def encode(self, value: Any, name: str) -> Any:
         if name in _STRUCTURAL and isinstance(value, _INTEGERS) and not isinstance(value, bool):
@@ -79,7 +104,9 @@ class Tape:
             return value._number
         if value is None:
             return None
-        if isinstance(value, (bool, str)):
+        if isinstance(value, bool):
+            return ("plain", value, "bool")  # or, as a key, it would equal the integer's
+        if isinstance(value, str):
             return ("plain", value)
         if self.literals and id(value) in self.literals:
             return self.literals[id(value)]
@@ -87,6 +114,8 @@ class Tape:
             self.integers.append(value)
             return ("integer", len(self.integers) - 1)
         if isinstance(value, (float, torch.SymFloat)):
+            if not self.literals and varies(value):
+                return self.record("as_number", (on_host(value),))._number
             self.reals.append(value)
             return ("real", len(self.reals) - 1)
         if isinstance(value, Tensor):
@@ -126,7 +155,7 @@ class Tape:
             counts = (len(self.integers), len(self.reals))
             (node,) = to_graph(self.program((number,)), self.tensors, self.sizes, *counts).outputs
             described = _Description(torch.Size(node.sizes), node.dtype, node.device)
-            return described if key is None else dispatch.keep(_described, key, described)
+            return described if key is None else keep(_described, key, described)
         return _described[key]
 
 
@@ -147,14 +176,25 @@ def _tapes_among(args: tuple[Any, ...], kwargs: Any) -> list[Tape]:
     return [value._tape for value in flat if isinstance(value, StandIn)]
 
 
-class FindStandIns(TorchFunctionMode):
-    """Dynamo does not look for `__torch_function__` inside a tuple, as in `torch.cat((a, b))`."""
+class Watcher(TorchFunctionMode):
+    """Sees every PyTorch call that the function makes, and refuses one that changes an input."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if _tapes_among(args, kwargs):
+        if function.__name__ == "__get__":  # of an attribute, such as the shape
+            return function(*args)
+        if StandIn in types:
             return StandIn.__torch_function__(function, types, args, kwargs)
+        for target in written_by(function, args, kwargs or {}):
+            if any(overlap(target, own) for own in self._tape.tensors):
+                raise at_users_line(
+                    f"{function.__name__} mutates a tensor that the function has already taken or "
+                    "read, which cannot be fused"
+                )
         return function(*args, **(kwargs or {}))
 
 
@@ -177,12 +217,13 @@ class StandIn:
                 f"{function.__name__}: out= mutates a tensor, which cannot be fused"
             )
         # Some of Tensor's operators are Python functions, of which Dynamo hands over copies.
-        name = _BY_NAME.get(function.__name__) or FUNCTIONS.get(function)
+        name = OPERATORS_BY_NAME.get(function.__name__) or FUNCTIONS.get(function)
         if name is None:
             _refuse(function.__name__)
         tape = _tapes_among(args, kwargs)[0]
         if name.startswith("."):  # a method of a captured tensor, with its own order of arguments
-            return getattr(tape.stand_in(args[0]), name[1:])(*args[1:], **(kwargs or {}))
+            owner = args[0] if type(args[0]) is StandIn else tape.stand_in(args[0])
+            return getattr(owner, name[1:])(*args[1:], **(kwargs or {}))
         return tape.record(name, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -339,10 +380,10 @@ for _name, _function in _METHODS.items():
     if vars(StandIn).get(_name) is None:
         setattr(StandIn, _name, _function)
 
-_BY_NAME = {
+OPERATORS_BY_NAME = {
     f"__{side}{dunder}__": f".__{side}{dunder}__" for dunder in _OPERATORS for side in ("", "r")
 }
-_BY_NAME["__rdiv__"] = ".__rtruediv__"
+OPERATORS_BY_NAME["__rdiv__"] = ".__rtruediv__"
 
 # What `__torch_function__` may be handed. Tensor's methods are for captured tensors.
 FUNCTIONS: dict[Any, str] = {
@@ -361,6 +402,7 @@ FUNCTIONS: dict[Any, str] = {
         for owner in (Tensor, operator)
     },
     **{getattr(Tensor, name): f".{name}" for name in ("where", "type_as", "expand_as")},
+    cast_floordiv_by: "cast_floordiv",
     **{
         form: name
         for name, op in ELEMENTWISE_OPS.items()

@@ -17,7 +17,7 @@ class Rewrite:
     """One computation that `backend="fusedops"` replaced.
 
     Attributes:
-        op: the fusedops op that now does it.
+        op: the fusedops op that now does it, or "fuse".
         replaced: the ATen ops that did it before, in order.
         source: the line of the model that it came from, if known.
     """

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import sympy
 import torch
-from torch._inductor.ir import Pointwise
+from torch._inductor import config
+from torch._inductor.ir import IRNode, Pointwise
 from torch._inductor.lowering import fallback_handler, lowerings, register_lowering
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
@@ -17,10 +17,10 @@ from torch.utils._sympy.functions import FloorDiv
 from .. import named_dtype
 from ..affine import Affine
 from ..division import wrap
-from ..dtypes import name_of
+from ..dtypes import name_of, rounded_number
 from ..ops.chain import DTYPE_BY_NAME
 from ..ops.quantize import limits_of
-from ..registry import ELEMENTWISE_OPS, OPS, Op
+from ..registry import ELEMENTWISE_OPS, OPS, Op, as_tuple
 from . import policy, warn_of_moved_api
 from .arithmetic import Arithmetic, Value
 
@@ -42,7 +42,7 @@ def _loader(operand: Any, position: int, arithmetic: Arithmetic) -> Loop:
 def _affine_operand(call: Affine, position: int, rank: int, arithmetic: Arithmetic) -> Loop:
     operand: Any = call[position]
     if isinstance(operand, int | float):
-        number = float(operand) if call.compute == torch.float64 else ctypes.c_float(operand).value
+        number = rounded_number(operand, call.compute)
         return lambda index: ops.constant(number, call.compute)
     load, axes = _loader(operand, position, arithmetic), call.axes(position, rank)
 
@@ -141,19 +141,47 @@ def _as_reduction(op: Op, args: tuple[Any, ...]) -> tuple[Any, Any]:
     )
 
 
+def _off_the_host(values: Sequence[Any]) -> list[Any]:
+    """A CUDA graph would keep the value that a 0-dim CPU tensor had when it was captured."""
+    device = as_tuple(V.graph.current_node.meta["val"])[0].device
+    if device.type != "cuda" or not config.triton.cudagraphs:
+        return list(values)
+    to_device = lowerings[torch.ops.prims.device_put.default]
+    return [
+        to_device(own, device) if isinstance(own, IRNode) and own.get_device() != device else own
+        for own in values
+    ]
+
+
+def _call(overload: Any, *args: Any) -> Any:
+    return fallback_handler(overload, add_to_fallback_set=False)(*args)
+
+
 def _lower(op: Op, *args: Any, **kwargs: Any) -> Any:
     try:
         if not op.unpack and policy.should_lower(V.graph.current_node):
             return _as_loop(op, args) if op.name in ELEMENTWISE_OPS else _as_reduction(op, args)
     except Exception as error:
         warn_of_moved_api(error)
-    named, dtype = op.named(args), str(op.dtype_argument)
+    named, dtype = op.named(args) | kwargs, str(op.dtype_argument)
     if V.graph.aot_mode and named_dtype.NEEDED_BY_AOT_INDUCTOR and named.get(dtype):
         named[dtype] = name_of(named[dtype])
-        return fallback_handler(named_dtype.twin_of(op), add_to_fallback_set=False)(*named.values())
-    return fallback_handler(op.overloads.default, add_to_fallback_set=False)(*args, **kwargs)
+        return _call(named_dtype.twin_of(op), *named.values())
+    return _call(op.overloads.default, *_off_the_host(list(named.values())))
+
+
+def _lower_fused(
+    text: str, tensors: Any, sizes: Any, integers: Any, reals: Any, autotune: bool
+) -> Any:
+    """A C++ wrapper loses the type of an empty list, and a program ignores spare numbers."""
+    numbers = (sizes or [0], integers or [0], reals or [0.0])
+    arguments = (text, _off_the_host(tensors), *numbers, autotune)
+    if V.graph.cpp_wrapper and not V.graph.aot_mode and len(V.graph.current_node.meta["val"]) == 1:
+        return [_call(torch.ops._fusedops.fused_one.default, *arguments)]
+    return _call(torch.ops._fusedops.fused.default, *arguments)
 
 
 def register() -> None:
     for op in OPS.values():
         register_lowering(op.overloads.default, type_promotion_kind=None)(partial(_lower, op))
+    register_lowering(torch.ops._fusedops.fused.default, type_promotion_kind=None)(_lower_fused)

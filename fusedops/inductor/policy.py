@@ -63,6 +63,10 @@ def _value(node: Node) -> Any:
     return as_tuple(node.meta["val"])[0]
 
 
+def _tensor_inputs(node: Node) -> list[Node]:
+    return [own for own in node.all_input_nodes if isinstance(_value(own), torch.Tensor)]
+
+
 def _elements(node: Node) -> int:
     """For a dynamic shape, in the example that is being compiled."""
     count = _value(node).numel() if isinstance(_value(node), torch.Tensor) else 0
@@ -70,7 +74,7 @@ def _elements(node: Node) -> int:
 
 
 def is_freshly_mapped(node: Node) -> bool:
-    return _elements(node) * node.meta["val"].itemsize >= _FRESHLY_MAPPED_BYTES
+    return _elements(node) * _value(node).itemsize >= _FRESHLY_MAPPED_BYTES
 
 
 def _cpu_kernel_is_quicker(node: Node, users: list[Node]) -> bool:
@@ -84,13 +88,13 @@ def _cpu_kernel_is_quicker(node: Node, users: list[Node]) -> bool:
     overwritten = (
         len(users) == 1
         and _elements(users[0]) == _elements(node)
-        and users[0].meta["val"].dtype == result.dtype
+        and _value(users[0]).dtype == result.dtype
     )
     return overwritten and is_freshly_mapped(node)
 
 
 def _dtypes_of(node: Node) -> set[torch.dtype]:
-    dtypes = {_value(other).dtype for other in [node, *node.all_input_nodes]}
+    dtypes = {_value(other).dtype for other in [node, *_tensor_inputs(node)]}
     if _name(node) == "cast_floordiv":
         dtypes |= {DTYPE_BY_NAME[name] for name in node.args[2]}  # type: ignore[union-attr, index]
     return dtypes
@@ -121,7 +125,7 @@ def _can_be_exact(node: Node) -> bool:
             return False
         if _has_ragged_blocks(node):  # the C++ back end splits the loop and drops the remainder
             return False
-    for argument in node.all_input_nodes:  # a host scalar reaches a GPU kernel as float32
+    for argument in _tensor_inputs(node):  # a host scalar reaches a GPU kernel as float32
         if argument.meta["val"].device != device and _name(argument) not in _CONSTANTS:
             return False
     if _name(node) == "scale_mul":  # generated source loses the sign of a zero

@@ -91,6 +91,8 @@ def _prepare(patch: Patch) -> list[Applied]:
     ):
         expected, actual = patch.probe(module, theirs), patch.probe(module, ours)
     tolerance = expected.abs().max().item() / 64  # hosts round in 16 bits along the way
+    if not tolerance > 0:
+        raise ValueError("it gives no values to compare")
     is_alike = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if not (is_alike and torch.allclose(actual, expected, rtol=0, atol=tolerance)):
         raise ValueError("it gives other values")

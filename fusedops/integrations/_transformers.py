@@ -6,9 +6,13 @@ import contextlib
 import ctypes
 import importlib
 import inspect
+import io
 import threading
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -62,10 +66,29 @@ def _in_place_of_numpy() -> Iterator[None]:
             spare.clear()
 
 
+def _write_sample_file(path: Path) -> None:
+    """A Llama of no layers, whose one tensor is its embedding."""
+    gguf: Any = importlib.import_module("gguf")
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name("sample")
+    writer.add_vocab_size(4)
+    blocks, qtype = sample_bytes(4, 144).numpy(), gguf.GGMLQuantizationType.Q4_K
+    writer.add_tensor("token_embd.weight", blocks, raw_dtype=qtype)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def _probe_loader(host: Any, function: Any) -> Tensor:
     if "dequantize" not in inspect.unwrap(function).__code__.co_varnames:
         raise ValueError("it no longer imports gguf.dequantize")
-    return torch.zeros(1)
+    model: Any = torch.nn.ModuleDict({"embed_tokens": torch.nn.Embedding(4, 256, device="meta")})
+    model.config = SimpleNamespace(model_type="llama", num_hidden_layers=0)
+    # The loader draws a progress bar.
+    with TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        _write_sample_file(path := Path(folder, "sample.gguf"))
+        return function(path, True, model)["tensors"]["embed_tokens.weight"]
 
 
 def _gguf_blocks(

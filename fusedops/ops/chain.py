@@ -11,6 +11,8 @@ from ..checks import BadArgument, Result, check_tensor, names_of
 from ..division import floor_divide, wrap
 from ..dtypes import CHAIN, compute_dtype, name_of, round_once
 from ..registry import Op, register
+from ..runtime.native import callbacks
+from ..symbolic import varies
 from .samples import random_int8
 
 DTYPE_BY_NAME = {name_of(dtype): dtype for dtype in CHAIN}
@@ -69,6 +71,20 @@ register(
     )
 )
 _ops = torch.ops.fusedops
+_is_compiling = torch.compiler.is_compiling
+
+
+def _fake_of_varying(x: Tensor, divisors: list[int], dtypes: list[str]) -> Tensor:
+    """The real call checks the divisors."""
+    return _ops.cast_floordiv.default(x, [1] * len(divisors), dtypes)
+
+
+# The twin for divisors that change between compiled calls, whose values `int[]` would fix.
+callbacks.define("cast_floordiv_by(Tensor x, SymInt[] divisors, str[] dtypes) -> Tensor")
+callbacks.impl("cast_floordiv_by", _ops.cast_floordiv.default, "CompositeExplicitAutograd")
+callbacks.impl("cast_floordiv_by", torch.library.fallthrough_kernel, "Autograd")
+cast_floordiv_by = torch.ops._fusedops.cast_floordiv_by.default
+torch.library.register_fake(cast_floordiv_by, _fake_of_varying, lib=callbacks)
 
 
 def cast_floordiv(
@@ -90,6 +106,8 @@ def cast_floordiv(
         out: where to write the result. It must have its shape and dtype, and not overlap `x`.
     """
     names = [_NAME_BY_DTYPE.get(dtype) or str(dtype) for dtype in dtypes]
+    if _is_compiling() and out is None and any(varies(own) for own in divisors):
+        return cast_floordiv_by(x, divisors, names)
     if out is None:
         return _ops.cast_floordiv.default(x, divisors, names)
     return _ops.cast_floordiv.out(x, divisors, names, out=out)

@@ -7,18 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from .. import dtypes
 from ..checks import BadArgument, check_device, check_tensor, is_host_scalar
+from ..symbolic import agree, on_host, surely
 
 
 def as_tensor(value: Tensor | float) -> Tensor:
     """A number travels as a 0-dim CPU tensor."""
-    if isinstance(value, Tensor) or hasattr(value, "__torch_function__"):  # as in a fused function
-        return value  # type: ignore[return-value]
-    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+    if not isinstance(value, (int, float)) and hasattr(value, "__torch_function__"):
+        return value  # a tensor, or its stand-in in a fused function
+    return on_host(value)
 
 
 def _by_name(
@@ -52,12 +52,12 @@ def check_per_channel(
         raise BadArgument(f"axis {axis} is out of range for {name} (shape {shape})")
     axis %= x.dim()
     for own, tensor in parameters.items():
-        if tensor.dim() > 1 and sum(bool(size != 1) for size in tensor.shape) > 1:
+        if tensor.dim() > 1 and sum(not surely(size == 1) for size in tensor.shape) > 1:
             raise BadArgument(
                 f"{own} must be a vector, apart from dimensions of size 1, but has shape "
                 f"{list(tensor.shape)}"
             )
-        if (count := tensor.numel()) != shape[axis]:
+        if not agree([count := tensor.numel()], [shape[axis]]):
             hint = f"; did you mean axis={shape.index(count)}?" if count in shape else ""
             raise BadArgument(
                 f"{own} has {count} elements, but {name} has {shape[axis]} along axis {axis} "
@@ -85,7 +85,7 @@ def check_per_block(
     parameters = _by_name(name, x, scales, zero_points)
     counts = check_block_size(name, x, block_size)
     for own, tensor in parameters.items():
-        if list(tensor.shape) != counts:
+        if not agree(tensor.shape, counts):
             raise BadArgument(
                 f"{own} has shape {list(tensor.shape)}, but {name} (shape {list(x.shape)}) in "
                 f"blocks of {block_size} needs {counts}"

@@ -7,7 +7,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from .. import dtypes
+from .. import dtypes, symbolic
 from ..affine import Affine
 from ..checks import BadArgument, Result, check_device, check_dtype, check_tensor, is_host_scalar
 from ..registry import Op, register
@@ -33,12 +33,12 @@ def _check_tensor(x: Tensor, scale: Tensor, out_dtype: torch.dtype | None) -> Re
         check_device("scale", scale, "x", x)
     shape: list[int] = []
     for size, other in zip_longest(reversed(x.shape), reversed(scale.shape), fillvalue=1):
-        if size != 1 and other != 1 and size != other:
+        shape.insert(0, symbolic.broadcast(size, other))
+        if shape[0] is None:
             raise BadArgument(
                 f"scale has shape {list(scale.shape)}, which does not broadcast with x "
                 f"(shape {list(x.shape)})"
             )
-        shape.insert(0, other if size == 1 else size)
     return Result(shape, _result_dtype(x, out_dtype), (x, scale))
 
 
@@ -68,6 +68,7 @@ register(
     )
 )
 _ops = torch.ops.fusedops
+_is_compiling = torch.compiler.is_compiling
 
 
 def scale_mul(
@@ -88,6 +89,8 @@ def scale_mul(
     """
     if isinstance(scale, Tensor):
         return scale_mul_tensor(x, scale, out_dtype, out=out)
+    if _is_compiling() and symbolic.varies(scale):  # the op's schema would fix its value
+        return scale_mul_tensor(x, symbolic.on_host(scale), out_dtype, out=out)
     if out is None:
         return _ops.scale_mul.default(x, scale, out_dtype)
     return _ops.scale_mul.out(x, scale, out_dtype, out=out)

@@ -20,6 +20,7 @@ from ..checks import (
     is_host_scalar,
 )
 from ..dtypes import RESULTS, WIDE_FLOATS, ZERO_POINTS
+from ..symbolic import agree
 
 DType = torch.dtype | None
 _BYTES, _WORDS, _FLOAT32 = (torch.uint8,), (torch.int32,), (torch.float32,)
@@ -54,7 +55,7 @@ class _Codes:
             check_device(name, tensor, self.name, self.tensor)
 
     def needs_shape(self, name: str, tensor: Tensor, shape: list[int]) -> None:
-        if list(tensor.shape) != shape:
+        if not agree(tensor.shape, shape):
             raise BadArgument(
                 f"{name} has shape {list(tensor.shape)}, but {self.name} (shape {self.shape}) "
                 f"needs {shape}"

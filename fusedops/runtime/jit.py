@@ -26,7 +26,7 @@ _generated: dict[str, tuple[str, dict[str, str], dict[str, int], int]] = {}
 
 
 class FallbackWarning(RuntimeWarning):
-    """A GPU call is served by the slow plain-PyTorch reference. The result is the same."""
+    """A call takes a slower path than it should, for the reason given. The result is the same."""
 
 
 def _replace_lock() -> None:
@@ -112,14 +112,31 @@ def _answer_request(name: str, architecture: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(answer), dtype=torch.uint8)
 
 
-def _warn_of_reference(name: str, reason: str) -> None:
+def _warn_once(reason: str, message: str) -> None:
     token = object()
     if _reasons_given.setdefault(reason.partition("(")[0], token) is token:
-        message = f"fusedops runs its slow reference in place of the kernel {name}: {reason}"
-        warnings.warn(message, FallbackWarning, stacklevel=3)
+        warnings.warn(f"fusedops {message}: {reason}", FallbackWarning, stacklevel=4)
 
 
-callbacks.define("compile(str variant, int architecture) -> Tensor")
-callbacks.impl("compile", _answer_request, "CompositeExplicitAutograd")
-callbacks.define("warn_of_reference(str variant, str reason) -> ()")
-callbacks.impl("warn_of_reference", _warn_of_reference, "CompositeExplicitAutograd")
+def warn_of_reference(name: str, reason: str) -> None:
+    _warn_once(reason, f"runs its slow reference in place of the kernel {name}")
+
+
+def _warn_of_unusable_binary(name: str, reason: str) -> None:
+    _warn_once(reason, f"compiles its kernels anew, since it cannot use the shipped {name}")
+
+
+def _release_cached_memory(device: int) -> None:
+    """The driver needs memory to load a kernel, and cannot take it from torch's cache."""
+    with torch.cuda.device(device):
+        if not torch.cuda.is_current_stream_capturing():
+            torch.cuda.empty_cache()
+
+
+for _schema, _function in [
+    ("compile(str variant, int architecture) -> Tensor", _answer_request),
+    ("warn_of_reference(str variant, str reason) -> ()", warn_of_reference),
+    ("warn_of_unusable_binary(str variant, str reason) -> ()", _warn_of_unusable_binary),
+    ("release_cached_memory(int device) -> ()", _release_cached_memory),
+]:
+    callbacks.impl(callbacks.define(_schema), _function, "CompositeExplicitAutograd")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -100,7 +101,15 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
     return Explanation(path, variant, kernels, result)
 
 
+def _is_our_command() -> bool:
+    """`fusedops` and `python -m fusedops` import the package before any of their code runs."""
+    program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+    return os.path.basename(program) == "fusedops"
+
+
 try:
     force_path(os.environ.get("FUSEDOPS_PATH") or "auto")
 except ValueError as error:
+    if _is_our_command():
+        sys.exit(f"fusedops: FUSEDOPS_PATH: {error}")
     raise ValueError(f"FUSEDOPS_PATH: {error}") from None

@@ -22,8 +22,9 @@ def _rewrite_at(root: Node) -> Rewrite | None:
                 emit.discard()
                 continue
             names = tuple(str(node.target) for node in match.nodes)
-            op = next(node for node in emit.added if str(node.target).startswith("fusedops."))
-            rewrite = Rewrite(str(op.target).split(".")[1], names, source_line(root))
+            op = next(str(node.target) for node in emit.added if "fusedops." in str(node.target))
+            name = op.split(".")[1] if op.startswith("fusedops.") else "fuse"
+            rewrite = Rewrite(name, names, source_line(root))
             root.replace_all_uses_with(replacement)
             for node in reversed(match.nodes):
                 if not node.users:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ from ...dtypes import (
     compute_dtype,
     exact_integers,
     holds,
+    rounded_number,
 )
+from ...fuser.dispatch import fused
+from ...fuser.recording import Tape
 from ..policy import is_freshly_mapped, source_of
 from .exactness import Steps
 from .graph import (
@@ -120,6 +124,7 @@ def _match(product: Node, x: Any, scale: Any, dtype: torch.dtype, casts_last: bo
     parameters = [tensor_of(value) for value in (scale, zero) if is_tensor(value)]
     if any(tensor.device != tensor_of(product).device for tensor in [tensor_of(x), *parameters]):
         return None
+    has_scalar_tensor = any(tensor.dim() == 0 for tensor in parameters)
     steps = Steps(
         dtype_of(x),
         difference,
@@ -128,9 +133,32 @@ def _match(product: Node, x: Any, scale: Any, dtype: torch.dtype, casts_last: bo
         dtype_of(product),
         dtype,
     )
-    if not steps.round_as_we_do():
+    if steps.round_as_we_do():
+        return Match(
+            nodes, lambda emit: build_affine(emit.views(x, views), scale, zero, dtype, emit)
+        )
+    # CPU and GPU narrow a 0-dim operand differently.
+    operands = [dtype_of(x), *(tensor.dtype for tensor in parameters)]
+    if zero is None or has_scalar_tensor or not steps.can_be_fused(operands):
         return None
-    return Match(nodes, lambda emit: build_affine(emit.views(x, views), scale, zero, dtype, emit))
+    return Match(nodes, lambda emit: _build_fused(emit.views(x, views), scale, zero, steps, emit))
+
+
+def _build_fused(x: Node, scale: Any, zero: Any, steps: Steps, emit: Emitter) -> Node:
+    """One kernel that rounds at each step, as eager does and Inductor's own would not."""
+    tape = Tape({})
+    values = [tensor_of(own) if is_tensor(own) else own for own in (x, zero, scale)]
+
+    def operand(position: int, dtype: torch.dtype | None) -> Any:
+        value = values[position]
+        return tape.stand_in(value).to(dtype) if isinstance(value, torch.Tensor) else value
+
+    centred = operand(0, steps.difference) - operand(1, steps.difference)
+    result = (centred.to(steps.product) * operand(2, steps.product)).to(steps.result)
+    text = repr(tape.program((tape.encode(result, "return"),)))
+    tensors = [own for own in (x, zero, scale) if is_tensor(own)]
+    numbers = (tape.sizes, tape.integers, tape.reals)
+    return emit(operator.getitem, emit(fused, text, tensors, *numbers, False), 0)
 
 
 def build_affine(x: Node, scale: Any, zero: Any, dtype: torch.dtype, emit: Emitter) -> Node:
@@ -144,7 +172,7 @@ def build_affine(x: Node, scale: Any, zero: Any, dtype: torch.dtype, emit: Emitt
         if is_tensor(value):
             return value
         where = {"dtype": compute_dtype(dtype), "device": tensor_of(x).device}
-        return emit(aten.full.default, [], value, **where)
+        return emit(aten.full.default, [], rounded_number(value, compute_dtype(dtype)), **where)
 
     parameters = [as_tensor(value) for value in (scale, zero) if value is not None]
     rank = tensor_of(x).dim()

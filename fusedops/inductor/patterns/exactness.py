@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...dtypes import WIDE_FLOATS, Span, compute_dtype, exact_integers, holds
+from ...dtypes import CHAIN, WIDE_FLOATS, Span, compute_dtype, exact_integers, holds
 
 
 class Steps(NamedTuple):
@@ -44,3 +44,8 @@ class Steps(NamedTuple):
         spans = (x, self.zero, Span(x.low - self.zero.high, x.high - self.zero.low))
         dtypes = (self.difference, self.product)
         return all(exact_integers(dtype).covers(span) for dtype in dtypes for span in spans)
+
+    def can_be_fused(self, operands: list[torch.dtype]) -> bool:
+        """Whether `fuse` has these steps. Its casts to FP8 saturate, and eager's may not."""
+        computed = (self.difference, self.product, self.result)
+        return self.result in WIDE_FLOATS and all(own in CHAIN for own in (*operands, *computed))
