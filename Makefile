@@ -1,34 +1,49 @@
-# Each target first sets up .venv and installs the wheel there, if it is out of date.
+# Each target first sets up .venv and installs fusedops there, if it is out of date.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# What `demo`, `test` and `bench` precompile: for this machine's GPU, if it has one.
+ARCHITECTURES := $(or $(FUSEDOPS_ARCHITECTURES),native)
+INSTALLED := .venv/installed-$(ARCHITECTURES)
 SOURCES := setup.py pyproject.toml $(shell find csrc fusedops triton_kernels -type f \
 	-not -path '*/__pycache__/*' -not -path '*/_built/*')
 CPP := $(filter %.cpp %.h,$(SOURCES))
-KERNEL_TESTS := $(wildcard tests/test_*values.py tests/test_*errors.py) \
-	$(addprefix tests/test_,layouts.py cpu_layouts.py quantize_dynamic.py fuzz.py)
+KERNEL_TESTS := $(wildcard tests/*/test_*values.py tests/*/test_*errors.py) tests/formats/test_weight.py \
+	$(addprefix tests/ops/test_,layouts.py cpu_layouts.py quantize_dynamic.py fuzz.py)
 
 # Python compiles and caches the few modules that are imported, where pip would compile them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench wheel lint format aarch64 sanitize memcheck
+.PHONY: demo test bench wheel lint format aarch64 architectures sanitize memcheck
 
-demo: .venv/installed
+demo: $(INSTALLED)
 	$(BIN)/fusedops demo
 
 # Idle OpenMP threads would spin on the cores that the other workers need.
-test: .venv/installed
+test: .venv/tools $(INSTALLED)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup -q $(ARGS)
 
-bench: .venv/installed
+bench: .venv/tools $(INSTALLED)
 	$(BIN)/pytest benchmarks -q $(ARGS)
 
-wheel: .venv/installed
+# For every architecture, unless FUSEDOPS_ARCHITECTURES names some.
+wheel: .venv/tools
+	rm -rf dist build/lib.* build/wheel
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
+	PATH=$(CURDIR)/$(BIN):$$PATH auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist \
+		build/wheel/*.whl
+	$(BIN)/pip install --quiet --force-reinstall --no-deps dist/*.whl
+	rm -f .venv/installed-* && touch $(INSTALLED)
+
+# Each kind of kernel must compile for every architecture.
+architectures: .venv/tools
+	$(BIN)/python -m triton_kernels.precompile build/kinds --cache build/images --one-of-each-kind
 
 lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 format: .venv/tools
@@ -38,9 +53,10 @@ format: .venv/tools
 
 # The CPU back end must compile where there is no AVX. Needs a cross compiler.
 aarch64: .venv/tools
+	$(BIN)/python -m triton_kernels.facts.headers build/aarch64
 	for source in csrc/cpu/*.cpp csrc/cpu/simd/*.cpp; do \
 		aarch64-linux-gnu-g++ -std=c++20 -O1 -Wall -Werror -Wno-psabi -DFUSEDOPS_ISA=portable -Icsrc \
-			-isystem .venv/lib/python*/site-packages/torch/include -c $$source -o /dev/null || exit; \
+			-Ibuild/aarch64 -isystem .venv/lib/python*/site-packages/torch/include -c $$source -o /dev/null || exit; \
 	done
 
 # The CPU tests on a library built with AddressSanitizer and UBSan. Tests that start a compiler or
@@ -57,24 +73,28 @@ sanitize: .venv/tools
 
 # Every GPU kernel family under NVIDIA's compute-sanitizer. Without torch's allocator, which would
 # hide a stray access inside its large blocks, and with padding, or it could land in the next tensor.
-memcheck: .venv/installed
+memcheck: .venv/tools $(INSTALLED)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --padding 4096 --error-exitcode 1 \
-		$(BIN)/pytest -q $(KERNEL_TESTS) tests/test_cuda.py \
+		$(BIN)/pytest -q $(KERNEL_TESTS) tests/runtime/test_cuda.py \
 		-k 'not (cpu or reference or random_graphs) and (test_every or not test_cuda)' $(ARGS)
 
 # A CUDA build of torch brings its own Triton. Otherwise take the oldest, whose binaries load on
 # the most drivers.
-.venv/tools: requirements-dev.txt
+NEED_TRITON = $(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
+
+.venv/torch: requirements-build.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -r requirements-dev.txt
-	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' numpy -r requirements-build.txt
+	if command -v nvidia-smi >/dev/null || [ $(ARCHITECTURES) != native ]; then $(NEED_TRITON); fi
 	touch $@
 
-.venv/installed: .venv/tools $(SOURCES)
-	@echo "Building the wheel: 6 to 15 minutes on two cores the first time."
-	rm -rf dist build/lib.* build/wheel
-	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
-	PATH=$(CURDIR)/$(BIN):$$PATH auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist \
-		build/wheel/*.whl
-	$(BIN)/pip install --quiet --force-reinstall --no-deps dist/*.whl
+.venv/tools: .venv/torch requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -r requirements-dev.txt
+	$(NEED_TRITON)
+	touch $@
+
+$(INSTALLED): .venv/torch $(SOURCES)
+	rm -rf build/lib.* .venv/installed-*
+	FUSEDOPS_ARCHITECTURES=$(ARCHITECTURES) $(BIN)/pip install --quiet --force-reinstall \
+		--no-build-isolation --no-deps .
 	touch $@

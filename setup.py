@@ -1,6 +1,7 @@
 """Builds csrc/ and precompiles triton_kernels/ with ninja. Metadata is in pyproject.toml.
 
-FUSEDOPS_ARCHITECTURES=90 limits the precompiled kernels to those GPUs; empty leaves them all out.
+FUSEDOPS_ARCHITECTURES=90 limits the precompiled kernels to those GPUs, and "native" to this
+machine's. Empty leaves them all out.
 FUSEDOPS_BUILD_DIR keeps a second build apart. CXX, CXXFLAGS and LDFLAGS work as usual.
 """
 
@@ -46,9 +47,12 @@ def package_folder(name: str) -> Path:
     return Path(spec.origin).parent
 
 
-def add_library(writer: Writer) -> None:
+def add_library(writer: Writer, folder: Path) -> None:
+    subprocess.run(
+        [sys.executable, "-m", "triton_kernels.facts.headers", folder], check=True, cwd=ROOT
+    )
     torch = package_folder("torch")
-    includes = ["-I", str(ROOT / "csrc"), "-isystem", str(torch / "include")]
+    includes = ["-I", str(ROOT / "csrc"), "-I", str(folder), "-isystem", str(torch / "include")]
     flags = f"{shlex.join(COMPILE_FLAGS + includes)} {os.environ.get('CXXFLAGS', '')}"
     command = f"{COMPILER} {ninja.escape(flags)} $extra -MMD -MF $out.d -c $in -o $out"
     writer.rule("compile", command, description="$out", depfile="$out.d", deps="gcc")
@@ -71,10 +75,11 @@ def add_library(writer: Writer) -> None:
 
 def add_kernels(writer: Writer, folder: Path) -> None:
     arguments = [sys.executable, "-m", "triton_kernels.precompile", str(folder / "built/kernels")]
+    arguments += ["--cache", str(ROOT / "build/images")]
     architectures = os.environ.get("FUSEDOPS_ARCHITECTURES")
     if architectures is not None:
         arguments += ["--architectures", *architectures.replace(",", " ").split()]
-    if architectures != "":
+    if architectures not in ("", "native"):
         package_folder("triton")
     command = f"cd {shlex.quote(str(ROOT))} && {shlex.join(arguments)}"
     writer.rule("precompile", f"({ninja.escape(command)}) && touch $out", "Triton kernels")
@@ -89,7 +94,7 @@ class BuildWithNinja(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         with open(folder / "build.ninja", "w") as file:
             writer = Writer(file)
-            add_library(writer)
+            add_library(writer, folder)
             add_kernels(writer, folder)
         subprocess.run([os.path.join(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
         target = (ROOT if self.inplace else Path(self.build_lib)) / "fusedops/_built"

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops import workloads
-from fusedops.ops.parameters import block_counts
-from fusedops.ops.samples import random_int8, random_scales
-from fusedops.workloads import Workload
+from fusedops._cli import workloads
+from fusedops._cli.workloads import Workload
+from fusedops._core.samples import random_int8, random_scales
+from fusedops._ops.parameters import block_counts
 
 ops = torch.ops.fusedops
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 import fusedops
-from fusedops.packed import samples
-from fusedops.registry import OPS
-from fusedops.triton_kernels.formats import GGUF_BLOCKS, GGUF_FLOATS
+from fusedops._formats import samples
+from fusedops._ops.registry import OPS
+from fusedops._triton_kernels.facts.formats import BLOCKS
 
 Call = Callable[[], Any]
-QUANTIZED_GGUF = [name for name in GGUF_BLOCKS if name not in GGUF_FLOATS]
+QUANTIZED_GGUF = [name for name, block in BLOCKS.items() if not block.dtype]
 
 
 class Case(NamedTuple):
@@ -70,7 +70,7 @@ def _diffusers(case: Case) -> Call | None:
 
     data, qtype, dtype = case.args
     decode = utils.dequantize_functions.get(utils.gguf.GGMLQuantizationType[qtype])
-    elements, size = GGUF_BLOCKS[qtype]
+    elements, size = BLOCKS[qtype].elements, BLOCKS[qtype].size
     if decode is None:
         return None
     return lambda: decode(data.view(-1, size), elements, size).reshape(len(data), -1).to(dtype)
@@ -87,7 +87,7 @@ def _vllm(case: Case) -> Call | None:
     from vllm_gguf_plugin.triton.dequantize.interface import ggml_dequantize_triton
 
     number = next(row.ggml_type for row in fusedops.formats() if row.name == qtype)
-    elements, size = GGUF_BLOCKS[qtype]
+    elements, size = BLOCKS[qtype].elements, BLOCKS[qtype].size
     shape = (len(data), data.shape[1] // size * elements)
     return partial(ggml_dequantize_triton, data, number, *shape, case.args[2])
 
@@ -133,14 +133,13 @@ def _comfy_kitchen(case: Case) -> Call | None:
 def _compiled(case: Case) -> Call:
     """Of a library's eager code where there is some, or else of our reference."""
     op = OPS[f"dequantize_{case.format}"]
-    named = op.named(case.args)
-    dtype = named.pop("out_dtype")
+    args = [*op.named(case.args).values()]
     eager = _diffusers(case) or _torchao(case)
     if eager is None and case.format == "gguf":
-        op.unpack(case.args[0][:1], case.args[1])  # uploads the codebooks
+        op.reference(args[0][:1], *args[1:])  # uploads the codebooks
 
     def reference() -> torch.Tensor:
-        return op.unpack(*named.values()).to(dtype).contiguous()
+        return op.reference(*args).contiguous()
 
     torch.compiler.reset()
     return torch.compile(eager or reference, dynamic=False)

@@ -10,9 +10,9 @@ import cases
 import torch
 from torch import Tensor
 
-from fusedops.ops.parameters import block_counts
-from fusedops.ops.samples import random_activations, random_int8, random_scales
-from fusedops.workloads import Workload
+from fusedops._cli.workloads import Workload
+from fusedops._core.samples import random_activations, random_int8, random_scales
+from fusedops._ops.parameters import block_counts
 
 ops = torch.ops.fusedops
 FP8 = torch.float8_e4m3fn

@@ -21,7 +21,7 @@ def time_first_call(name: str, work: Any, device: str) -> None:
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     start = time.perf_counter()
-    from fusedops import workloads
+    from fusedops._cli import workloads
 
     print(f"import fusedops, after torch: {(time.perf_counter() - start) * 1e3:.1f} ms")
     import cases

@@ -7,7 +7,7 @@ import pytest
 import timing
 import torch
 
-from fusedops.registry import bytes_moved
+from fusedops._ops.registry import bytes_moved
 
 CONTENDERS = {
     # name: (whether the graph calls our op, the backend)

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import fusedops
-from fusedops import workloads
-from fusedops.registry import bytes_moved
-from fusedops.workloads import Workload
+from fusedops._cli import workloads
+from fusedops._cli.workloads import Workload
+from fusedops._ops.registry import bytes_moved
 
 
 def eight_steps(x, y):

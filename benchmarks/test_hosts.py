@@ -8,7 +8,7 @@ import timing
 import torch
 
 import fusedops
-from fusedops.packed import samples
+from fusedops._formats import samples
 
 WIDTH, HEADS, TEXT_TOKENS = 3072, 24, 256
 

@@ -13,8 +13,8 @@ import torch
 from skipping import call_or_skip
 
 import fusedops
-from fusedops.packed import samples
-from fusedops.registry import bytes_moved
+from fusedops._formats import samples
+from fusedops._ops.registry import bytes_moved
 
 
 def prepare(case, contender):

@@ -8,7 +8,7 @@ import torch
 from skipping import call_or_skip
 
 import fusedops
-from fusedops.registry import as_tuple, bytes_moved
+from fusedops._ops.registry import as_tuple, bytes_moved
 
 
 def prepare(work, contender):

@@ -12,8 +12,8 @@ import timing
 import torch
 
 import fusedops
-from fusedops.registry import OPS, as_tuple, bytes_moved
-from fusedops.workloads import Workload, same_bits
+from fusedops._cli.workloads import Workload, same_bits
+from fusedops._ops.registry import OPS, as_tuple, bytes_moved
 
 MAKERS = {
     **{name: cases.LARGE[name] for name in ("scale", "chain_3_7", "first_axis", "last_axis")},

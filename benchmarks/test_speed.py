@@ -9,7 +9,7 @@ import torch
 from skipping import call_or_skip
 
 import fusedops
-from fusedops.registry import OPS, bytes_moved
+from fusedops._ops.registry import OPS, bytes_moved
 
 
 def prepare(work, contender):
@@ -58,7 +58,7 @@ def test_cost_of_autograd(report, device, name, contender):
 
 
 @pytest.mark.parametrize("path", ["auto", "reference"])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in OPS if name in fusedops.__all__])
 def test_every_op(report, device, name, path):
     args = OPS[name].sample(cases.large_shape(device), device)
     call = partial(OPS[name].overloads, *args)

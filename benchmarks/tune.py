@@ -22,95 +22,71 @@ import timing
 import torch
 
 import fusedops
-from fusedops.ops.parameters import block_counts
-from fusedops.ops.samples import random_int8, random_scales
-from fusedops.registry import bytes_moved
-from fusedops.runtime import jit, native
-from fusedops.triton_kernels import tiles, variants
+from fusedops._core.samples import random_int8, random_scales
+from fusedops._ops.parameters import block_counts
+from fusedops._ops.registry import bytes_moved
+from fusedops._runtime import jit, native
+from fusedops._triton_kernels import tiles
+from fusedops._triton_kernels.facts import variants
 
 ROWS, COLUMNS = cases.large_shape("cuda")
 Problem = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
-def random_input(variant: variants.Variant, dtype: str, shape: tuple[int, int]) -> torch.Tensor:
-    offset = variant.layout == "strided" or variants.gathers(variant)  # a misaligned start
+def random_input(variant: Any, dtype: str, shape: tuple[int, int]) -> torch.Tensor:
+    is_strided = variant.lanes == 1 and isinstance(variant, variants.Runs | variants.Chain)
+    offset = is_strided or not getattr(variant, "aligned", True)  # a misaligned start
     values = random_int8([shape[0] * shape[1] + offset], "cuda").to(getattr(torch, dtype))
     values = values[offset:].view(shape)
-    return (
-        values[:, : shape[1] - 2 | 1] if variant.layout == "strided" else values
-    )  # odd, with gaps
+    return values[:, : shape[1] - 2 | 1] if is_strided else values  # odd, with gaps
 
 
-def affine_problems(variant: variants.Affine) -> Iterator[Problem]:
-    out = getattr(torch, variant.out)
-    even, odd = (ROWS, COLUMNS), (ROWS - 1, COLUMNS - 1)
-    shapes = {"straddling": [odd], "columns": [even, odd], "paired": [even, odd]}
-    for size in shapes.get(variant.layout, [even]):
-        x = random_input(variant, variant.x, size)
-        shape = tuple(x.shape)
-        if variant.layout == "paired":
-            yield fusedops.scale_mul, (x, random_input(variant, variant.scale, shape), out)
-            continue
-        columns = variant.layout.endswith("columns")
-        if x.dtype != torch.int8:
-            scales = random_scales([shape[1]] if columns else [shape[0], 1], "cuda")
-            yield fusedops.scale_mul, (x, scales, out)
-            continue
-        blocks = (
-            [(shape[0], 1), (1, 128)] if columns else [(1, shape[1]), (1, 128), (1, 32), (128, 128)]
-        )
-        for block in blocks + [shape] * (variant.layout == "runs"):
-            counts = block_counts(shape, block)
-            q = x.view(shape[::-1]).T if columns and block == (1, 128) else x
-            parameters = (random_scales(counts, "cuda").half(), random_int8(counts, "cuda"))
-            yield fusedops.dequantize_per_block, (q, *parameters, block, out)
-
-
-def quantize_problems(variant: variants.Quantize) -> Iterator[Problem]:
-    odd = variant.layout == "straddling"
-    x = random_input(variant, f"float{variant.x_bits}", (ROWS - odd, COLUMNS - odd))
-    blocks = (
-        [(ROWS, 1)] if variant.layout.endswith("columns") else [(1, COLUMNS), (1, 128), (1, 32)]
-    )
-    if variant.layout.startswith("wide"):
-        blocks = blocks[:2] if variant.layout == "wide" else blocks[2:]
-    if variant.layout == "runs" and variant.widths == (2, 1):  # or they would be wide
-        blocks = [(1, 8 * 15), (1, 8 * 3)]
-    for block in blocks:
+def affine_problems(variant: variants.Runs | variants.Columns) -> Iterator[Problem]:
+    by_column = isinstance(variant, variants.Columns)
+    odd = getattr(variant, "straddles", False)
+    source = variant.x.replace("uint", "float") if variant.quantizes else variant.x
+    x = random_input(variant, source, (ROWS - odd, COLUMNS - odd))
+    lengths = [x.shape[1]] if odd else [COLUMNS, 128, 32]
+    if variant.quantizes and (variant.x, variant.out, variant.lanes) == ("uint16", "uint8", 8):
+        lengths = lengths if odd or variant.rank == 1 or not variant.aligned else [8 * 15, 8 * 3]
+    for block in [(ROWS, 1)] if by_column else [(1, length) for length in lengths]:
         counts = block_counts(x.shape, block)
         scales = random_scales(counts, "cuda")
         scales = scales if variant.scale == "float32" else scales.half()
         parameters = (scales, random_int8(counts, "cuda"), block)
-        yield (
-            fusedops.quantize_per_block,
-            (x, *parameters, getattr(torch, f"int{variant.out_bits}")),
-        )
+        if variant.quantizes:
+            yield fusedops.quantize_per_block, (x, *parameters, getattr(torch, variant.out[1:]))
+        elif x.itemsize == 1:
+            yield fusedops.dequantize_per_block, (x, *parameters, getattr(torch, variant.out))
+        elif 1 in counts:
+            yield fusedops.scale_mul, (x, scales, getattr(torch, variant.out))
 
 
-def dynamic_problems(variant: variants.Dynamic) -> Iterator[Problem]:
-    if variant.layout == "resident":
-        shape = (ROWS * COLUMNS // variant.span, variant.span)
-        x = random_input(variant, f"float{variant.x_bits}", shape)
-        for dtype in (torch.int8, torch.float8_e4m3fn):
-            yield fusedops.quantize_dynamic, (x, [1, variant.span], dtype)
-        if variant.span == 128 * 128:
-            yield fusedops.quantize_dynamic, (x, [128, 128], torch.float8_e4m3fn)
-    elif variant.layout == "columns":
-        x = random_input(variant, f"float{variant.x_bits}", (ROWS, COLUMNS))
+def paired_problems(variant: variants.Paired) -> Iterator[Problem]:
+    pair = (random_input(variant, dtype, (ROWS, COLUMNS)) for dtype in (variant.x, variant.scale))
+    yield fusedops.scale_mul, tuple(pair)
+
+
+def dynamic_problems(variant: variants.Resident | variants.Looping) -> Iterator[Problem]:
+    source = variant.x.replace("uint", "float")
+    if isinstance(variant, variants.Resident):
+        width = variant.span if variant.lanes > 1 else max(2, variant.span * 3 // 4 | 1)
+    elif variant.scale_per_lane:
+        x = random_input(variant, source, (ROWS, COLUMNS))
         yield fusedops.quantize_dynamic, (x, [{4: 8, 8: 32, 32: 128}[variant.span], 1], torch.int8)
-    elif variant.layout in ("vectors", "along", "resident_along"):
-        looping = {128: 1101, 1024: 8191, 8192: 53248}
-        is_resident = variant.layout == "resident_along"
-        width = max(2, variant.span * 3 // 4 | 1) if is_resident else looping[variant.span]
-        x = random_input(variant, f"float{variant.x_bits}", (ROWS * COLUMNS // width, width))
-        yield fusedops.quantize_dynamic, (x, [1, width], torch.int8)
+        return
+    elif (width := {128: 1101, 1024: 8191, 8192: 53248}.get(variant.span, 0)) == 0:
+        return
+    x = random_input(variant._replace(lanes=8), source, (ROWS * COLUMNS // width, width))
+    for dtype in (torch.int8, torch.float8_e4m3fn):
+        yield fusedops.quantize_dynamic, (x, [1, width], dtype)
 
 
 def chain_problems(variant: variants.Chain) -> Iterator[Problem]:
-    kind = "float" if variant.values.startswith("any") and variant.x_bits > 8 else "int"
-    x = random_input(variant, f"{kind}{variant.x_bits}", (ROWS, COLUMNS))
+    kind = "float" if variant.values.startswith("any") and variant.x != "uint8" else "int"
+    x = random_input(variant, variant.x.replace("uint", kind), (ROWS, COLUMNS))
     middle = "int64" if variant.values.endswith("64") else "int32"
-    yield fusedops.cast_floordiv, (x, [3, 7], [middle, f"int{variant.out_bits}"])
+    yield fusedops.cast_floordiv, (x, [3, 7], [middle, variant.out[1:]])
 
 
 @functools.cache
@@ -120,7 +96,7 @@ def _packed_variant(name: str) -> str:
         return fusedops.explain(case.op, *case.args).variant
 
 
-def packed_problems(variant: variants.Packed) -> Iterator[Problem]:
+def packed_problems(variant: variants.Decode) -> Iterator[Problem]:
     for name, make in packed_cases.CASES.items():
         if _packed_variant(name) == variants.name_of(variant):
             case = make((ROWS, COLUMNS), "cuda")
@@ -128,11 +104,14 @@ def packed_problems(variant: variants.Packed) -> Iterator[Problem]:
 
 
 PROBLEMS: dict[type, Callable[[Any], Iterator[Problem]]] = {
-    variants.Affine: affine_problems,
-    variants.Quantize: quantize_problems,
-    variants.Dynamic: dynamic_problems,
+    variants.Runs: affine_problems,
+    variants.Columns: affine_problems,
+    variants.Paired: paired_problems,
+    variants.Resident: dynamic_problems,
+    variants.Looping: dynamic_problems,
+    variants.Settle: lambda variant: iter(()),
     variants.Chain: chain_problems,
-    variants.Packed: packed_problems,
+    variants.Decode: packed_problems,
 }
 
 
@@ -178,19 +157,19 @@ def main() -> None:
 
     # The first variant of each key stands for the others.
     by_key = {tiles.tuning_key(variant): variant for variant in reversed(variants.PRECOMPILED)}
-    candidates = {
-        variant: tiles.candidates_of(variant)
+    candidates = [
+        (variant, tiles.candidates_of(variant))
         for key, variant in sorted(by_key.items())
         if key.startswith(tuple(options.keys))
-    }
+    ]
     major, minor = torch.cuda.get_device_capability()
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        pairs = [(variant, tile) for variant, some in candidates.items() for tile in some]
+        pairs = [(variant, tile) for variant, some in candidates for tile in some]
         for job in [pool.submit(compile_ahead, *pair, 10 * major + minor) for pair in pairs]:
             job.result()
 
     with fusedops.force_path("jit"):
-        for variant, some in candidates.items():
+        for variant, some in candidates:
             print("winner:", best_tile(variant, some), flush=True)
     lines = [f"  {json.dumps(key)}: {list(tile)}" for key, tile in sorted(tiles.winners.items())]
     options.output.write_text("{\n" + ",\n".join(lines) + "\n}\n")

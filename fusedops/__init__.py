@@ -4,10 +4,11 @@ The public interface is `torch.ops.fusedops.*` and the names in `__all__`. Other
 private.
 """
 
-from .inductor import Rewrite
-from .ops.chain import cast_floordiv
-from .ops.dequantize import dequantize_per_block, dequantize_per_channel, dequantize_per_tensor
-from .ops.packed import (
+from ._formats.names import formats
+from ._formats.weight import PackedWeight
+from ._ops.chain import cast_floordiv
+from ._ops.dequantize import dequantize_per_block, dequantize_per_channel, dequantize_per_tensor
+from ._ops.packed import (
     dequantize_awq,
     dequantize_bnb4,
     dequantize_gguf,
@@ -15,30 +16,32 @@ from .ops.packed import (
     dequantize_mxfp4,
     dequantize_nvfp4,
     dequantize_packed,
-    formats,
 )
-from .ops.quantize import (
+from ._ops.quantize import (
     quantize_dynamic,
     quantize_per_block,
     quantize_per_channel,
     quantize_per_tensor,
 )
-from .ops.scale import scale_mul, scale_mul_tensor
-from .runtime.import_hook import import_after as _import_after
-from .runtime.jit import FallbackWarning
-from .runtime.paths import Explanation, explain, force_path
-from .version import __version__
+from ._ops.scale import scale_mul, scale_mul_tensor
+from ._runtime.import_hook import import_after as _import_after
+from ._runtime.jit import FallbackWarning
+from ._runtime.paths import Explanation, explain, force_path
+from ._torch import install as _install  # noqa: F401
+from ._torch.inductor import Rewrite
+from ._version import __version__
 
 # isort: split
-# After the ops, which these call.
+# After the ops are installed, which these call.
 from . import fuser, integrations, nn
-from .fuser.function import fuse
+from .fuser._function import fuse
 
-_import_after("torch.distributed.tensor", "fusedops.distributed")
+_import_after("torch.distributed.tensor", "fusedops._torch.sharding")
 
 __all__ = [
     "Explanation",
     "FallbackWarning",
+    "PackedWeight",
     "Rewrite",
     "__version__",
     "cast_floordiv",

@@ -8,7 +8,8 @@ from typing import Any
 
 import gguf.quants
 
-GRIDS = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S")
+from fusedops._triton_kernels.facts.formats import CODEBOOKS
+
 HEADER = """\
 // Written by scripts/make_codebooks.py. The IQ codebooks are constants of the GGUF format, taken
 // from the gguf package (MIT licence, copyright 2023 Georgi Gerganov).
@@ -18,7 +19,7 @@ HEADER = """\
 
 def render() -> str:
     text = HEADER
-    for name in GRIDS:
+    for name in CODEBOOKS:
         quant: Any = getattr(gguf.quants, name)
         quant.init_grid()
         digits = "".join(str(quant.grid_map.index(value)) for value in quant.grid.ravel())

@@ -43,7 +43,9 @@ def signatures():
 
 
 def test_every_schema_and_signature_is_pinned():
-    assert sorted([*schemas(), *signatures()]) == (RELEASED / "api.txt").read_text().splitlines()
+    assert sorted([*schemas(), *signatures()]) == sorted(
+        line for file in RELEASED.glob("api*.txt") for line in file.read_text().splitlines()
+    )
 
 
 def test_a_stored_program_gives_its_stored_results():

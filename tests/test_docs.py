@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.registry import OPS
+from fusedops._ops.registry import OPS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -13,9 +13,10 @@ from backends import HAS_GPU, output_of, run_python, start_python
 from safetensors.torch import save_file
 
 import fusedops
-from fusedops import cli, workloads
-from fusedops.runtime import native, paths
-from fusedops.triton_kernels import variants
+from fusedops._cli import main as cli
+from fusedops._cli import workloads
+from fusedops._runtime import native, paths
+from fusedops._triton_kernels.facts import variants
 
 ROOT = Path(__file__).parent.parent
 BEST_PATH = "precompiled" if HAS_GPU else paths.best_cpu_path()
@@ -66,10 +67,11 @@ def test_the_binary_needs_only_the_stable_abi():
     assert [name for name in unversioned if not re.match("(aoti_)?torch_", name)] == []
 
 
-@pytest.mark.parametrize("architecture", variants.ARCHITECTURES)
-def test_every_listed_variant_ships(architecture):
-    shipped = {path.name for path in (native.KERNEL_FOLDER / f"sm_{architecture}").iterdir()}
-    assert shipped == set(map(variants.name_of, variants.PRECOMPILED))
+@pytest.mark.parametrize("folder", sorted(native.KERNEL_FOLDER.iterdir()), ids=lambda own: own.name)
+def test_every_listed_variant_ships(folder):
+    assert {path.name for path in folder.iterdir()} == set(
+        map(variants.name_of, variants.PRECOMPILED)
+    )
 
 
 def test_explain_takes_any_form_of_an_op():
@@ -105,9 +107,11 @@ def test_forcing_a_path_from_the_environment():
 def test_info(capsys):
     assert cli.main(["info", "--kernels"]) == 0
     printed = capsys.readouterr().out
-    for fact in (fusedops.__version__, torch.__version__, paths.best_cpu_path(), "sm_90"):
+    for fact in (fusedops.__version__, torch.__version__, paths.best_cpu_path()):
         assert fact in printed
-    assert variants.name_of(variants.PRECOMPILED[0]) in printed
+    for folder in native.KERNEL_FOLDER.iterdir():
+        assert f"{folder.name} ({len(variants.PRECOMPILED)})" in printed
+        assert variants.name_of(variants.PRECOMPILED[0]) in printed
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,8 @@ def _run_stages(source: ASTSource, target: GPUTarget, settings: dict[str, Any]) 
 
 def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Compiled:
     names = signature.function.arg_names
+    if (taken := [name for name in names if name not in signature.constants]) != [*signature.types]:
+        raise TypeError(f"{signature.function} takes {taken}, but is given {[*signature.types]}")
     source = ASTSource(
         signature.function,
         {name: signature.types.get(name, "constexpr") for name in names},

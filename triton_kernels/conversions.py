@@ -7,7 +7,7 @@ a conversion, integer arithmetic gives the same bits.
 import triton
 import triton.language as tl
 
-from . import dtypes
+from .facts import dtypes
 
 _NAN = tl.constexpr(0x7FC00000)
 

@@ -1,19 +1,12 @@
 """From an element's number to its place in each operand.
 
-`dims` holds one tuple per dimension, innermost first, as csrc/cuda/geometry.cpp writes it. All
-indices fit 31 bits: the host splits larger problems.
+All indices fit 31 bits: the host splits larger problems.
 """
 
 import triton
 import triton.language as tl
 
-# Fields of a dimension. A divisor takes three: itself, its multiplier and its shift.
-SIZE = tl.constexpr(0)
-BLOCK = tl.constexpr(3)
-OUT = tl.constexpr(6)
-INPUT = tl.constexpr(7)
-SCALE = tl.constexpr(8)
-ZERO = tl.constexpr(9)
+from .facts.arguments import Divisor
 
 
 @triton.jit
@@ -23,8 +16,10 @@ def divide(dividend: tl.tensor, multiplier: tl.tensor, shift: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _divide_by_field(index: tl.tensor, dim: tl.tuple, FIELD: tl.constexpr) -> tl.tensor:
-    return divide(index.to(tl.uint32), dim[FIELD + 1], dim[FIELD + 2].to(tl.uint32)).to(tl.int32)
+def quotient(index: tl.tensor, divisor: Divisor) -> tl.tensor:
+    return divide(index.to(tl.uint32), divisor.multiplier, divisor.shift.to(tl.uint32)).to(
+        index.dtype
+    )
 
 
 @triton.jit
@@ -37,18 +32,18 @@ def locate(index: tl.tensor, dims: tl.tuple) -> tuple[tl.tensor, ...]:
     out, x, scale, zero, left = index * 0, index * 0, index * 0, index * 0, index * 0
     for axis in tl.static_range(len(dims)):
         dim = dims[axis]
-        if axis == 0 or dim[SIZE] > 1:
+        if axis == 0 or dim.size.value > 1:
             position = index
-            if axis + 1 < len(dims) and dims[(axis + 1) % len(dims)][SIZE] > 1:
-                index = _divide_by_field(index, dim, SIZE)
-                position -= index * dim[SIZE]
-            block = _divide_by_field(position, dim, BLOCK)
-            out += position * dim[OUT]
-            x += position * dim[INPUT]
-            scale += block * dim[SCALE]
-            zero += block * dim[ZERO]
+            if axis + 1 < len(dims) and dims[(axis + 1) % len(dims)].size.value > 1:
+                index = quotient(index, dim.size)
+                position -= index * dim.size.value
+            block = quotient(position, dim.block)
+            out += position * dim.out
+            x += position * dim.x
+            scale += block * dim.scale
+            zero += block * dim.zero
             if axis == 0:
-                left = tl.minimum((block + 1) * dim[BLOCK], dim[SIZE]) - position
+                left = tl.minimum((block + 1) * dim.block.value, dim.size.value) - position
     return out, x, scale, zero, left
 
 

@@ -3,51 +3,91 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import os
 import shutil
+import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from .facts.variants import ARCHITECTURES, PRECOMPILED, Variant, name_of
 from .tiles import tile_of
-from .variants import ARCHITECTURES, PRECOMPILED, Variant, name_of
 
 _NEWEST_SOURCE = 90  # no kernel uses a later instruction, so later GPUs get the same PTX
 
 
-def _write_images(folder: Path, variant: Variant, architectures: list[int]) -> None:
-    from .compiler import compile_kernel, image_of, reassemble
+def _write_images(folder: Path, cache: Path, variant: Variant, architectures: list[int]) -> None:
+    import triton
+
+    from . import compiler
+    from .fingerprint import fingerprint
     from .signatures import signature_of
 
     tile, shared = tile_of(variant), None
     for architecture in sorted(architectures):
-        signature = signature_of(variant, tile, architecture)
-        kernel = shared and reassemble(shared, tile, architecture)
-        kernel = kernel or compile_kernel(signature, tile, architecture)
-        if architecture == _NEWEST_SOURCE:
-            shared = kernel
-        path = folder / f"sm_{architecture}" / name_of(variant)
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(image_of(kernel, signature, tile))
+        source = min(architecture, _NEWEST_SOURCE)
+        signature = signature_of(variant, tile, source)
+        inputs = fingerprint((signature, tile, architecture, compiler, triton.__version__), set())
+        cached = cache / hashlib.sha256(inputs.encode()).hexdigest()[:32]
+        if not cached.exists():
+            if source == _NEWEST_SOURCE:
+                shared = shared or compiler.compile_kernel(signature, tile, source)
+            kernel = shared and (
+                shared
+                if source == architecture
+                else compiler.reassemble(shared, tile, architecture)
+            )
+            kernel = kernel or compiler.compile_kernel(signature, tile, architecture)
+            partial = cached.with_suffix(f".{os.getpid()}")
+            partial.write_bytes(compiler.image_of(kernel, signature, tile))
+            partial.replace(cached)
+        (folder / f"sm_{architecture}").mkdir(exist_ok=True)
+        shutil.copy(cached, folder / f"sm_{architecture}" / name_of(variant))
+
+
+def _of_this_machine() -> list[int]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    present = subprocess.run(query, capture_output=True, text=True).stdout.replace(".", "").split()
+    return [
+        own
+        for own in ARCHITECTURES
+        if str(own) in present or (own == 80 and any(cap[0] == "8" for cap in present))
+    ]
+
+
+def _one_of_each_kind() -> list[Variant]:
+    """A kind is a kernel with one choice of its switches."""
+    kinds = {}
+    for variant in PRECOMPILED:
+        kinds[(type(variant), *(own for own in variant if isinstance(own, bool)))] = variant
+    return list(kinds.values())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--architectures", type=int, nargs="*", default=ARCHITECTURES)
+    parser.add_argument("--cache", type=Path, required=True, help="keeps images between builds")
+    parser.add_argument("--architectures", nargs="*", default=ARCHITECTURES, help='or "native"')
+    parser.add_argument("--one-of-each-kind", action="store_true")
     options = parser.parse_args()
+    is_native = options.architectures == ["native"]
+    architectures = _of_this_machine() if is_native else list(map(int, options.architectures))
     shutil.rmtree(options.folder, ignore_errors=True)
-    options.folder.mkdir(parents=True)
+    for folder in (options.folder, options.cache):
+        folder.mkdir(parents=True, exist_ok=True)
     workers = min(len(os.sched_getaffinity(0)), 16)
-    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(workers) as pool:
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(workers) as pool:
         # Line information would double the size and record the build's paths.
         os.environ.update(
-            TRITON_CACHE_DIR=cache, TRITON_DISABLE_LINE_INFO="1", TRITON_INTERPRET="0"
+            TRITON_CACHE_DIR=scratch, TRITON_DISABLE_LINE_INFO="1", TRITON_INTERPRET="0"
         )
         jobs = [
-            pool.submit(_write_images, options.folder, variant, options.architectures)
-            for variant in PRECOMPILED
-            if options.architectures
+            pool.submit(_write_images, options.folder, options.cache, variant, architectures)
+            for variant in (_one_of_each_kind() if options.one_of_each_kind else PRECOMPILED)
+            if architectures
         ]
         try:
             for job in jobs:

@@ -96,7 +96,7 @@ struct Box<std::vector<T>> {
   }
 };
 
-// Calls an op that Python defines in fusedops/runtime. Returns its result's slot, if it has one.
+// Calls an op that Python defines in fusedops/_runtime. Returns its result's slot, if it has one.
 template <class... Arguments>
 StableIValue call_python(std::string_view name, const Arguments&... arguments) {
   StableIValue stack[] = {Box<Arguments>::make(arguments)...};

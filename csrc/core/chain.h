@@ -22,10 +22,6 @@ constexpr DType register_of(DType dtype) {
   return dtype == DType::Int64 ? dtype : DType::Int32;
 }
 
-inline constexpr DTypeSet kChainDTypes{
-    DType::UInt8, DType::Int8, DType::UInt16,  DType::Int16,    DType::Int32,   DType::Int64,
-    DType::E4M3,  DType::E5M2, DType::Float16, DType::BFloat16, DType::Float32, DType::Float64};
-
 // The value modulo the range of an integer dtype.
 int64_t wrap(int64_t value, DType dtype);
 

@@ -41,13 +41,28 @@ std::string names_of(DTypeSet dtypes) {
 
 void check_dtype(std::string_view argument, DType dtype, DTypeSet allowed) {
   if (allowed.contains(dtype)) return;
-  fail(argument, " is ", name_of(dtype), ", but must be one of ", names_of(allowed));
+  const bool may_be_exponents =
+      DTypeSet(DType::UInt8, DType::Int8).contains(dtype) && allowed.contains(DType::E8M0);
+  fail(argument, " is ", name_of(dtype), ", but must be one of ", names_of(allowed),
+       may_be_exponents
+           ? concat("; if it holds MX exponents, pass ", argument, ".view(torch.float8_e8m0fnu)")
+           : "");
 }
 
 void check_same_device(const Tensor& tensor, const Tensor& leader) {
   if (tensor.device == leader.device || (tensor.device.is_cpu() && leader.device.is_cpu())) return;
   fail(tensor.name, " is on ", tensor.device.name(), ", but ", leader.name, " is on ",
        leader.device.name());
+}
+
+void check_contiguous(const Tensor& tensor) {
+  int64_t dense = 1;
+  for (int64_t axis = tensor.rank(); tensor.numel > 0 && axis-- > 0; dense *= tensor.sizes[axis]) {
+    if (tensor.sizes[axis] != 1 && tensor.strides[axis] != dense) {
+      fail(tensor.name, " must be contiguous, but has shape ", tensor.sizes, " and strides ",
+           tensor.strides);
+    }
+  }
 }
 
 void check_no_self_overlap(const Tensor& out) {

@@ -1,4 +1,5 @@
-// Argument checks that every op shares. fusedops/checks.py has the same messages for other devices.
+// Argument checks that every op shares. fusedops/_core/checks.py has the same messages for other
+// devices.
 #pragma once
 
 #include "core/tensor.h"
@@ -9,6 +10,8 @@ std::string names_of(DTypeSet dtypes);
 
 void check_dtype(std::string_view argument, DType dtype, DTypeSet allowed);
 void check_same_device(const Tensor& tensor, const Tensor& leader);
+
+void check_contiguous(const Tensor& tensor);
 
 // Refuses an `out` with two elements at one address.
 void check_no_self_overlap(const Tensor& out);

@@ -1,6 +1,4 @@
-#include "core/codebooks.h"
-
-#include <initializer_list>
+#include "core/facts.h"
 
 namespace fusedops {
 namespace {
@@ -19,10 +17,6 @@ Codebooks expand() {
   int8_t* value = reinterpret_cast<int8_t*>(&books);
   for (const Grid& grid : kGrids) {
     for (const char* digit = grid.digits; *digit; ++digit) *value++ = grid.levels[*digit - '0'];
-  }
-  float* level = books.iq4;
-  for (int number : {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}) {
-    *level++ = number;
   }
   return books;
 }

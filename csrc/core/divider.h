@@ -22,7 +22,7 @@ struct Divider {
   Word multiplier;
 };
 
-// A signed divisor, as floor_divide_by in triton_kernels/arithmetic.py takes it.
+// A signed divisor, as floor_divide_by in triton_kernels/elementwise/arithmetic.py takes it.
 struct FloorDivisor {
   int32_t header;  // the shift in the third byte, and the sign in the fourth
   uint64_t multiplier;

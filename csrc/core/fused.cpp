@@ -7,10 +7,6 @@
 namespace fusedops {
 namespace {
 
-// The order of both is that of fusedops/fuser/plan.py.
-enum Source { kInteger, kReal, kConstantInteger, kConstantReal };
-enum Use { kValue, kDivisor, kBound };
-
 template <class Number>
 uint64_t float_bits(Number number, DType dtype) {
   if (dtype == DType::Float64) return std::bit_cast<uint64_t>(static_cast<double>(number));

@@ -1,8 +1,9 @@
-// A call of a fused function. fusedops/fuser/plan.py writes its plan, as a sequence of words.
+// A call of a fused function. fusedops/fuser/_plan.py writes its plan, as a sequence of words.
 #pragma once
 
 #include <vector>
 
+#include "core/facts.h"
 #include "core/tensor.h"
 
 namespace fusedops {

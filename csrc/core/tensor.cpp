@@ -9,27 +9,12 @@
 namespace fusedops {
 namespace {
 
+int32_t aoti_torch_dtype_float8_e8m0fnu() { return torch_dtype_float8_e8m0fnu(); }
+
 const std::array<int32_t, kDTypeCount>& torch_codes() {
-  static const std::array<int32_t, kDTypeCount> codes = {
-      aoti_torch_dtype_bool(),
-      aoti_torch_dtype_uint8(),
-      aoti_torch_dtype_int8(),
-      aoti_torch_dtype_uint16(),
-      aoti_torch_dtype_int16(),
-      aoti_torch_dtype_uint32(),
-      aoti_torch_dtype_int32(),
-      aoti_torch_dtype_uint64(),
-      aoti_torch_dtype_int64(),
-      aoti_torch_dtype_float8_e4m3fn(),
-      aoti_torch_dtype_float8_e5m2(),
-      aoti_torch_dtype_float8_e4m3fnuz(),
-      aoti_torch_dtype_float8_e5m2fnuz(),
-      torch_dtype_float8_e8m0fnu(),
-      aoti_torch_dtype_float16(),
-      aoti_torch_dtype_bfloat16(),
-      aoti_torch_dtype_float32(),
-      aoti_torch_dtype_float64(),
-  };
+#define CODE(type, name, width) aoti_torch_dtype_##name(),
+  static const std::array<int32_t, kDTypeCount> codes = {FUSEDOPS_FOR_EACH_DTYPE(CODE)};
+#undef CODE
   return codes;
 }
 

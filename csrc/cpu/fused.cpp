@@ -1,4 +1,4 @@
-// Interprets the loops of fusedops/fuser/cpu_program.py. Each instruction is one SIMD step over a
+// Interprets the loops of fusedops/fuser/_cpu_program.py. Each instruction is one SIMD step over a
 // tile that stays in the cache.
 #include <algorithm>
 #include <cstring>
@@ -9,8 +9,6 @@
 
 namespace fusedops::cpu {
 namespace {
-
-enum Opcode { kFill, kLoad, kStore, kConvert, kDivide, kApply };
 
 struct Step {
   int64_t opcode;
@@ -188,7 +186,7 @@ class Interpreter {
         case kConvert:
           kernels_.convert[step.detail][step.dtype](first, target, count);
           break;
-        case kDivide:
+        case kFloorDivide:
           kernels_.floor_divide[step.dtype](first, target, count, problem_.scalars[step.detail]);
           break;
         default:

@@ -46,14 +46,6 @@ using Spread = void (*)(const float* values, float* out, int64_t count, int64_t 
 using Measure = void (*)(const void* in, int32_t* maxima, int64_t count, int64_t first_run,
                          int64_t run, int32_t* scratch);
 
-struct GgufType {
-  const char* name;
-  int elements;  // per block
-  int bytes;
-  DType plain;     // if the type is an ordinary float
-  Convert decode;  // to float32, whole blocks
-};
-
 // Combinations that no caller needs are null.
 struct Kernels {
   int lanes;                                  // float32 values in a vector
@@ -71,8 +63,7 @@ struct Kernels {
   int operation_count;
 
   // See simd/gguf.h, simd/unpack.h and simd/transpose.h. Strides are in bytes.
-  const GgufType* gguf_types;
-  int gguf_type_count;
+  const Convert* decode_blocks;  // by the format's number: whole blocks to float32
   void (*unpack_nibbles)(const void* in, float* out, int64_t count, const int32_t* shifts,
                          const float* table);
   void (*look_up_nibbles)(const void* in, void* out, int64_t count, int64_t run, bool high_first,

@@ -15,15 +15,15 @@ constexpr int64_t kPanelLines = 64;
 constexpr int64_t kPanelElements = 256;
 
 struct Lines {
-  explicit Lines(const PackedProblem& problem) {
-    const Matrix& result = problem.parts[kResult];
-    count = problem.rows, length = problem.columns;
+  explicit Lines(const Weight& weight) {
+    const Matrix& result = weight.parts[kResult];
+    count = weight.N, length = weight.K;
     stride = result.row_stride, step = result.column_stride;
-    if (reads_columns(problem)) std::swap(count, length), std::swap(stride, step);
+    if (reads_columns(weight)) std::swap(count, length), std::swap(stride, step);
     width = width_of(result.dtype);
     direct = step == width || length == 1;
     // Short lines go several to a tile, and so do lines that share their scales.
-    const bool shares_scales = problem.family == Family::Awq || reads_columns(problem);
+    const bool shares_scales = weight.format->packs_rows || reads_columns(weight);
     tile_length = std::min(length, direct ? kMostLineElements : kPanelElements);
     tile_lines =
         std::min(count, !direct || shares_scales ? kPanelLines : kMostLineElements / tile_length);
@@ -53,19 +53,21 @@ void store_panel(const Lines& lines, const Kernels& kernels, const std::byte* pa
 
 }  // namespace
 
-void run(const PackedProblem& problem) {
+void run(const Weight& given) {
+  Weight weight = given;
+  if (weight.format->packs_rows) weight.transpose();
   const Path path = chosen_path();
   const Kernels& kernels = kernels_of(path);
-  if (is_recording()) record(path, concat("packed-", format_name(problem)));
-  const Lines lines(problem);
+  if (is_recording()) record(path, concat("packed-", weight.format->decoder));
+  const Lines lines(weight);
   const int64_t across = ceil_div(lines.length, lines.tile_length);
   const int64_t per_matrix = across * ceil_div(lines.count, lines.tile_lines);
-  const int64_t matrices = problem.matrices();
+  const int64_t matrices = weight.matrices();
 
   share_among_threads(
       matrices * per_matrix, matrices * lines.count * lines.length,
       [&](int64_t begin, int64_t end) {
-        const auto decoder = std::make_unique<LineDecoder>(problem, kernels);
+        const auto decoder = std::make_unique<LineDecoder>(weight, kernels);
         const std::unique_ptr<std::byte[]> panel(
             lines.direct ? nullptr
                          : new std::byte[lines.tile_lines * lines.tile_length * lines.width]);
@@ -84,28 +86,6 @@ void run(const PackedProblem& problem) {
           if (!lines.direct) store_panel(lines, kernels, panel.get(), count, length, target);
         }
       });
-}
-
-std::span<const GgufType> gguf_types() {
-  return {portable::kernels().gguf_types, static_cast<size_t>(portable::kernels().gguf_type_count)};
-}
-
-const char* format_name(const PackedProblem& problem) {
-  switch (problem.family) {
-    case Family::Bnb4:
-      return "bnb4";
-    case Family::Mxfp4:
-      return "mxfp4";
-    case Family::Nvfp4:
-      return "nvfp4";
-    case Family::Stream:
-      return "stream";
-    case Family::Awq:
-      return "awq";
-    case Family::Gguf:
-      break;
-  }
-  return gguf_types()[problem.format].name;
 }
 
 }  // namespace fusedops::cpu

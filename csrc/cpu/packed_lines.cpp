@@ -30,18 +30,18 @@ T value_at(const std::byte* address) {
 
 }  // namespace
 
-bool reads_columns(const PackedProblem& problem) {
-  const Matrix& codes = problem.parts[kCodes];
-  return problem.family == Family::Stream &&
-         (problem.parts[kTable].data ||
-          (problem.rows > 1 && codes.row_stride < codes.column_stride));
+bool reads_columns(const Weight& weight) {
+  const Matrix& codes = weight.parts[kCodes];
+  return weight.format->takes_bits &&
+         (weight.is_indexed() || (weight.N > 1 && codes.row_stride < codes.column_stride));
 }
 
-LineDecoder::LineDecoder(const PackedProblem& problem, const Kernels& kernels)
-    : problem_(problem), kernels_(kernels), by_columns_(reads_columns(problem)) {
-  std::ranges::fill(zeros_, problem.has_integer_codes() ? 1 << (problem.bits - 1) : 0);
+LineDecoder::LineDecoder(const Weight& weight, const Kernels& kernels)
+    : weight_(weight), kernels_(kernels), by_columns_(reads_columns(weight)) {
+  std::ranges::fill(
+      zeros_, weight.format->takes_bits || weight.format->packs_rows ? 1 << (weight.bits - 1) : 0);
   std::ranges::copy(kE2m1, levels_);
-  if (const Matrix& code = problem.parts[kTable]; problem.family == Family::Bnb4) {
+  if (const Matrix& code = weight.parts[kTable]; code.dtype == DType::Float32) {
     read_floats(code.data, code.column_stride, DType::Float32, 16, levels_);
   }
   for (size_t at = 16; at < std::size(levels_); at += 16) std::copy_n(levels_, 16, levels_ + at);
@@ -50,7 +50,7 @@ LineDecoder::LineDecoder(const PackedProblem& problem, const Kernels& kernels)
 void LineDecoder::select(int64_t matrix) {
   if (matrix == matrix_) return;
   matrix_ = matrix;
-  parts_ = problem_.parts_of(matrix);
+  parts_ = weight_.parts_of(matrix);
   held_ = {-1, -1};
 }
 
@@ -62,7 +62,7 @@ const std::byte* LineDecoder::stretch(const std::byte* source, int64_t stride, i
   return side_by_side(kernels_, source, elements, width, count, staging_[buffer]);
 }
 
-const std::byte* LineDecoder::row_of(Part part, int64_t row, int64_t first, int64_t count,
+const std::byte* LineDecoder::row_of(int part, int64_t row, int64_t first, int64_t count,
                                      int buffer) {
   const Matrix& matrix = parts_[part];
   return stretch(matrix.data + row * matrix.row_stride + first * matrix.column_stride,
@@ -78,16 +78,16 @@ void LineDecoder::read_floats(const std::byte* source, int64_t stride, DType dty
 // Field `index` of each of `count` streams. Their words lie `along` apart, the streams `across`.
 void LineDecoder::read_plane(const std::byte* words, int64_t along, int64_t across, int64_t index,
                              int64_t count, int added, float* out) {
-  const int bits = problem_.bits, shift = index * bits % 32;
+  const int bits = weight_.bits, shift = index * bits % 32;
   words += index * bits / 32 * along;
   const std::byte* low = stretch(words, across, 4, count);
   const std::byte* high = shift + bits > 32 ? stretch(words + along, across, 4, count, 1) : low;
   kernels_.unpack_plane(low, high, out, count, shift, bits, added);
 }
 
-float LineDecoder::read_one(Part part, int64_t index) const {
+float LineDecoder::read_one(int part, int64_t index) const {
   const Matrix& matrix = parts_[part];
-  if (!matrix.data) return problem_.constant;
+  if (!matrix.data) return weight_.constant;
   const std::byte* address = matrix.data + index * matrix.column_stride;
   if (matrix.dtype == DType::Float32) return value_at<float>(address);
   float value;
@@ -96,71 +96,29 @@ float LineDecoder::read_one(Part part, int64_t index) const {
 }
 
 Parameters LineDecoder::in_groups(int64_t first) const {
-  return {scales_, zeros_, problem_.group - first % problem_.group, problem_.group};
+  return {scales_, zeros_, weight_.group - first % weight_.group, weight_.group};
 }
 
 bool LineDecoder::holds_group(int64_t group, int64_t first) {
   return std::exchange(held_, {group, first}) == std::array{group, first};
 }
 
-const std::byte* LineDecoder::fetch_bnb4(int64_t first, int64_t count) {
-  const std::byte* nibbles = parts_[kCodes].data + first / 2;
-  const int64_t begin = first / problem_.group,
-                blocks = (first + count - 1) / problem_.group + 1 - begin;
-  const std::byte* absmax = row_of(kScales, 0, begin, blocks);
-  if (!parts_[kOuterScales].data) {
-    kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](absmax, scales_, blocks);
-    return nibbles;
+const std::byte* LineDecoder::fetch_nibbles(int64_t row, int64_t first, int64_t count) {
+  const Matrix& codes = parts_[kCodes];
+  const int64_t group = weight_.group;
+  const std::byte* nibbles =
+      codes.data + row * codes.row_stride + first / group * weight_.block_stride;
+  if (codes.column_stride == 1 && weight_.block_stride == group / 2) return nibbles;
+  for (int64_t at = 0; at < count / group; ++at) {
+    kernels_.gather[1](nibbles + at * weight_.block_stride, codes.column_stride,
+                       staging_[1] + at * group / 2, group / 2);
   }
-  const float offset = read_one(kZeros);
-  for (int64_t at = 0; at < blocks; ++at) {
-    scales_[at] =
-        read_one(kScaleTable, uint8_t(absmax[at])) * read_one(kOuterScales, (begin + at) / 256) +
-        offset;
-  }
-  return nibbles;
+  return staging_[1];
 }
 
-const std::byte* LineDecoder::fetch_e2m1(int64_t row, int64_t first, int64_t count) {
-  const Matrix &codes = parts_[kCodes], &scales = parts_[kScales];
-  const int64_t group = problem_.group, begin = first / group, blocks = count / group;
-  const std::byte* nibbles = codes.data + row * codes.row_stride + begin * problem_.block_stride;
-  if (codes.column_stride != 1 || problem_.block_stride != group / 2) {
-    for (int64_t at = 0; at < blocks; ++at) {
-      kernels_.gather[1](nibbles + at * problem_.block_stride, codes.column_stride,
-                         staging_[1] + at * group / 2, group / 2);
-    }
-    nibbles = staging_[1];
-  }
-
-  const std::byte* bytes = staging_[0];
-  if (problem_.flags & kSwizzled) {
-    const int64_t start =
-        row / 128 * ceil_div(problem_.groups, 4) * 512 + row % 32 * 16 + row / 32 % 4 * 4;
-    for (int64_t at = 0; at < blocks; ++at) {
-      staging_[0][at] =
-          scales.data[(start + (begin + at) / 4 * 512 + (begin + at) % 4) * scales.column_stride];
-    }
-  } else {
-    bytes = row_of(kScales, row, begin, blocks);
-  }
-  const bool is_mx = problem_.family == Family::Mxfp4;
-  kernels_.convert[code_of(is_mx ? DType::E8M0 : DType::E4M3)][kFloat32](bytes, scales_, blocks);
-  if (!is_mx) {
-    const float global = read_one(kOuterScales);
-    const bool divides = problem_.flags & kDivide;
-    for (int64_t at = 0; at < blocks; ++at) {
-      scales_[at] = divides ? scales_[at] / global : scales_[at] * global;
-    }
-  }
-  return nibbles;
-}
-
-void LineDecoder::decode_nibbles(int64_t row, int64_t first, int64_t count, std::byte* target) {
-  const bool is_bnb4 = problem_.family == Family::Bnb4;
-  const bool high_first = is_bnb4 || problem_.flags & kHighFirst;
-  const std::byte* nibbles = is_bnb4 ? fetch_bnb4(first, count) : fetch_e2m1(row, first, count);
-  const int64_t group = problem_.group;
+void LineDecoder::scale_nibbles(const std::byte* nibbles, bool high_first, int64_t first,
+                                int64_t count, std::byte* target) {
+  const int64_t group = weight_.group;
   // A block has only 16 possible results, and rounding those is less work than rounding them all.
   if (width_of(parts_[kResult].dtype) == 2 && group % 32 == 0 && first % group == 0 &&
       count % group == 0) {
@@ -173,10 +131,54 @@ void LineDecoder::decode_nibbles(int64_t row, int64_t first, int64_t count, std:
   scale(codes_, count, in_groups(first), target);
 }
 
-Parameters LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count) {
+void LineDecoder::decode_bnb4(int64_t, int64_t first, int64_t count, std::byte* target) {
+  const int64_t begin = first / weight_.group,
+                blocks = (first + count - 1) / weight_.group + 1 - begin;
+  const std::byte* absmax = row_of(kScales, 0, begin, blocks);
+  if (parts_[kOuterScales].data) {
+    const float offset = read_one(kZeros);
+    for (int64_t at = 0; at < blocks; ++at) {
+      scales_[at] =
+          read_one(kScaleTable, uint8_t(absmax[at])) * read_one(kOuterScales, (begin + at) / 256) +
+          offset;
+    }
+  } else {
+    kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](absmax, scales_, blocks);
+  }
+  scale_nibbles(parts_[kCodes].data + first / 2, /*high_first=*/true, first, count, target);
+}
+
+void LineDecoder::decode_mxfp4(int64_t row, int64_t first, int64_t count, std::byte* target) {
+  kernels_.convert[code_of(DType::E8M0)][kFloat32](row_of(kScales, row, first / 32, count / 32),
+                                                   scales_, count / 32);
+  scale_nibbles(fetch_nibbles(row, first, count), /*high_first=*/false, first, count, target);
+}
+
+void LineDecoder::decode_nvfp4(int64_t row, int64_t first, int64_t count, std::byte* target) {
+  const int64_t begin = first / 16, blocks = count / 16;
+  const std::byte* bytes = staging_[0];
+  if (const Matrix& scales = parts_[kScales]; weight_.flags & kSwizzled) {  // in tiles of 128 x 4
+    const int64_t start =
+        row / 128 * ceil_div(weight_.groups, 4) * 512 + row % 32 * 16 + row / 32 % 4 * 4;
+    for (int64_t at = 0; at < blocks; ++at) {
+      staging_[0][at] =
+          scales.data[(start + (begin + at) / 4 * 512 + (begin + at) % 4) * scales.column_stride];
+    }
+  } else {
+    bytes = row_of(kScales, row, begin, blocks);
+  }
+  kernels_.convert[code_of(DType::E4M3)][kFloat32](bytes, scales_, blocks);
+  const float global = read_one(kOuterScales);
+  const bool divides = weight_.flags & kDivide;
+  for (int64_t at = 0; at < blocks; ++at)
+    scales_[at] = divides ? scales_[at] / global : scales_[at] * global;
+  scale_nibbles(fetch_nibbles(row, first, count), weight_.flags & kHighFirst, first, count, target);
+}
+
+void LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count, std::byte* target) {
   kernels_.unpack_nibbles(row_of(kCodes, row, first / 8, count / 8), codes_, count, kAwqOrder,
                           kCounting);
-  const int64_t group = row / problem_.group;
+  const int64_t group = row / weight_.group;
   if (!holds_group(group, first)) {
     kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](row_of(kScales, group, first, count),
                                                                scales_, count);
@@ -185,20 +187,43 @@ Parameters LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count) {
                               kCounting);
     }
   }
-  return {scales_, zeros_, 1, 1};
+  scale(codes_, count, {scales_, zeros_, 1, 1}, target);
+}
+
+void LineDecoder::decode_stream(int64_t line, int64_t first, int64_t count, std::byte* target) {
+  scale(codes_, count,
+        by_columns_ ? decode_stream_column(line, first, count)
+                    : decode_stream_row(line, first, count),
+        target);
+}
+
+void LineDecoder::decode_affine(int64_t row, int64_t first, int64_t count, std::byte* target) {
+  const int64_t begin = first / weight_.group,
+                groups = (first + count - 1) / weight_.group + 1 - begin;
+  for (auto [slot, values] : {std::pair(kScales, scales_), {kZeros, zeros_}}) {
+    if (const Matrix& part = parts_[slot]; part.data) {
+      read_floats(
+          part.data + row / weight_.row_group * part.row_stride + begin * part.column_stride,
+          part.column_stride, part.dtype, groups, values);
+    }
+  }
+  const Matrix& codes = parts_[kCodes];
+  read_floats(codes.data + row * codes.row_stride + first * codes.column_stride,
+              codes.column_stride, codes.dtype, count, codes_);
+  scale(codes_, count, in_groups(first), target);
 }
 
 Parameters LineDecoder::decode_stream_row(int64_t row, int64_t first, int64_t count) {
-  const int bits = problem_.bits;
+  const int bits = weight_.bits;
   kernels_.unpack_stream(row_of(kCodes, row, first * bits / 32, ceil_div(count * bits, 32)), codes_,
                          count, bits, 0);
-  const int64_t begin = first / problem_.group,
-                groups = (first + count - 1) / problem_.group + 1 - begin;
+  const int64_t begin = first / weight_.group,
+                groups = (first + count - 1) / weight_.group + 1 - begin;
   kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](row_of(kScales, row, begin, groups),
                                                              scales_, groups);
   if (const Matrix& zeros = parts_[kZeros]; zeros.data) {
     read_plane(zeros.data + begin * zeros.column_stride, zeros.row_stride, zeros.column_stride, row,
-               groups, bool(problem_.flags & kZeroPlusOne), zeros_);
+               groups, bool(weight_.flags & kZeroPlusOne), zeros_);
   }
   return in_groups(first);
 }
@@ -207,21 +232,21 @@ Parameters LineDecoder::decode_stream_column(int64_t column, int64_t first, int6
   const Matrix &codes = parts_[kCodes], &scales = parts_[kScales], &zeros = parts_[kZeros];
   read_plane(codes.data + first * codes.row_stride, codes.column_stride, codes.row_stride, column,
              count, 0, codes_);
-  int64_t group = column / problem_.group;
+  int64_t group = column / weight_.group;
   if (const Matrix& indices = parts_[kTable]; indices.data) {
     const std::byte* index = indices.data + column * indices.column_stride;
     group = indices.dtype == DType::Int64 ? value_at<int64_t>(index) : value_at<int32_t>(index);
-    group = std::clamp<int64_t>(group, 0, problem_.groups - 1);
+    group = std::clamp<int64_t>(group, 0, weight_.groups - 1);
   }
   if (!holds_group(group, first)) {
     read_floats(scales.data + first * scales.row_stride + group * scales.column_stride,
                 scales.row_stride, scales.dtype, count, scales_);
     if (zeros.data) {
-      const int bits = problem_.bits;
+      const int bits = weight_.bits;
       const std::byte* words =
           zeros.data + first * bits / 32 * zeros.row_stride + group * zeros.column_stride;
       kernels_.unpack_stream(stretch(words, zeros.row_stride, 4, ceil_div(count * bits, 32)),
-                             zeros_, count, bits, bool(problem_.flags & kZeroPlusOne));
+                             zeros_, count, bits, bool(weight_.flags & kZeroPlusOne));
     }
   }
   return {scales_, zeros_, 1, 1};
@@ -238,23 +263,21 @@ void LineDecoder::scale(const float* codes, int64_t count, const Parameters& par
 }
 
 void LineDecoder::decode_gguf(int64_t row, int64_t first, int64_t count, std::byte* target) {
-  const GgufType& type = kernels_.gguf_types[problem_.format];
-  const int64_t size = parts_[kCodes].dtype == DType::UInt8 ? type.bytes : 1;
-  const std::byte* blocks =
-      row_of(kCodes, row, first / type.elements * size, count / type.elements * size);
+  const Format& format = *weight_.format;
+  const int64_t size = format.block_bytes / width_of(parts_[kCodes].dtype);
+  const std::byte* blocks = row_of(kCodes, row, first / format.block_elements * size,
+                                   count / format.block_elements * size);
   const int dtype = code_of(parts_[kResult].dtype);
-  if (dtype == kFloat32) return type.decode(blocks, target, count);
-  type.decode(blocks, products_, count);
+  if (dtype == kFloat32) return kernels_.decode_blocks[format.number](blocks, target, count);
+  kernels_.decode_blocks[format.number](blocks, products_, count);
   kernels_.convert[kFloat32][dtype](products_, target, count);
 }
 
 void LineDecoder::decode(int64_t line, int64_t first, int64_t count, std::byte* target) {
-  if (problem_.family == Family::Gguf) return decode_gguf(line, first, count, target);
-  if (!problem_.has_integer_codes()) return decode_nibbles(line, first, count, target);
-  const Parameters parameters = problem_.family == Family::Awq ? decode_awq(line, first, count)
-                                : by_columns_ ? decode_stream_column(line, first, count)
-                                              : decode_stream_row(line, first, count);
-  scale(codes_, count, parameters, target);
+#define DECODER(family) &LineDecoder::decode_##family,
+  static constexpr decltype(&LineDecoder::decode) kDecoders[] = {FUSEDOPS_FOR_EACH_FAMILY(DECODER)};
+#undef DECODER
+  (this->*kDecoders[int(weight_.format->family)])(line, first, count, target);
 }
 
 }  // namespace fusedops::cpu

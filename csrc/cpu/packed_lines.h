@@ -1,7 +1,8 @@
 // Decodes stretches of one line of a packed matrix: a row, or a column if words are dense that way.
+// A weight whose words hold neighbours along N comes transposed.
 #pragma once
 
-#include "core/packed.h"
+#include "core/weight.h"
 #include "cpu/kernels.h"
 
 namespace fusedops::cpu {
@@ -9,14 +10,14 @@ namespace fusedops::cpu {
 inline constexpr int64_t kMostLineElements = 2048;
 
 // Whether lines run down the columns.
-bool reads_columns(const PackedProblem& problem);
+bool reads_columns(const Weight& weight);
 
 class LineDecoder {
  public:
-  LineDecoder(const PackedProblem& problem, const Kernels& kernels);
+  LineDecoder(const Weight& weight, const Kernels& kernels);
 
   void select(int64_t matrix);
-  const Matrix& part(Part part) const { return parts_[part]; }
+  const Matrix& part(int part) const { return parts_[part]; }
 
   // Writes elements in the result's dtype. `first` is a multiple of 256.
   void decode(int64_t line, int64_t first, int64_t count, std::byte* target);
@@ -24,32 +25,35 @@ class LineDecoder {
  private:
   const std::byte* stretch(const std::byte* source, int64_t stride, int width, int64_t count,
                            int buffer = 0);
-  const std::byte* row_of(Part part, int64_t row, int64_t first, int64_t count, int buffer = 0);
+  const std::byte* row_of(int part, int64_t row, int64_t first, int64_t count, int buffer = 0);
   void read_floats(const std::byte* source, int64_t stride, DType dtype, int64_t count, float* out);
   void read_plane(const std::byte* words, int64_t along, int64_t across, int64_t index,
                   int64_t count, int added, float* out);
-  float read_one(Part part, int64_t index = 0) const;
+  float read_one(int part, int64_t index = 0) const;
 
-  void decode_gguf(int64_t row, int64_t first, int64_t count, std::byte* target);
-  void decode_nibbles(int64_t row, int64_t first, int64_t count, std::byte* target);
+#define DECLARE(family) \
+  void decode_##family(int64_t line, int64_t first, int64_t count, std::byte* target);
+  FUSEDOPS_FOR_EACH_FAMILY(DECLARE)
+#undef DECLARE
+
   void scale(const float* codes, int64_t count, const Parameters& parameters, std::byte* target);
 
-  // Each fills `scales_`, and returns the contiguous nibbles.
-  const std::byte* fetch_bnb4(int64_t first, int64_t count);
-  const std::byte* fetch_e2m1(int64_t row, int64_t first, int64_t count);
+  // Contiguous nibbles, and what they come to with `scales_`.
+  const std::byte* fetch_nibbles(int64_t row, int64_t first, int64_t count);
+  void scale_nibbles(const std::byte* nibbles, bool high_first, int64_t first, int64_t count,
+                     std::byte* target);
 
   // Each fills `codes_`, and `scales_` and `zeros_` as its result describes.
-  Parameters decode_awq(int64_t row, int64_t first, int64_t count);
   Parameters decode_stream_row(int64_t row, int64_t first, int64_t count);
   Parameters decode_stream_column(int64_t column, int64_t first, int64_t count);
 
   Parameters in_groups(int64_t first) const;
   bool holds_group(int64_t group, int64_t first);
 
-  const PackedProblem& problem_;
+  const Weight& weight_;
   const Kernels& kernels_;
   const bool by_columns_;
-  std::array<Matrix, kPartCount> parts_;
+  Parts parts_;
   int64_t matrix_ = -1;
   std::array<int64_t, 2> held_;  // the group and the stretch that `scales_` and `zeros_` are for
 
@@ -58,7 +62,7 @@ class LineDecoder {
   alignas(64) float products_[kMostLineElements];
   alignas(64) float scales_[kMostLineElements + 8];
   alignas(64) float zeros_[kMostLineElements + 8];
-  alignas(64) std::byte staging_[2][4 * kMostLineElements + 32];
+  alignas(64) std::byte staging_[2][8 * kMostLineElements + 32];
 };
 
 }  // namespace fusedops::cpu

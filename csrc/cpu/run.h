@@ -4,7 +4,7 @@
 #include "core/affine.h"
 #include "core/chain.h"
 #include "core/fused.h"
-#include "core/packed.h"
+#include "core/weight.h"
 #include "cpu/kernels.h"
 
 namespace fusedops::cpu {
@@ -13,10 +13,7 @@ void run(const AffineProblem& problem);
 void run(const ChainProblem& problem);
 void run(const DynamicProblem& problem);
 void run(const FusedProblem& problem);
-void run(const PackedProblem& problem);
-
-std::span<const GgufType> gguf_types();
-const char* format_name(const PackedProblem& problem);
+void run(const Weight& weight);  // dequantizes it
 
 // The number by which a fused plan names an operation, or -1.
 int find_operation(std::string_view name);

@@ -1,4 +1,4 @@
-// Chooses among the kernels of triton_kernels/affine.py.
+// Chooses among the kernels of triton_kernels/elementwise/affine.py.
 #include "cuda/affine.h"
 
 #include <bit>
@@ -12,16 +12,10 @@ namespace {
 
 using enum DType;
 
-// The dtypes that one variant tells apart at run time; triton_kernels/signatures.py has the same.
-// Unsupported stands for a constant.
-constexpr DTypeSet kCommonScales{Float32, Float16, BFloat16, Float64, E8M0, Unsupported};
-constexpr DTypeSet kCommonZeros{Int8, UInt8, Int32, Int64, Float32, Float16, BFloat16, Unsupported};
-
 class AffineLauncher {
  public:
   AffineLauncher(const Plan& plan, const AffineProblem& whole, Launches& launches)
       : plan_(plan),
-        in_float64_(whole.in_float64()),
         limits_(whole.limits),
         launches_(launches),
         widest_(std::max(width_of(dtype(kInput)), width_of(dtype(kOut)))),
@@ -30,87 +24,91 @@ class AffineLauncher {
   void add_launches() {
     int64_t done = vector_count(plan_, lanes_);
     if (done > 0) {
-      if (limits_ && usual_rank("lean") >= std::ssize(plan_.dims) && !straddles()) {
-        add_with_parameters("lean", kVectorRank, 0, done);
-      } else if (has_wide_runs()) {
-        add_with_parameters(plan_.dims[0].run() < 128 ? "wide_groups" : "wide", kVectorRank, 0,
-                            done);
+      if (is_usual()) {
+        add_runs({.lanes = lanes_, .scale = "float32", .zero = "int8", .rank = 1}, 0, done);
+      } else if (takes_two_vectors()) {
+        add_runs(runs(2 * lanes_), 0, done);
       } else if (has_long_runs()) {
-        add_with_parameters(straddles() ? "straddling" : "runs", kVectorRank, 0, done);
+        Runs variant = runs(lanes_);
+        variant.straddles = straddles();
+        add_runs(variant, 0, done);
       } else if (const int64_t lanes = paired_lanes()) {
         done = plan_.count() / lanes * lanes;
-        add_paired(done);
+        add_paired(lanes, done);
       } else if (const size_t axis = repeating_axis()) {
-        add_columns("columns", axis, done);
+        add_columns(/*aligned=*/true, axis, done);
       } else {
         done = 0;
       }
     } else if (is_narrow()) {
-      done = add_gathered();
+      done = add_unaligned();
     }
-    if (done < plan_.count())
-      add_with_parameters("strided", strided_rank(plan_), done, plan_.count());
+    if (done < plan_.count()) {
+      Runs single = runs(1);
+      single.rank = strided_rank(plan_);
+      add_runs(single, done, plan_.count());
+    }
   }
 
  private:
   DType dtype(Role role) const { return plan_.operands[role].dtype; }
-
-  Launch* add(const char* layout, const char* scale, const char* zero, int64_t rank, int64_t begin,
-              int64_t end) {
-    const auto field = [&](Role role) -> Variant::Field {
-      if (limits_) return 8 * width_of(dtype(role));
-      return name_of(dtype(role));
-    };
-    Launch* launch = launches_.add(
-        {{limits_ ? "quantize" : "affine", layout, field(kInput), field(kOut), scale, zero, rank}});
-    if (launch) add_geometry(*launch, plan_, rank, begin, end);
-    return launch;
+  const char* dtype_field(Role role) const {
+    return limits_ ? bits_name(dtype(role)) : name_of(dtype(role));
   }
 
-  Launch* add_with_parameters(const char* layout, int64_t rank, int64_t begin, int64_t end) {
-    const char* scale = kCommonScales.contains(dtype(kScale)) ? "common" : name_of(dtype(kScale));
-    const char* zero = kCommonZeros.contains(dtype(kZero)) ? "common" : name_of(dtype(kZero));
-    if (const int64_t usual = usual_rank(layout); usual >= std::ssize(plan_.dims)) {
-      scale = "float32", zero = "int8", rank = usual;
-    }
-    Launch* launch = add(layout, scale, zero, rank, begin, end);
-    if (!launch) return nullptr;
-    for (Role role : {kScale, kZero}) {
-      const Operand& operand = plan_.operands[role];
-      launch->add(operand.data, code_of(operand.dtype));
-      in_float64_ ? launch->add(operand.constant)
-                  : launch->add(static_cast<float>(operand.constant));
-    }
-    if (limits_) add_target(*launch, plan_, *limits_);
-    return launch;
+  // A constant goes with any variant.
+  bool is_among(Role role, DTypeSet dtypes) const {
+    return dtype(role) == Unsupported || dtypes.contains(dtype(role));
   }
 
-  // Where telling dtypes and ranks apart costs a kernel 10% or more, the wheel has it again for
-  // float32 scales, int8 zero points and this rank. 0 if it does not.
-  int64_t usual_rank(std::string_view layout) const {
-    if (!is_narrow() || !DTypeSet(Float32, Unsupported).contains(dtype(kScale)) ||
-        !DTypeSet(Int8, Unsupported).contains(dtype(kZero))) {
-      return 0;
+  Runs runs(int64_t lanes) const {
+    return {.lanes = lanes,
+            .scale = is_among(kScale, dtypes::kCommonScales) ? "common" : name_of(dtype(kScale)),
+            .zero = is_among(kZero, dtypes::kCommonZeros) ? "common" : name_of(dtype(kZero))};
+  }
+
+  Parameter parameter(Role role) const {
+    const Operand& operand = plan_.operands[role];
+    return {.address = operand.data, .dtype = code_of(operand.dtype), .value = operand.constant};
+  }
+
+  void add_runs(Runs variant, int64_t begin, int64_t end) {
+    variant.x = dtype_field(kInput), variant.out = dtype_field(kOut),
+    variant.quantizes = bool(limits_);
+    if (const auto launch = launches_.add(variant)) {
+      launch.fill(ceil_div(end - begin, launch.kernel().tile_elements),
+                  {.out = plan_.operands[kOut].data,
+                   .x = plan_.operands[kInput].data,
+                   .space = space_of(plan_, variant.rank, begin, end),
+                   .scale = parameter(kScale),
+                   .zero = parameter(kZero),
+                   .target = target_of(plan_, limits_.value_or(Limits{}))});
     }
-    if (!limits_) return layout == "runs" || layout == "strided";
-    return layout == "gathered" ? 2 : layout == "lean" || layout == "straddling";
+  }
+
+  // Telling dtypes and ranks apart costs a narrow kernel 10% or more, so the wheel has it again for
+  // float32 scales and int8 zero points in one dimension.
+  bool is_usual() const {
+    return is_narrow() && plan_.dims.size() == 1 && !straddles() &&
+           is_among(kScale, DTypeSet(Float32)) && is_among(kZero, DTypeSet(Int8));
   }
 
   // These move the fewest bytes for their arithmetic, so the wheel has more kernels for them.
   bool is_narrow() const {
     if (limits_) return widest_ == 2 && width_of(dtype(kOut)) == 1;
-    return DTypeSet(Int8, UInt8, E4M3, E5M2).contains(dtype(kInput)) &&
-           DTypeSet::range(Float16, Float32).contains(dtype(kOut));
+    return dtypes::kBytes.contains(dtype(kInput)) && dtypes::kFloats.contains(dtype(kOut));
   }
 
   // Returns how many elements it takes.
-  int64_t add_gathered() {
+  int64_t add_unaligned() {
     const int64_t count = gathered_count(plan_, lanes_);
     if (count == 0) return 0;
     if (!straddles()) {
-      add_with_parameters("gathered", kVectorRank, 0, count);
+      Runs variant = runs(lanes_);
+      variant.aligned = false;
+      add_runs(variant, 0, count);
     } else if (const size_t axis = repeating_axis()) {
-      add_columns("gathered_columns", axis, count);
+      add_columns(/*aligned=*/false, axis, count);
     } else {
       return 0;
     }
@@ -118,10 +116,10 @@ class AffineLauncher {
   }
 
   // From 16 bits to 8, finding and inverting a scale for each vector would take too long.
-  bool has_wide_runs() const {
+  bool takes_two_vectors() const {
     const Dim& inner = plan_.dims[0];
-    return limits_ && widest_ == 2 && width_of(dtype(kOut)) == 1 && inner.run() % 16 == 0 &&
-           inner.size % 16 == 0 && vector_count(plan_, 16) > 0;
+    return limits_ && is_narrow() && inner.run() % 16 == 0 && inner.size % 16 == 0 &&
+           vector_count(plan_, 16) > 0;
   }
 
   // Whether no vector meets more than two runs.
@@ -173,43 +171,61 @@ class AffineLauncher {
   // in the combinations that the wheel has.
   int64_t paired_lanes() const {
     const DType input = dtype(kInput);
-    if (!DTypeSet(Float16, BFloat16, Float32).contains(input) || dtype(kOut) != input) return 0;
+    if (!dtypes::kFloats.contains(input) || dtype(kOut) != input) return 0;
     if (!DTypeSet(input, Float32).contains(dtype(kScale)) || repeating_axis() != 0) return 0;
     const int64_t lanes = kVectorBytes / std::max(widest_, width_of(dtype(kScale)));
     return has_vectors(plan_, kScale, lanes) ? lanes : 0;
   }
 
-  void add_paired(int64_t end) {
-    if (Launch* launch = add("paired", name_of(dtype(kScale)), "none", kVectorRank, 0, end)) {
-      launch->add(plan_.operands[kScale].data);
+  void add_paired(int64_t lanes, int64_t end) {
+    if (const auto launch = launches_.add(
+            Paired{.x = dtype_field(kInput), .scale = dtype_field(kScale), .lanes = lanes})) {
+      launch.fill(ceil_div(end, launch.kernel().tile_elements),
+                  {.out = plan_.operands[kOut].data,
+                   .x = plan_.operands[kInput].data,
+                   .space = space_of(plan_, kVectorRank, 0, end),
+                   .scale = plan_.operands[kScale].data});
     }
   }
 
-  void add_columns(const char* layout, size_t axis, int64_t end) {
-    Launch* launch = add_with_parameters(layout, kVectorRank, 0, end);
+  void add_columns(bool aligned, size_t axis, int64_t end) {
+    const Runs common = runs(lanes_);
+    const auto launch = launches_.add(Columns{.x = dtype_field(kInput),
+                                              .out = dtype_field(kOut),
+                                              .lanes = lanes_,
+                                              .quantizes = bool(limits_),
+                                              .aligned = aligned,
+                                              .scale = common.scale,
+                                              .zero = common.zero});
     if (!launch) return;
-    const int64_t tile = launch->kernel.tile_elements, length = row_length(axis);
+    const int64_t tile = launch.kernel().tile_elements, length = row_length(axis);
     // A period takes several rows to become aligned, and more while it leaves tiles half empty.
     int64_t rows = rows_to_align(axis);
     while (rows * length % tile != 0 && rows * length < 8 * tile &&
-           fits_band(axis, 2 * rows * launch->kernel.repeats)) {
+           fits_band(axis, 2 * rows * launch.kernel().repeats)) {
       rows *= 2;
     }
-    int64_t repeats = launch->kernel.repeats;
+    int64_t repeats = launch.kernel().repeats;
     // Quantize is slow to prepare its scales, so it loops over more rows if programs abound.
     if (limits_) repeats *= std::bit_floor(std::clamp<size_t>(end / (repeats * tile) / 512, 1, 4));
     while (!fits_band(axis, rows * repeats)) --repeats;
 
     const int64_t period = rows * length;
     const auto& strides = plan_.dims[axis].strides;
-    for (int64_t value : {period, repeats, rows * strides[kOut], rows * strides[kInput]}) {
-      launch->add(static_cast<int32_t>(value));
-    }
-    launch->programs = ceil_div(period, tile) * ceil_div(end, period * repeats);
+    launch.fill(ceil_div(period, tile) * ceil_div(end, period * repeats),
+                {.out = plan_.operands[kOut].data,
+                 .x = plan_.operands[kInput].data,
+                 .space = space_of(plan_, kVectorRank, 0, end),
+                 .scale = parameter(kScale),
+                 .zero = parameter(kZero),
+                 .target = target_of(plan_, limits_.value_or(Limits{})),
+                 .period = period,
+                 .repeats = repeats,
+                 .out_step = rows * strides[kOut],
+                 .x_step = rows * strides[kInput]});
   }
 
   const Plan& plan_;
-  const bool in_float64_;
   const std::optional<Limits> limits_;
   Launches& launches_;
   const int widest_;

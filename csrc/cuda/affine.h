@@ -7,10 +7,11 @@ namespace fusedops::cuda {
 
 void add_launches(const AffineProblem& problem, Launches& launches);
 
-// The `target` of triton_kernels/quantizing.py.
-inline void add_target(Launch& launch, const Plan& plan, Limits limits) {
-  launch.add(code_of(plan.operands[kInput].dtype), code_of(plan.operands[kOut].dtype),
-             limits.lowest, limits.highest);
+inline Target target_of(const Plan& plan, Limits limits) {
+  return {.source = code_of(plan.operands[kInput].dtype),
+          .dtype = code_of(plan.operands[kOut].dtype),
+          .lowest = limits.lowest,
+          .highest = limits.highest};
 }
 
 }  // namespace fusedops::cuda

@@ -1,4 +1,4 @@
-// Encodes a program for triton_kernels/chain.py.
+// Encodes a program for triton_kernels/elementwise/chain.py.
 #include <bit>
 
 #include "core/divider.h"
@@ -10,23 +10,18 @@ namespace {
 
 constexpr size_t kFewestSlots = 16;
 
-struct Encoded {
-  int32_t header;
-  uint64_t operand;
-};
-
-Encoded encode(const Instruction& instruction) {
+Operation encode(const Instruction& instruction) {
   const int32_t header = code_of(instruction.source) | code_of(instruction.target) << 8;
   const int64_t divisor = instruction.divisor;
-  if (!instruction.divides()) return {header, 0};
+  if (!instruction.divides()) return {.header = header, .operand = 0};
   if (instruction.source == DType::Float32) {
-    return {header, std::bit_cast<uint32_t>(static_cast<float>(divisor))};
+    return {.header = header, .operand = std::bit_cast<uint32_t>(static_cast<float>(divisor))};
   }
   if (instruction.source == DType::Float64) {
-    return {header, std::bit_cast<uint64_t>(static_cast<double>(divisor))};
+    return {.header = header, .operand = std::bit_cast<uint64_t>(static_cast<double>(divisor))};
   }
   const FloorDivisor encoded = floor_divisor(divisor, width_of(instruction.source));
-  return {header | encoded.header, encoded.multiplier};
+  return {.header = header | encoded.header, .operand = encoded.multiplier};
 }
 
 struct Program {
@@ -47,27 +42,34 @@ struct Program {
     floats |= width_of(input) == 1 && !wide;
   }
 
-  std::vector<Encoded> instructions;
+  std::vector<Operation> instructions;
   bool wide = false;
   bool floats = false;
 };
 
-void add_launch(Launches& launches, const Program& program, const Plan& plan, const char* layout,
-                int64_t rank, int64_t begin, int64_t end) {
-  const size_t length = program.instructions.size();
-  const size_t slots = std::bit_ceil(std::max(length, kFewestSlots));
+void add_launch(Launches& launches, const Program& program, const Plan& plan, int64_t lanes,
+                bool aligned, int64_t begin, int64_t end) {
+  const int64_t length = program.instructions.size(),
+                rank = lanes > 1 ? kVectorRank : strided_rank(plan);
+  const int64_t slots = std::bit_ceil(std::max<size_t>(length, kFewestSlots));
   const char* const values[2][2] = {{"int32", "int64"}, {"any32", "any64"}};
-  Launch* launch = launches.add({{"chain", layout, 8 * width_of(plan.operands[kInput].dtype),
-                                  8 * width_of(plan.operands[kOut].dtype),
-                                  values[program.floats][program.wide], slots, rank}});
+  const Operand &x = plan.operands[kInput], &out = plan.operands[kOut];
+  const auto launch = launches.add(Chain{.x = bits_name(x.dtype),
+                                         .out = bits_name(out.dtype),
+                                         .lanes = lanes,
+                                         .values = values[program.floats][program.wide],
+                                         .aligned = aligned,
+                                         .slots = slots,
+                                         .rank = rank});
   if (!launch) return;
-  add_geometry(*launch, plan, rank, begin, end);
-  launch->add(static_cast<int32_t>(length));
-  for (size_t slot = 0; slot < slots; ++slot) {
-    const auto [header, operand] = slot < length ? program.instructions[slot] : Encoded{};
-    program.wide ? launch->add(header, operand)
-                 : launch->add(header, static_cast<uint32_t>(operand));
-  }
+  std::vector<Operation> padded(slots, {.header = 0, .operand = 0});
+  std::ranges::copy(program.instructions, padded.begin());
+  launch.fill(ceil_div(end - begin, launch.kernel().tile_elements),
+              {.out = out.data,
+               .x = x.data,
+               .space = space_of(plan, rank, begin, end),
+               .length = length,
+               .program = std::move(padded)});
 }
 
 }  // namespace
@@ -82,11 +84,10 @@ bool run(const ChainProblem& problem, int device) {
     int64_t done = vector_count(piece, lanes);
     const bool gathers = done == 0 && width_of(operands[kInput].dtype) == 1 && !program.wide;
     if (gathers) done = gathered_count(piece, lanes);
-    if (done > 0) {
-      add_launch(launches, program, piece, gathers ? "gathered" : "vector", kVectorRank, 0, done);
-    }
-    if (done < piece.count())
-      add_launch(launches, program, piece, "strided", strided_rank(piece), done, piece.count());
+    // The further apart two threads gather, the more cache lines each load touches.
+    const int64_t taken = gathers ? std::min<int64_t>(lanes, 8) : lanes;
+    if (done > 0) add_launch(launches, program, piece, taken, !gathers, 0, done);
+    if (done < piece.count()) add_launch(launches, program, piece, 1, true, done, piece.count());
   });
   return launches.start();
 }

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "core/boxing.h"
-#include "core/codebooks.h"
+#include "core/facts.h"
 #include "core/tensor.h"
 
 namespace fusedops::cuda {

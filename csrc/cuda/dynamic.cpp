@@ -1,4 +1,4 @@
-// Chooses among the kernels of triton_kernels/dynamic.py.
+// Chooses among the kernels of triton_kernels/elementwise/dynamic.py.
 #include <bit>
 
 #include "cuda/affine.h"
@@ -8,7 +8,7 @@
 namespace fusedops::cuda {
 namespace {
 
-// The spans of triton_kernels/variants.py.
+// The spans of triton_kernels/facts/variants.py.
 constexpr int64_t kLanes = 8;
 constexpr int64_t kLongestResident = 32768;
 constexpr int64_t kLongestResidentAlong = 2048;
@@ -52,13 +52,10 @@ int64_t block_elements(const Plan& plan) {
   return elements;
 }
 
-enum Layout { kResident, kVectors, kColumns, kGathered, kAcross, kAlong, kResidentAlong };
-constexpr const char* kLayoutNames[] = {"resident", "vectors", "columns",       "gathered",
-                                        "across",   "along",   "resident_along"};
-
+// The fields of a Looping variant, or of a Resident one.
 struct Choice {
-  Layout layout;
-  int64_t span;
+  int64_t lanes, span;
+  bool resident = false, aligned = true, across_blocks = false, scale_per_lane = false;
 };
 
 // A kernel that `finishes` writes the results. Otherwise it only measures.
@@ -70,24 +67,30 @@ Choice choose(const Plan& plan, bool finishes) {
   const bool reads_vectors = writes_vectors && has_aligned_rows(plan, kInput);
   if (reads_vectors && inner.run() == 1) {
     // To measure alone, the shortest span is quickest if a row fills its tile.
-    return {kColumns, span_for(!finishes && inner.size >= kWideRow ? 0 : elements, kColumnsSpans)};
+    const int64_t span =
+        span_for(!finishes && inner.size >= kWideRow ? 0 : elements, kColumnsSpans);
+    return {.lanes = kLanes, .span = span, .scale_per_lane = true};
   }
   if (writes_vectors && inner.run() % kLanes == 0) {
-    if (reads_vectors && finishes && padded <= kLongestResident) return {kResident, padded};
-    if (reads_vectors) return {kVectors, kVectorSpan};
-    if (elements > kGatheredSpan / 2) return {kGathered, kGatheredSpan};
+    if (reads_vectors && finishes && padded <= kLongestResident)
+      return {.lanes = kLanes, .span = padded, .resident = true};
+    if (reads_vectors) return {.lanes = kLanes, .span = kVectorSpan};
+    if (elements > kGatheredSpan / 2)
+      return {.lanes = kLanes, .span = kGatheredSpan, .aligned = false};
   }
-  if (elements > kLanes && inner.run() < kLanes && inner.size >= 32) return {kAcross, kAcrossSpan};
+  if (elements > kLanes && inner.run() < kLanes && inner.size >= 32) {
+    return {.lanes = 1, .span = kAcrossSpan, .across_blocks = true};
+  }
   // To read a long block twice costs less than much padding.
   if (finishes && padded <= kLongestResidentAlong && (padded <= 512 || 8 * elements > 5 * padded)) {
-    return {kResidentAlong, padded};
+    return {.lanes = 1, .span = padded, .resident = true};
   }
-  return {kAlong, span_for(elements, kAlongSpans)};
+  return {.lanes = 1, .span = span_for(elements, kAlongSpans)};
 }
 
 // Whether the GPU stays busy if each program measures whole blocks.
 bool can_finish(const Plan& plan) {
-  const auto [layout, span] = choose(plan, true);
+  const int64_t span = choose(plan, true).span;
   const int64_t programs = plan.blocks() / std::max<int64_t>(kUsualTile / span, 1);
   return block_elements(plan) <= kMostRounds * span || programs >= kEnoughPrograms;
 }
@@ -109,33 +112,54 @@ std::vector<Dim> in_vectors(std::vector<Dim> dims, bool gathers) {
   return dims;
 }
 
-void add_dim(Launch& launch, const Dim& dim) {
-  launch.add_divisor(dim.blocks());
-  launch.add_divisor(dim.run());
-  launch.add(int32_t(dim.size - 1), int32_t(dim.strides[kOut]), int32_t(dim.strides[kInput]),
-             int32_t(dim.strides[kScale]));
+void fill(const auto& launch, Plan plan, const Choice& choice, Limits limits, bool finishes) {
+  if (!launch) return;
+  const int64_t rank = strided_rank(plan);
+  if (choice.lanes > 1) plan.dims = in_vectors(std::move(plan.dims), !choice.aligned);
+  std::vector<BlockAxis> dims;
+  dims.reserve(rank);
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    const Dim dim = axis < std::ssize(plan.dims) ? plan.dims[axis] : Dim{};
+    dims.push_back({.blocks = divisor(dim.blocks()),
+                    .block = divisor(dim.run()),
+                    .last = dim.size - 1,
+                    .out = dim.strides[kOut],
+                    .x = dim.strides[kInput],
+                    .scale = dim.strides[kScale]});
+  }
+  const int64_t places = block_elements(plan),
+                held = choice.span / (choice.scale_per_lane ? 1 : choice.lanes);
+  const int64_t tiles =
+      ceil_div(plan.blocks(), launch.kernel().tile_elements / choice.lanes / held);
+  const int64_t sharers = choice.resident ? 1 : std::max<int64_t>(kFewPrograms / tiles, 1);
+  const int64_t share = held * (finishes ? ceil_div(places, held * sharers) : kSharedRounds);
+  launch.fill(tiles * ceil_div(places, share), {.out = plan.operands[kOut].data,
+                                                .x = plan.operands[kInput].data,
+                                                .scales_out = plan.operands[kScale].data,
+                                                .dims = std::move(dims),
+                                                .blocks = plan.blocks(),
+                                                .places = places,
+                                                .target = target_of(plan, limits),
+                                                .share = share,
+                                                .finishes = finishes});
 }
 
-void add_launch(Plan plan, Limits limits, bool finishes, Launches& launches) {
-  const auto [layout, span] = choose(plan, finishes);
-  const int64_t rank = strided_rank(plan), bits = 8 * width_of(plan.operands[kInput].dtype);
-  Launch* launch = launches.add({{"dynamic", kLayoutNames[layout], bits, span, rank}});
-  if (!launch) return;
-  const int64_t lanes = layout <= kGathered ? kLanes : 1;
-  if (lanes > 1) plan.dims = in_vectors(std::move(plan.dims), layout == kGathered);
-  launch->add(plan.operands[kOut].data, plan.operands[kInput].data, plan.operands[kScale].data);
-  for (int64_t axis = 0; axis < rank; ++axis) {
-    add_dim(*launch, axis < std::ssize(plan.dims) ? plan.dims[axis] : Dim{});
+void add_launch(const Plan& plan, Limits limits, bool finishes, Launches& launches) {
+  const Choice choice = choose(plan, finishes);
+  const char* x = bits_name(plan.operands[kInput].dtype);
+  const int64_t rank = strided_rank(plan);
+  if (choice.resident) {
+    const Resident variant{.x = x, .lanes = choice.lanes, .span = choice.span, .rank = rank};
+    return fill(launches.add(variant), plan, choice, limits, finishes);
   }
-  const int64_t places = block_elements(plan), held = layout == kColumns ? span : span / lanes;
-  launch->add(int32_t(plan.blocks()), int32_t(places));
-  add_target(*launch, plan, limits);
-  launch->programs = ceil_div(plan.blocks(), launch->kernel.tile_elements / lanes / held);
-  if (layout == kResident || layout == kResidentAlong) return;
-  const int64_t sharers = std::max<int64_t>(kFewPrograms / launch->programs, 1);
-  const int64_t share = held * (finishes ? ceil_div(places, held * sharers) : kSharedRounds);
-  launch->add(int32_t(share), int32_t(finishes));
-  launch->programs *= ceil_div(places, share);
+  const Looping variant{.x = x,
+                        .lanes = choice.lanes,
+                        .span = choice.span,
+                        .aligned = choice.aligned,
+                        .across_blocks = choice.across_blocks,
+                        .scale_per_lane = choice.scale_per_lane,
+                        .rank = rank};
+  fill(launches.add(variant), plan, choice, limits, finishes);
 }
 
 // Clears the scales if `highest` is 0, and else turns the maxima in them into scales.
@@ -148,9 +172,11 @@ void add_settling(const Plan& plan, float highest, Launches& launches) {
   scales.simplify();
   for_each_piece(scales, [&](const Plan& piece) {
     const int64_t rank = strided_rank(piece);
-    if (Launch* launch = launches.add({{"dynamic", "settle", 32, 1, rank}})) {
-      add_geometry(*launch, piece, rank, 0, piece.count());
-      launch->add(highest);
+    if (const auto launch = launches.add(Settle{.rank = rank})) {
+      launch.fill(ceil_div(piece.count(), launch.kernel().tile_elements),
+                  {.scales = piece.operands[kOut].data,
+                   .space = space_of(piece, rank, 0, piece.count()),
+                   .highest = highest});
     }
   });
 }

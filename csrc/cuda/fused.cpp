@@ -6,8 +6,7 @@
 namespace fusedops::cuda {
 namespace {
 
-// The order is that of fusedops/fuser/plan.py.
-enum Argument { kPointer, kNumber, kScalar, kMultiplier, kHeader };
+constexpr Variant::Description kSource[] = {{"source", ""}};
 
 uint64_t address_of(const FusedProblem& problem, int64_t tensor, int64_t offset) {
   return reinterpret_cast<uintptr_t>(problem.tensors.at(tensor)) + offset;
@@ -27,7 +26,7 @@ uint64_t value_of(const FusedProblem& problem, int64_t kind, int64_t first, int6
 bool run(const FusedProblem& problem, int device) {
   WordReader plan = problem.plan;
   Launches launches(device);
-  Launch* launch = launches.add({{"fused", plan.word()}});
+  Launch* launch = launches.add(Variant{"fused", kSource, {plan.word()}});
   if (!launch) return false;
 
   // The plan has the arguments twice: with vectors, and without for pointers that are unaligned.
@@ -40,7 +39,7 @@ bool run(const FusedProblem& problem, int device) {
   launch->programs = plan.word();
   const Ints arguments = plan.list(3);
   for (size_t at = 0; at < arguments.size(); at += 3) {
-    launch->add_low_bytes(value_of(problem, arguments[at], arguments[at + 1], arguments[at + 2]));
+    launch->add(Integer(value_of(problem, arguments[at], arguments[at + 1], arguments[at + 2])));
   }
   return launches.start();
 }

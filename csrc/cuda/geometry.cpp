@@ -25,13 +25,6 @@ int64_t result_vector_count(const Plan& plan, int64_t lanes) {
   return has_vectors(plan, kOut, lanes) ? count / lanes * lanes : 0;
 }
 
-void add_dim(Launch& launch, const Dim& dim) {
-  launch.add_divisor(dim.size);
-  launch.add_divisor(dim.run());
-  launch.add(int32_t(dim.strides[kOut]), int32_t(dim.strides[kInput]), int32_t(dim.strides[kScale]),
-             int32_t(dim.strides[kZero]));
-}
-
 }  // namespace
 
 bool fits_32_bits(const Plan& plan) {
@@ -76,13 +69,19 @@ int64_t vector_count(const Plan& plan, int64_t lanes) {
   return has_vectors(plan, kInput, lanes) ? result_vector_count(plan, lanes) : 0;
 }
 
-void add_geometry(Launch& launch, const Plan& plan, int64_t rank, int64_t begin, int64_t end) {
-  launch.add(plan.operands[kOut].data, plan.operands[kInput].data);
+Space space_of(const Plan& plan, int64_t rank, int64_t begin, int64_t end) {
+  Space space{.dims = {}, .begin = begin, .end = end};
+  space.dims.reserve(rank);
   for (int64_t axis = 0; axis < rank; ++axis) {
-    add_dim(launch, axis < std::ssize(plan.dims) ? plan.dims[axis] : Dim{});
+    const Dim dim = axis < std::ssize(plan.dims) ? plan.dims[axis] : Dim{};
+    space.dims.push_back({.size = divisor(dim.size),
+                          .block = divisor(dim.run()),
+                          .out = dim.strides[kOut],
+                          .x = dim.strides[kInput],
+                          .scale = dim.strides[kScale],
+                          .zero = dim.strides[kZero]});
   }
-  launch.add(static_cast<int32_t>(begin), static_cast<int32_t>(end));
-  launch.programs = ceil_div(end - begin, launch.kernel.tile_elements);
+  return space;
 }
 
 }  // namespace fusedops::cuda

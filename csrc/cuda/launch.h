@@ -5,39 +5,35 @@
 #include <vector>
 
 #include "core/divider.h"
+#include "core/dtype.h"
 #include "cuda/kernel_table.h"
 
 namespace fusedops::cuda {
+
+// A kernel argument. It has no default, so leaving one out does not compile. Nor does naming them
+// out of order.
+template <class T>
+struct Argument {
+  Argument(T value) : value(value) {}
+  T value;
+};
+using Pointer = Argument<const void*>;
+using Integer = Argument<int64_t>;
+using Real = Argument<double>;
+
+#include "facts/kernels.h"
+
+inline Divisor divisor(int64_t value) {
+  const Divider<uint32_t> divider(value);
+  return {.value = value, .multiplier = divider.multiplier, .shift = divider.shift};
+}
 
 class Launch {
  public:
   explicit Launch(const Kernel& kernel);
 
-  // Arguments in the kernel's order. Each type's size must be the compiled parameter's.
-  template <class... Values>
-  void add(Values... values) {
-    constexpr char kWidths[] = {'0' + sizeof values...};
-    const std::string_view remaining = std::string_view(kernel.parameter_widths).substr(count_);
-    if (!remaining.starts_with({kWidths, sizeof kWidths})) fail_mismatch();
-    count_ += sizeof kWidths;
-    uint8_t* const buffer = buffer_.data();
-    size_t used = used_;
-    ((used = place_after(used, sizeof values),
-      std::memcpy(buffer + used - sizeof values, &values, sizeof values)),
-     ...);
-    used_ = used;
-  }
-
-  // The three parameters with which a kernel divides by multiplying.
-  void add_divisor(int64_t divisor) {
-    const Divider<uint32_t> divider(divisor);
-    add(static_cast<int32_t>(divisor), divider.multiplier, divider.shift);
-  }
-
-  // As much of `bits` as the next parameter holds: four bytes or eight.
-  void add_low_bytes(uint64_t bits) {
-    kernel.parameter_widths[count_] == '8' ? add(bits) : add(static_cast<uint32_t>(bits));
-  }
+  // Each number takes the width that the compiled parameter has.
+  void add(const auto&... arguments) { (add_one(arguments), ...); }
 
   void start(int device);
 
@@ -45,11 +41,45 @@ class Launch {
   int64_t programs = 0;
 
  private:
+  void add_one(Pointer pointer) { add_one(Integer(reinterpret_cast<intptr_t>(pointer.value))); }
+  void add_one(Integer number) { is_wide() ? put(number.value) : put(int32_t(number.value)); }
+  void add_one(Real number) { is_wide() ? put(number.value) : put(float(number.value)); }
+  void add_one(const auto& fields) { fields.add_to(*this); }
+
+  template <class T>
+  void add_one(const std::vector<T>& repeated) {
+    for (const T& each : repeated) add_one(each);
+  }
+
+  bool is_wide() const {
+    if (count_ == kernel.parameter_widths.size()) fail_mismatch();
+    return kernel.parameter_widths[count_] == '8';
+  }
+
+  void put(auto value) {
+    ++count_, used_ = place_after(used_, sizeof value);
+    std::memcpy(buffer_.data() + used_ - sizeof value, &value, sizeof value);
+  }
+
   [[noreturn]] void fail_mismatch() const;
 
   std::vector<uint8_t> buffer_;  // laid out as the GPU reads it
   size_t count_ = 0;
   size_t used_ = 0;
+};
+
+// A launch that takes the arguments of one kernel only.
+template <class Kind>
+struct LaunchOf {
+  Launch* launch;
+
+  explicit operator bool() const { return launch; }
+  const Kernel& kernel() const { return launch->kernel; }
+
+  void fill(int64_t programs, const typename Kind::Arguments& arguments) const {
+    launch->programs = programs;
+    launch->add(arguments);
+  }
 };
 
 class Launches {
@@ -59,6 +89,11 @@ class Launches {
   // A launch to fill in, valid until the next one. Null if the variant has no kernel.
   Launch* add(const Variant& variant);
 
+  template <class Kind>
+  LaunchOf<Kind> add(const Kind& kind) {
+    return {add(kind.variant())};
+  }
+
   // Starts all of them, or none if a kernel was missing.
   bool start();
 
@@ -67,5 +102,12 @@ class Launches {
   bool complete_ = true;
   std::vector<Launch> launches_;
 };
+
+// The name of the unsigned type as wide as `dtype`, for kernels that care about no more.
+inline const char* bits_name(DType dtype) {
+  using enum DType;
+  const int width = width_of(dtype);
+  return name_of(width == 1 ? UInt8 : width == 2 ? UInt16 : width == 4 ? UInt32 : UInt64);
+}
 
 }  // namespace fusedops::cuda

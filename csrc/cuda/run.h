@@ -4,7 +4,7 @@
 #include "core/affine.h"
 #include "core/chain.h"
 #include "core/fused.h"
-#include "core/packed.h"
+#include "core/weight.h"
 
 namespace fusedops::cuda {
 
@@ -13,6 +13,6 @@ bool run(const AffineProblem& problem, int device);
 bool run(const ChainProblem& problem, int device);
 bool run(const DynamicProblem& problem, int device);
 bool run(const FusedProblem& problem, int device);
-bool run(const PackedProblem& problem, int device);
+bool run(const Weight& weight, int device);  // dequantizes it
 
 }  // namespace fusedops::cuda

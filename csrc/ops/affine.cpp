@@ -10,16 +10,13 @@ namespace {
 
 using enum DType;
 
-constexpr DTypeSet kReal = DTypeSet::range(Bool, Float64);
-constexpr DTypeSet kQuantized{UInt8, Int8, UInt16, Int16, Int32, E4M3, E5M2};
-
 DType product_dtype(const Call& call, const Tensor& x, OptionalDType out_dtype) {
-  const bool keeps = DTypeSet::range(Float16, Float64).contains(x.dtype);
+  const bool keeps = dtypes::kWideFloats.contains(x.dtype);
   return call.result_dtype(out_dtype, keeps ? x.dtype : Float32);
 }
 
 void scale_mul(Call& call, Tensor& x, double& scale, OptionalDType& out_dtype) {
-  call.input(x, "x", kReal);
+  call.input(x, "x", dtypes::kReal);
   AffineProblem problem{Plan(x.sizes)};
   problem.plan.operands[kScale].constant = scale;
   call.run(problem, x.sizes, product_dtype(call, x, out_dtype));
@@ -41,8 +38,8 @@ std::vector<int64_t> broadcast_shape(const Tensor& x, const Tensor& scale) {
 }
 
 void scale_mul_tensor(Call& call, Tensor& x, Tensor& scale, OptionalDType& out_dtype) {
-  call.input(x, "x", kReal);
-  call.parameter(scale, "scale", kScaleDTypes);
+  call.input(x, "x", dtypes::kReal);
+  call.parameter(scale, "scale", dtypes::kScales);
   const std::vector<int64_t> shape = broadcast_shape(x, scale);
   const DType dtype = product_dtype(call, x, out_dtype);
   AffineProblem problem{Plan(shape)};
@@ -51,7 +48,7 @@ void scale_mul_tensor(Call& call, Tensor& x, Tensor& scale, OptionalDType& out_d
 }
 
 DType take_codes(Call& call, Tensor& q, OptionalDType out_dtype) {
-  call.input(q, "q", kQuantized);
+  call.input(q, "q", dtypes::kQuantized);
   return call.result_dtype(out_dtype, Float32);
 }
 

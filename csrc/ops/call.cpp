@@ -24,10 +24,8 @@ void Call::parameter(Tensor& tensor, std::string_view name, DTypeSet dtypes) {
 }
 
 DType Call::result_dtype(OptionalDType out_dtype, DType fallback) const {
-  using enum DType;
-  constexpr DTypeSet kResults{E4M3, E5M2, Float16, BFloat16, Float32, Float64};
   const DType dtype = out_dtype.value_or(outs_[0] ? outs_[0]->dtype : fallback);
-  check_dtype(out_dtype ? "out_dtype" : "out", dtype, kResults);
+  check_dtype(out_dtype ? "out_dtype" : "out", dtype, dtypes::kResults);
   return dtype;
 }
 

@@ -75,7 +75,7 @@ class Call {
 
   std::array<std::optional<Tensor>, 2> outs_;
   size_t prepared_ = 0;
-  std::array<const Tensor*, kPartCount> inputs_{};
+  std::array<const Tensor*, kSlotCount + 3> inputs_{};
   size_t input_count_ = 0;
   bool needs_reference_ = false;
 };
@@ -107,7 +107,7 @@ void run_op(const char* name, void (*op)(Call&, Arguments&...), StableIValue* st
   ((stack[kResult] = Box<AtenTensorHandle>::make(call.out(kResult).release())), ...);
 }
 
-// Registers both overloads of an op whose schema fusedops/ops defines.
+// Registers both overloads of an op whose schema fusedops/_ops defines.
 template <OpName kName, auto kOp, size_t kResults = 1>
 void register_op(torch::stable::detail::StableLibrary& library) {
   library.impl(kName.text, [](StableIValue* stack, uint64_t, uint64_t) {

@@ -8,14 +8,14 @@ namespace {
 
 DType parse_dtype(const std::string& name, size_t step) {
   for (int code = 0; code < kDTypeCount; ++code) {
-    if (kChainDTypes.contains(DType(code)) && name == name_of(DType(code))) return DType(code);
+    if (dtypes::kChain.contains(DType(code)) && name == name_of(DType(code))) return DType(code);
   }
-  fail("dtypes[", step, "] is ", name, ", but must be one of ", names_of(kChainDTypes));
+  fail("dtypes[", step, "] is ", name, ", but must be one of ", names_of(dtypes::kChain));
 }
 
 void cast_floordiv(Call& call, Tensor& x, std::vector<int64_t>& divisors,
                    std::vector<std::string>& names) {
-  call.input(x, "x", kChainDTypes);
+  call.input(x, "x", dtypes::kChain);
   if (divisors.empty() || divisors.size() != names.size()) {
     fail("divisors has ", divisors.size(), " entries and dtypes has ", names.size(),
          ", but each step needs one of both, and there must be a step");

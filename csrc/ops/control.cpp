@@ -1,5 +1,5 @@
-// The C functions that fusedops/runtime/native.py calls through ctypes.
-#include "core/codebooks.h"
+// The C functions that fusedops/_runtime/native.py calls through ctypes.
+#include "core/facts.h"
 #include "core/path.h"
 #include "cpu/isa.h"
 #include "cpu/run.h"

@@ -5,8 +5,6 @@
 namespace fusedops {
 namespace {
 
-constexpr DTypeSet kZeroPoints = DTypeSet::range(DType::UInt8, DType::Float64);
-
 template <class Place>
 void for_each_parameter(Tensor& scales, OptionalTensor& zero_points, Place place) {
   place(kScale, scales);
@@ -14,8 +12,8 @@ void for_each_parameter(Tensor& scales, OptionalTensor& zero_points, Place place
 }
 
 void take_parameters(Call& call, Tensor& scales, OptionalTensor& zero_points) {
-  call.input(scales, "scales", kScaleDTypes);
-  if (zero_points) call.input(*zero_points, "zero_points", kZeroPoints);
+  call.input(scales, "scales", dtypes::kScales);
+  if (zero_points) call.input(*zero_points, "zero_points", dtypes::kZeroPoints);
 }
 
 // The stride between channels of a vector, which may carry dimensions of size 1.
@@ -48,8 +46,8 @@ void bind_parameter(Plan& plan, Role role, const Tensor& tensor, bool in_float64
 
 Plan per_tensor(Call& call, const Tensor& x, Tensor& scale, OptionalTensor& zero_point,
                 bool in_float64) {
-  call.parameter(scale, "scale", kScaleDTypes);
-  if (zero_point) call.parameter(*zero_point, "zero_point", kZeroPoints);
+  call.parameter(scale, "scale", dtypes::kScales);
+  if (zero_point) call.parameter(*zero_point, "zero_point", dtypes::kZeroPoints);
   Plan plan(x.sizes);
   for_each_parameter(scale, zero_point, [&](Role role, Tensor& tensor) {
     if (tensor.numel != 1) {

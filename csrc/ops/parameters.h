@@ -5,8 +5,6 @@
 
 namespace fusedops {
 
-inline constexpr DTypeSet kScaleDTypes = DTypeSet::range(DType::E4M3, DType::Float64);
-
 // A single value on the host travels as a constant, so it also serves a GPU input.
 void bind_parameter(Plan& plan, Role role, const Tensor& tensor, bool in_float64);
 

@@ -7,10 +7,6 @@ namespace {
 using enum DType;
 using OptionalInt = std::optional<int64_t>;
 
-constexpr DTypeSet kInputs = DTypeSet::range(Float16, Float64);
-constexpr DTypeSet kTargets{UInt8, Int8, UInt16, Int16, E4M3, E5M2};
-constexpr DTypeSet kSymmetricTargets{Int8, E4M3, E5M2};
-
 std::pair<int64_t, int64_t> range_of(DType dtype) {
   if (dtype == E4M3) return {-448, 448};
   if (dtype == E5M2) return {-57344, 57344};
@@ -20,7 +16,7 @@ std::pair<int64_t, int64_t> range_of(DType dtype) {
 }
 
 Limits limits_of(DType dtype, OptionalInt quant_min, OptionalInt quant_max, bool dynamic = false) {
-  check_dtype("dtype", dtype, dynamic ? kSymmetricTargets : kTargets);
+  check_dtype("dtype", dtype, dynamic ? dtypes::kSymmetricTargets : dtypes::kTargets);
   const auto [least, most] = range_of(dtype);
   const int64_t lowest = quant_min.value_or(least), highest = quant_max.value_or(most);
   const bool spans_zero = dynamic || is_float(dtype);
@@ -34,7 +30,7 @@ Limits limits_of(DType dtype, OptionalInt quant_min, OptionalInt quant_max, bool
 
 void quantize_per_tensor(Call& call, Tensor& x, Tensor& scale, OptionalTensor& zero_point,
                          DType& dtype, OptionalInt& quant_min, OptionalInt& quant_max) {
-  call.input(x, "x", kInputs);
+  call.input(x, "x", dtypes::kWideFloats);
   AffineProblem problem{per_tensor(call, x, scale, zero_point, /*in_float64=*/false),
                         limits_of(dtype, quant_min, quant_max)};
   call.run(problem, x.sizes, dtype);
@@ -43,7 +39,7 @@ void quantize_per_tensor(Call& call, Tensor& x, Tensor& scale, OptionalTensor& z
 void quantize_per_channel(Call& call, Tensor& x, Tensor& scales, OptionalTensor& zero_points,
                           int64_t& axis, DType& dtype, OptionalInt& quant_min,
                           OptionalInt& quant_max) {
-  call.input(x, "x", kInputs);
+  call.input(x, "x", dtypes::kWideFloats);
   AffineProblem problem{per_channel(call, x, scales, zero_points, axis),
                         limits_of(dtype, quant_min, quant_max)};
   call.run(problem, x.sizes, dtype);
@@ -52,7 +48,7 @@ void quantize_per_channel(Call& call, Tensor& x, Tensor& scales, OptionalTensor&
 void quantize_per_block(Call& call, Tensor& x, Tensor& scales, OptionalTensor& zero_points,
                         std::vector<int64_t>& block_size, DType& dtype, OptionalInt& quant_min,
                         OptionalInt& quant_max) {
-  call.input(x, "x", kInputs);
+  call.input(x, "x", dtypes::kWideFloats);
   AffineProblem problem{per_block(call, x, scales, zero_points, block_size),
                         limits_of(dtype, quant_min, quant_max)};
   call.run(problem, x.sizes, dtype);
@@ -60,7 +56,7 @@ void quantize_per_block(Call& call, Tensor& x, Tensor& scales, OptionalTensor& z
 
 void quantize_dynamic(Call& call, Tensor& x, std::vector<int64_t>& block_size, DType& dtype,
                       OptionalInt& quant_min, OptionalInt& quant_max) {
-  call.input(x, "x", kInputs);
+  call.input(x, "x", dtypes::kWideFloats);
   const std::vector<int64_t> counts = count_blocks(x, block_size);
   DynamicProblem problem{plan_in_blocks(x, block_size),
                          limits_of(dtype, quant_min, quant_max, /*dynamic=*/true)};

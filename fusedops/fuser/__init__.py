@@ -3,11 +3,11 @@
 The names in `__all__` are public. The submodules, and the printed text, may change.
 """
 
-from .errors import FuseError
-from .function import trace
-from .graph import Graph, Node
-from .kernel import Kernel, codegen
-from .scheduling import Schedule, Tile, schedule
+from ._errors import FuseError
+from ._function import trace
+from ._graph import Graph, Node
+from ._kernel import Kernel, codegen
+from ._scheduling import Schedule, Tile, schedule
 
 __all__ = [
     "FuseError",

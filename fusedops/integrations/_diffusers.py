@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..dtypes import WIDE_FLOATS
-from ..ops.packed import GGUF_NAMES, QUANTIZED_GGUF_TYPES, dequantize_nvfp4
+from fusedops._core.dtypes import WIDE_FLOATS
+from fusedops._formats.names import GGUF_NAMES, QUANTIZED_GGUF_TYPES
+from fusedops._ops.packed import dequantize_nvfp4
+
 from ._patching import Patch, has_kernels, sample_bytes
 
 TESTED_VERSION = "0.43"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.paths import force_path
+from fusedops._runtime.paths import force_path
 
 
 class UnsupportedHostError(RuntimeError):

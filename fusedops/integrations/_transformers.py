@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib
 import inspect
 import io
@@ -18,12 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.triton_kernels.formats import GGUF_BLOCKS
+from fusedops._core.dtypes import FLOAT8, SCALES, WIDE_FLOATS
+from fusedops._formats.names import GGUF_NAMES, QUANTIZED_GGUF_TYPES
+from fusedops._formats.spelling import from_array
+from fusedops._ops.dequantize import dequantize_per_block
+from fusedops._ops.packed import dequantize_gguf, dequantize_mxfp4
+from fusedops._ops.parameters import block_counts
+from fusedops._triton_kernels.facts.formats import BLOCKS
 
-from ..dtypes import FLOAT8, SCALES, WIDE_FLOATS
-from ..ops.dequantize import dequantize_per_block
-from ..ops.packed import GGUF_NAMES, QUANTIZED_GGUF_TYPES, dequantize_gguf, dequantize_mxfp4
-from ..ops.parameters import block_counts
 from ._patching import Patch, has_kernels, sample_bytes
 
 TESTED_VERSION = "5.27"
@@ -40,10 +41,8 @@ def _in_place_of_numpy() -> Iterator[None]:
     def dequantize(data: Any, qtype: int) -> Any:
         if qtype not in QUANTIZED_GGUF_TYPES or not data.flags.c_contiguous or data.size == 0:
             return theirs(data, qtype)
-        # The file is mapped read-only, which torch.from_numpy would warn about.
-        memory = (ctypes.c_uint8 * data.nbytes).from_address(data.ctypes.data)
-        blocks = torch.frombuffer(memory, dtype=torch.uint8).view(*data.shape[:-1], -1)
-        elements, size = GGUF_BLOCKS[GGUF_NAMES[qtype]]
+        blocks, block = from_array("data", data).view(torch.uint8), BLOCKS[GGUF_NAMES[qtype]]
+        elements, size = block.elements, block.size
         if blocks.shape[-1] % size:
             return theirs(data, qtype)
         # The loader copies each result, and reusing its memory spares most of the page faults.

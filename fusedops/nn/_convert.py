@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..checks import names_of
-from ..dtypes import SYMMETRIC_TARGETS, WIDE_FLOATS
-from ..ops.quantize import quantize_dynamic
+from fusedops._core.checks import names_of
+from fusedops._core.dtypes import SYMMETRIC_TARGETS, WIDE_FLOATS
+from fusedops._ops.quantize import quantize_dynamic
+
 from ._linear import QuantizedLinear
 
 

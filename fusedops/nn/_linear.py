@@ -11,16 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..dtypes import WIDE_FLOATS
-from ..ops import dequantize, packed
-from ..ops.packed import gguf_name
-from ..registry import OPS
+from fusedops._core.dtypes import WIDE_FLOATS
+from fusedops._formats.names import gguf_name
+from fusedops._formats.spelling import from_array
+from fusedops._ops import dequantize, packed
+from fusedops._ops.registry import OPS
+
 from . import _settings
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    name: getattr(packed if op.unpack else dequantize, name)
-    for name, op in OPS.items()
-    if name.startswith("dequantize")
+    name: getattr(module, name)
+    for module in (dequantize, packed)
+    for name in OPS
+    if hasattr(module, name)
 }
 _INPUT_FEATURES_FIRST = ("dequantize_gptq", "dequantize_awq")
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -96,6 +99,8 @@ class QuantizedLinear(torch.nn.Module):
 
         self._options: dict[str, Any] = {}
         for name, value in bound.arguments.items():
+            if hasattr(value, "__array_interface__") and value.ndim:
+                value = from_array(name, value).clone()  # a buffer must be writable
             if isinstance(value, Tensor):
                 # safetensors refuses gaps, and a table that several layers share.
                 is_table = value.numel() <= _LARGEST_TABLE

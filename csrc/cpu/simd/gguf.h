@@ -1,8 +1,7 @@
-// GGUF's block types. Each function gives octet `o` of block `b`, as in
-// triton_kernels/packed/gguf.py.
+// GGUF's block types. Each function gives octet `o`, elements 8 * o to 8 * o + 7, of block `b`.
 #pragma once
 
-#include "core/codebooks.h"
+#include "core/facts.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/octets.h"
@@ -10,85 +9,88 @@
 namespace fusedops::cpu {
 namespace {
 
-using Block = const uint8_t* __restrict;
+using Field = const uint8_t*;
 using Books = const Codebooks&;
 
-// Fields of `kBits` bits. A run of `kRun` bytes holds its first values in the lowest field of each
-// byte, and the next in the field above.
+// A run of `kRun` bytes holds its first `kRun` codes in the lowest bits of each, and the next
+// above.
 template <int kBits, int kRun>
-inline Codes planes(Block bytes, int o) {
+inline Codes planes(Field bytes, int o) {
   constexpr int kOctets = kRun / 8, kFields = 8 / kBits;
   const int at = o / (kOctets * kFields) * kRun + o % kOctets * 8;
   return load_bytes(bytes + at) >> (o / kOctets % kFields * kBits) & ((1 << kBits) - 1);
 }
 
-inline int nibble(Block bytes, int index) { return bytes[index / 2] >> (index % 2 * 4) & 15; }
+inline int nibble(Field bytes, int index) { return bytes[index / 2] >> (index % 2 * 4) & 15; }
 inline Codes fifth_bits(uint8_t byte) { return shifted(byte << 4, kLane) & 16; }
 
-inline Octet q4_0(Block b, int o, Books) {
-  return half_at(b) * floats(planes<4, 16>(b + 2, o) - 8);
+inline Octet q4_0(const Q4_0& b, int o, Books) {
+  return half_at(b.d) * floats(planes<4, 16>(b.codes, o) - 8);
 }
 
-inline Octet q4_1(Block b, int o, Books) {
-  return half_at(b) * floats(planes<4, 16>(b + 4, o)) + half_at(b + 2);
+inline Octet q4_1(const Q4_1& b, int o, Books) {
+  return half_at(b.d) * floats(planes<4, 16>(b.codes, o)) + half_at(b.m);
 }
 
-inline Octet q5_0(Block b, int o, Books) {
-  return half_at(b) * floats((planes<4, 16>(b + 6, o) | fifth_bits(b[2 + o])) - 16);
+inline Octet q5_0(const Q5_0& b, int o, Books) {
+  return half_at(b.d) * floats((planes<4, 16>(b.low, o) | fifth_bits(b.high[o])) - 16);
 }
 
-inline Octet q5_1(Block b, int o, Books) {
-  return half_at(b) * floats(planes<4, 16>(b + 8, o) | fifth_bits(b[4 + o])) + half_at(b + 2);
+inline Octet q5_1(const Q5_1& b, int o, Books) {
+  return half_at(b.d) * floats(planes<4, 16>(b.low, o) | fifth_bits(b.high[o])) + half_at(b.m);
 }
 
-inline Octet q8_0(Block b, int o, Books) {
-  return half_at(b) * floats(load_bytes<int8_t>(b + 2 + 8 * o));
+inline Octet q8_0(const Q8_0& b, int o, Books) {
+  return half_at(b.d) * floats(load_bytes<int8_t>(b.codes + 8 * o));
 }
 
-inline Octet q2_k(Block b, int o, Books) {
-  const int both = b[o / 2];
-  return half_at(b + 80) * (both & 15) * floats(planes<2, 32>(b + 16, o)) -
-         half_at(b + 82) * (both >> 4);
+inline Octet q2_k(const Q2_K& b, int o, Books) {
+  const int both = b.scales[o / 2];
+  return half_at(b.d) * (both & 15) * floats(planes<2, 32>(b.codes, o)) -
+         half_at(b.m) * (both >> 4);
 }
 
-inline Octet q3_k(Block b, int o, Books) {
-  const int s = o / 2;
-  const int scale = (b[96 + s % 8] >> (s / 8 * 4) & 15) | (b[104 + s % 4] >> (s / 4 * 2) & 3) << 4;
-  return half_at(b + 108) * (scale - 32) *
-         floats((planes<2, 32>(b + 32, o) | planes<1, 32>(b, o) << 2) - 4);
+inline Octet q3_k(const Q3_K& b, int o, Books) {
+  const int group = o / 2, low = b.low_scales[group % 8] >> (group / 8 * 4) & 15;
+  const int high = b.high_scales[group % 4] >> (group / 4 * 2) & 3;
+  return half_at(b.d) * ((low | high << 4) - 32) *
+         floats((planes<2, 32>(b.low, o) | planes<1, 32>(b.high, o) << 2) - 4);
 }
 
-// Q4_K and Q5_K keep eight 6-bit scales and as many minima in twelve bytes.
-inline Octet scaled_k(Block b, int o, Codes codes) {
-  const uint32_t first = read<uint32_t>(b + 4), second = read<uint32_t>(b + 8),
-                 third = read<uint32_t>(b + 12);
+// Twelve bytes hold eight scales and eight minima of six bits. The last four of each are split up.
+inline Octet with_six_bit_scales(const auto& b, int o, Codes codes) {
+  const uint32_t first = read<uint32_t>(b.scales), second = read<uint32_t>(b.scales + 4),
+                 third = read<uint32_t>(b.scales + 8);
   const auto eight = [](uint32_t word, uint32_t nibbles) {
     const uint64_t upper = (nibbles & 0x0F0F0F0F) | (word >> 2 & 0x30303030);
     return floats(spread_bytes((word & 0x3F3F3F3F) | upper << 32));
   };
-  const Octet scales = half_at(b) * eight(first, third),
-              minima = half_at(b + 2) * eight(second, third >> 4);
+  const Octet scales = half_at(b.d) * eight(first, third),
+              minima = half_at(b.m) * eight(second, third >> 4);
   return scales[o / 4] * floats(codes) - minima[o / 4];
 }
 
-inline Octet q4_k(Block b, int o, Books) { return scaled_k(b, o, planes<4, 32>(b + 16, o)); }
-
-inline Octet q5_k(Block b, int o, Books) {
-  return scaled_k(b, o, planes<4, 32>(b + 48, o) | planes<1, 32>(b + 16, o) << 4);
+inline Octet q4_k(const Q4_K& b, int o, Books) {
+  return with_six_bit_scales(b, o, planes<4, 32>(b.codes, o));
 }
 
-inline Octet q6_k(Block b, int o, Books) {
-  return half_at(b + 208) * int8_t(b[192 + o / 2]) *
-         floats((planes<4, 64>(b, o) | planes<2, 32>(b + 128, o) << 4) - 32);
+inline Octet q5_k(const Q5_K& b, int o, Books) {
+  return with_six_bit_scales(b, o, planes<4, 32>(b.low, o) | planes<1, 32>(b.high, o) << 4);
 }
 
-inline Octet iq4_nl(Block b, int o, Books books) {
-  return half_at(b) * look_up(books.iq4, planes<4, 16>(b + 2, o));
+inline Octet q6_k(const Q6_K& b, int o, Books) {
+  return half_at(b.d) * int8_t(b.scales[o / 2]) *
+         floats((planes<4, 64>(b.low, o) | planes<2, 32>(b.high, o) << 4) - 32);
 }
 
-inline Octet iq4_xs(Block b, int o, Books books) {
-  const int scale = nibble(b + 4, o / 4) | (read<uint16_t>(b + 2) >> (o / 4 * 2) & 3) << 4;
-  return half_at(b) * (scale - 32) * look_up(books.iq4, planes<4, 16>(b + 8, o));
+inline Octet iq4_nl(const IQ4_NL& b, int o, Books books) {
+  return half_at(b.d) * look_up(books.iq4, planes<4, 16>(b.codes, o));
+}
+
+inline Octet iq4_xs(const IQ4_XS& b, int o, Books books) {
+  const int scale = nibble(b.low_scales, o / 4) | (read<uint16_t>(b.high_scales) >> (o / 4 * 2) & 3)
+                                                      << 4;
+  return half_at(b.d) * (scale - 32) * look_up(books.iq4, planes<4, 16>(b.codes, o));
 }
 
 // Seven stored signs; the eighth makes their number even.
@@ -102,36 +104,40 @@ inline Octet two_entries(const int8_t* first, const int8_t* second) {
   return floats(spread_bytes(read<uint32_t>(first) | uint64_t{read<uint32_t>(second)} << 32));
 }
 
-inline float half_up(Block b, int scale) { return half_at(b) * (0.5f + scale); }
+inline float half_up(Field d, int scale) { return half_at(d) * (0.5f + scale); }
 
-inline Octet iq3_s(Block b, int o, Books books) {
-  const int high = b[66 + o / 4] >> (o % 4 * 2);
-  const Octet sizes = two_entries(books.iq3_s[b[2 + 2 * o] | (high & 1) << 8],
-                                  books.iq3_s[b[3 + 2 * o] | (high & 2) << 7]);
-  return with_signs(half_at(b) * (1 + 2 * nibble(b + 106, o / 4)) * sizes, b[74 + o]);
+inline Octet iq3_s(const IQ3_S& b, int o, Books books) {
+  const int high = b.high[o / 4] >> (o % 4 * 2);
+  const Octet sizes = two_entries(books.iq3_s[b.low[2 * o] | (high & 1) << 8],
+                                  books.iq3_s[b.low[2 * o + 1] | (high & 2) << 7]);
+  return with_signs(half_at(b.d) * (1 + 2 * nibble(b.scales, o / 4)) * sizes, b.signs[o]);
 }
 
-inline Octet iq3_xxs(Block b, int o, Books books) {
-  const uint32_t word = read<uint32_t>(b + 66 + o / 4 * 4);
-  const Octet sizes = two_entries(books.iq3_xxs[b[2 + 2 * o]], books.iq3_xxs[b[3 + 2 * o]]);
-  return with_signs(half_up(b, word >> 28) * 0.5f * sizes, even_signs(word >> (o % 4 * 7)));
+// A word per 32 elements has four times seven signs, and a scale.
+inline Octet iq3_xxs(const IQ3_XXS& b, int o, Books books) {
+  const uint32_t word = read<uint32_t>(b.words + o / 4 * 4);
+  const Octet sizes =
+      two_entries(books.iq3_xxs[b.indices[2 * o]], books.iq3_xxs[b.indices[2 * o + 1]]);
+  return with_signs(half_up(b.d, word >> 28) * 0.5f * sizes, even_signs(word >> (o % 4 * 7)));
 }
 
-inline Octet iq2_s(Block b, int o, Books books) {
-  const int index = b[2 + o] | (b[66 + o / 4] >> (o % 4 * 2) & 3) << 8;
-  return with_signs(half_up(b, nibble(b + 74, o / 2)) * 0.25f * entry(books.iq2_s[index]),
-                    b[34 + o]);
+inline Octet iq2_s(const IQ2_S& b, int o, Books books) {
+  const int index = b.low[o] | (b.high[o / 4] >> (o % 4 * 2) & 3) << 8;
+  return with_signs(half_up(b.d, nibble(b.scales, o / 2)) * 0.25f * entry(books.iq2_s[index]),
+                    b.signs[o]);
 }
 
-inline Octet iq2_xs(Block b, int o, Books books) {
-  const int word = read<uint16_t>(b + 2 + 2 * o);
-  return with_signs(half_up(b, nibble(b + 66, o / 2)) * 0.25f * entry(books.iq2_xs[word & 511]),
+inline Octet iq2_xs(const IQ2_XS& b, int o, Books books) {
+  const int word = read<uint16_t>(b.words + 2 * o);
+  return with_signs(half_up(b.d, nibble(b.scales, o / 2)) * 0.25f * entry(books.iq2_xs[word & 511]),
                     even_signs(word >> 9));
 }
 
-inline Octet iq2_xxs(Block b, int o, Books books) {
-  const uint32_t word = read<uint32_t>(b + 6 + o / 4 * 8);
-  return with_signs(half_up(b, word >> 28) * 0.25f * entry(books.iq2_xxs[b[2 + o / 4 * 8 + o % 4]]),
+// 32 elements have four indices, then a word as in IQ3_XXS.
+inline Octet iq2_xxs(const IQ2_XXS& b, int o, Books books) {
+  const Field group = b.groups + o / 4 * 8;
+  const uint32_t word = read<uint32_t>(group + 4);
+  return with_signs(half_up(b.d, word >> 28) * 0.25f * entry(books.iq2_xxs[group[o % 4]]),
                     even_signs(word >> (o % 4 * 7)));
 }
 
@@ -139,110 +145,78 @@ inline Octet ternary(Books books, int index, bool lowered) {
   return entry(books.iq1_s[index]) + (0.125f - 0.25f * lowered);
 }
 
-inline Octet iq1_s(Block b, int o, Books books) {
-  const int word = read<uint16_t>(b + 34 + o / 4 * 2);
-  return half_at(b) * (2 * (word >> 12 & 7) + 1) *
-         ternary(books, b[2 + o] | (word >> (o % 4 * 3) & 7) << 8, word >> 15);
+inline Octet iq1_s(const IQ1_S& b, int o, Books books) {
+  const int word = read<uint16_t>(b.words + o / 4 * 2);
+  return half_at(b.d) * (2 * (word >> 12 & 7) + 1) *
+         ternary(books, b.low[o] | (word >> (o % 4 * 3) & 7) << 8, word >> 15);
 }
 
-inline Octet iq1_m(Block b, int o, Books books) {
-  const uint64_t words = read<uint64_t>(b + 48);
+// Each 16 bits of `scales` hold four of them, and a nibble of the block's float16 scale.
+inline Octet iq1_m(const IQ1_M& b, int o, Books books) {
+  const uint64_t words = read<uint64_t>(b.scales);
   const uint16_t d =
       (words >> 12 & 0xF) | (words >> 24 & 0xF0) | (words >> 36 & 0xF00) | (words >> 48 & 0xF000);
-  const int scale = words >> (o / 8 * 16 + o / 2 % 4 * 3) & 7, high = nibble(b + 32, o);
-  return half_from(d) * (2 * scale + 1) * ternary(books, b[o] | (high & 7) << 8, high >> 3);
+  const int scale = words >> (o / 8 * 16 + o / 2 % 4 * 3) & 7, high = nibble(b.high, o);
+  return half_from(d) * (2 * scale + 1) * ternary(books, b.low[o] | (high & 7) << 8, high >> 3);
 }
 
 // A byte is a fraction of 256 whose digits in base 3 are the values.
-inline Octet tq1_0(Block b, int o, Books) {
+inline Octet tq1_0(const TQ1_0& b, int o, Books) {
   static constexpr int kPowers[] = {1, 3, 9, 27, 81};
-  const Codes moved = o < 20   ? load_bytes(b + o % 4 * 8) * kPowers[o / 4]
-                      : o < 30 ? load_bytes(b + 32 + o % 2 * 8) * kPowers[(o - 20) / 2]
-                               : spread_bytes(read<uint32_t>(b + 48) * 0x100000001u) *
+  const Codes moved = o < 20   ? load_bytes(b.first + o % 4 * 8) * kPowers[o / 4]
+                      : o < 30 ? load_bytes(b.second + o % 2 * 8) * kPowers[(o - 20) / 2]
+                               : spread_bytes(read<uint32_t>(b.last) * 0x100000001u) *
                                      Codes{1, 1, 1, 1, 3, 3, 3, 3} * (o == 30 ? 1 : 9);
-  return half_at(b + 52) * floats(((moved & 255) * 3 >> 8) - 1);
+  return half_at(b.d) * floats(((moved & 255) * 3 >> 8) - 1);
 }
 
-inline Octet tq2_0(Block b, int o, Books) {
-  return half_at(b + 64) * floats(planes<2, 32>(b, o) - 1);
+inline Octet tq2_0(const TQ2_0& b, int o, Books) {
+  return half_at(b.d) * floats(planes<2, 32>(b.codes, o) - 1);
 }
 
-// Twice E2M1, without a negative zero. The scales are halved to match.
-constexpr float kDoubledE2m1[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-
-inline Octet mxfp4(Block b, int o, Books) {
-  const uint32_t bits = b[0] < 2 ? 0x200000 << b[0] : (b[0] - 1) << 23;
-  return __builtin_bit_cast(float, bits) * look_up(kDoubledE2m1, planes<4, 16>(b + 1, o));
+// The scale is halved, as the levels are doubled. The two smallest are subnormal.
+inline Octet mxfp4(const MXFP4& b, int o, Books books) {
+  const uint32_t byte = b.exponent[0], bits = byte < 2 ? 0x200000 << byte : (byte - 1) << 23;
+  return __builtin_bit_cast(float, bits) * look_up(books.doubled_e2m1, planes<4, 16>(b.codes, o));
 }
 
-inline Octet nvfp4(Block b, int o, Books) {
-  const int byte = b[o / 2], fields = byte & 127;
+// The scale is an unsigned e4m3, halved, whose NaN counts as zero.
+inline Octet nvfp4(const NVFP4& b, int o, Books books) {
+  const int byte = b.scales[o / 2], fields = byte & 127;
   const float scale =
       fields < 8 ? fields * 0x1p-10f : __builtin_bit_cast(float, (fields + (119 << 3)) << 20);
-  return (byte == 127 ? 0 : scale) * look_up(kDoubledE2m1, planes<4, 8>(b + 4, o));
+  return (byte == 127 ? 0 : scale) * look_up(books.doubled_e2m1, planes<4, 8>(b.codes, o));
 }
 
 // Unrolling turns the index arithmetic into constants, and shares each scale among its octets. For
 // that the compiler must know that stores leave the block alone, which only parameters tell it.
-template <int kElements, int kBytes, Octet (*kDecode)(Block, int, Books)>
-[[gnu::flatten, gnu::noinline]] void decode_apart(Block block, char* __restrict out, int64_t count,
-                                                  Books books) {
-  for (; count > 0; count -= kElements, block += kBytes, out += 4 * kElements) {
+template <class Block, Octet (*kDecode)(const Block&, int, Books)>
+[[gnu::flatten, gnu::noinline]] void decode_apart(const Block* __restrict block,
+                                                  char* __restrict out, int64_t count,
+                                                  const Codebooks& __restrict books) {
+  for (; count > 0; count -= Block::kElements, ++block, out += 4 * Block::kElements) {
 #ifdef __AVX2__
 #pragma GCC unroll 32
 #endif
-    for (int o = 0; o < kElements / 8; ++o) {
+    for (int o = 0; o < Block::kElements / 8; ++o) {
       using Unaligned [[gnu::vector_size(32), gnu::aligned(1)]] = float;
       if (o % 2 == 0) prefetch_ahead(out + 32 * o);
-      *reinterpret_cast<Unaligned*>(out + 32 * o) = kDecode(block, o, books);
+      *reinterpret_cast<Unaligned*>(out + 32 * o) = kDecode(*block, o, books);
     }
   }
 }
 
-template <int kElements, int kBytes, Octet (*kDecode)(Block, int, Books)>
+template <class Block, Octet (*kDecode)(const Block&, int, Books)>
 void decode_blocks(const void* source, void* target, int64_t count) {
-  decode_apart<kElements, kBytes, kDecode>(static_cast<const uint8_t*>(source),
-                                           static_cast<char*>(target), count, codebooks());
+  decode_apart<Block, kDecode>(static_cast<const Block*>(source), static_cast<char*>(target), count,
+                               codebooks());
 }
 
-template <int kElements, int kBytes, Octet (*kDecode)(Block, int, Books)>
-constexpr GgufType blocks(const char* name) {
-  return {name, kElements, kBytes, Unsupported, decode_blocks<kElements, kBytes, kDecode>};
-}
-
-template <DType kDType>
-constexpr GgufType plain(const char* name) {
-  return {name, 1, width_of(kDType), kDType, convert<kDType, Float32>};
-}
-
-constexpr GgufType kGgufTypes[] = {
-    blocks<32, 18, q4_0>("Q4_0"),
-    blocks<32, 20, q4_1>("Q4_1"),
-    blocks<32, 22, q5_0>("Q5_0"),
-    blocks<32, 24, q5_1>("Q5_1"),
-    blocks<32, 34, q8_0>("Q8_0"),
-    blocks<256, 84, q2_k>("Q2_K"),
-    blocks<256, 110, q3_k>("Q3_K"),
-    blocks<256, 144, q4_k>("Q4_K"),
-    blocks<256, 176, q5_k>("Q5_K"),
-    blocks<256, 210, q6_k>("Q6_K"),
-    blocks<32, 18, iq4_nl>("IQ4_NL"),
-    blocks<256, 136, iq4_xs>("IQ4_XS"),
-    blocks<256, 110, iq3_s>("IQ3_S"),
-    blocks<256, 98, iq3_xxs>("IQ3_XXS"),
-    blocks<256, 82, iq2_s>("IQ2_S"),
-    blocks<256, 74, iq2_xs>("IQ2_XS"),
-    blocks<256, 66, iq2_xxs>("IQ2_XXS"),
-    blocks<256, 50, iq1_s>("IQ1_S"),
-    blocks<256, 56, iq1_m>("IQ1_M"),
-    blocks<256, 54, tq1_0>("TQ1_0"),
-    blocks<256, 66, tq2_0>("TQ2_0"),
-    blocks<32, 17, mxfp4>("MXFP4"),
-    blocks<64, 36, nvfp4>("NVFP4"),
-    plain<Float32>("F32"),
-    plain<Float16>("F16"),
-    plain<BFloat16>("BF16"),
-};
+#define BLOCK(Type, decode) decode_blocks<Type, decode>,
+#define FLOAT(dtype) convert<dtype, Float32>,
+constexpr Convert kBlockDecoders[] = {FUSEDOPS_FOR_EACH_BLOCK(BLOCK, FLOAT)};
+#undef BLOCK
+#undef FLOAT
 
 }  // namespace
 }  // namespace fusedops::cpu

@@ -22,8 +22,6 @@ namespace {
 constexpr DTypeSet kFusedInputs{UInt8, Int8, UInt16,  Int16,    Int32,
                                 E4M3,  E5M2, Float16, BFloat16, Float32};
 constexpr DTypeSet kFloatResults{E4M3, E5M2, Float16, BFloat16, Float32};
-constexpr DTypeSet kQuantizeInputs{Float16, BFloat16, Float32};
-constexpr DTypeSet kQuantizeResults{UInt8, Int8, UInt16, Int16, E4M3, E5M2};
 
 constexpr bool is_needed(DType from, DType to) {
   if (to == Float32 || to == Float64) return true;
@@ -40,7 +38,7 @@ constexpr void add_pair(Kernels& table) {
   if constexpr (kFusedInputs.contains(kIn) && kFloatResults.contains(kOut)) {
     table.affine[kFrom][kTo] = affine_float32<kIn, kOut>;
   }
-  if constexpr (kQuantizeInputs.contains(kIn) && kQuantizeResults.contains(kOut)) {
+  if constexpr (dtypes::kFloats.contains(kIn) && dtypes::kTargets.contains(kOut)) {
     table.quantize[kFrom][kTo] = quantize<kIn, kOut>;
     table.measure[kFrom] = measure<kIn>;
   }
@@ -70,8 +68,7 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.spread = spread;
   table.operations = kOperations;
   table.operation_count = std::size(kOperations);
-  table.gguf_types = kGgufTypes;
-  table.gguf_type_count = std::size(kGgufTypes);
+  table.decode_blocks = kBlockDecoders;
   table.unpack_nibbles = unpack_nibbles;
   table.look_up_nibbles = look_up_nibbles;
   table.unpack_stream = unpack_stream;

@@ -1,0 +1,1 @@
+"""Packed weights: their checks, their references and `PackedWeight`."""

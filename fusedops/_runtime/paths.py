@@ -1,0 +1,113 @@
+"""Seeing and choosing which implementation serves a call."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .native import library
+
+PATHS = ("auto", "precompiled", "jit", "avx512", "avx2", "portable", "reference")
+
+_python_kernel = threading.local()
+
+
+def forced_path() -> str:
+    return library.fusedops_forced_path().decode()
+
+
+def best_cpu_path() -> str:
+    return library.fusedops_best_cpu_path().decode()
+
+
+class force_path:
+    """Send every call, on every thread, down one path. A call that cannot take it raises.
+
+    It takes effect at once. As a context manager it also restores the previous setting.
+    FUSEDOPS_PATH in the environment sets the initial value.
+
+    Args:
+        path: "precompiled" or "jit" for CUDA tensors; "avx512", "avx2" or "portable" for CPU
+            tensors; "reference" for any; "auto" for the fastest that is available.
+    """
+
+    def __init__(self, path: str) -> None:
+        if path not in PATHS:
+            raise ValueError(f"path is {path!r}, but must be one of {', '.join(PATHS)}")
+        self._previous = library.fusedops_forced_path()
+        library.fusedops_force_path(path.encode())
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        library.fusedops_force_path(self._previous)
+
+
+def enter_reference(name: str, device: torch.device) -> None:
+    """Note a call on a device that C++ never sees, where the reference is the only path."""
+    if (path := forced_path()) not in ("auto", "reference"):
+        raise RuntimeError(f"{name}: the path is forced to {path}, which cannot run on {device}")
+    _python_kernel.line = f"reference {name}"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What served a call.
+
+    Attributes:
+        path: one of `force_path`'s names, or "none" if no kernel had to run.
+        variant: the kernel that did the bulk of the work. Names may change between releases.
+        kernels: the (path, variant) of every kernel, in order.
+        result: what the call returned.
+    """
+
+    path: str
+    variant: str
+    kernels: tuple[tuple[str, str], ...]
+    result: Any = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return ", then ".join(f"{path}: {variant}" for path, variant in self.kernels) or "no kernel"
+
+
+def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanation:
+    """Run `op(*args, **kwargs)` and report the path and the variant that served it.
+
+    `op` is a fusedops function, a `torch.ops.fusedops` op or its name, or any function that calls
+    some.
+    """
+    if isinstance(op, str):
+        if not hasattr(torch.ops.fusedops, op):
+            raise ValueError(f"op is {op!r}, but fusedops has no such op")
+        op = getattr(sys.modules["fusedops"], op, None) or getattr(torch.ops.fusedops, op)
+        assert callable(op)
+    _python_kernel.line = ""
+    library.fusedops_start_recording()
+    try:
+        result = op(*args, **kwargs)
+    finally:
+        lines = (library.fusedops_stop_recording().decode() + _python_kernel.line).splitlines()
+    kernels = tuple((path, variant) for path, variant in map(str.split, lines))
+    path, variant = kernels[0] if kernels else ("none", "")
+    return Explanation(path, variant, kernels, result)
+
+
+def _is_our_command() -> bool:
+    """`fusedops` and `python -m fusedops` import the package before any of their code runs."""
+    program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+    return os.path.basename(program) == "fusedops"
+
+
+try:
+    force_path(os.environ.get("FUSEDOPS_PATH") or "auto")
+except ValueError as error:
+    if _is_our_command():
+        sys.exit(f"fusedops: FUSEDOPS_PATH: {error}")
+    raise ValueError(f"FUSEDOPS_PATH: {error}") from None

@@ -1,0 +1,1 @@
+"""Installs the ops in PyTorch: schemas, gradients, batching, sharding and lowerings."""

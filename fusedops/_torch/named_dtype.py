@@ -1,0 +1,36 @@
+"""Twins of the ops that take their dtype by name.
+
+Before torch 2.13, AOTInductor hands a custom op the wrong dtype: float16 arrives as float32. There,
+compiled packages call these instead, so the twins' names and schemas must not change.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fusedops._ops.registry import Op
+from fusedops._runtime.native import callbacks
+
+NEEDED_BY_AOT_INDUCTOR = torch.__version__ < "2.13"
+
+
+def twin_of(op: Op) -> Any:
+    return getattr(torch.ops._fusedops, f"{op.name}_as").default
+
+
+def define_twin(op: Op) -> None:
+    argument = str(op.dtype_argument)
+
+    def call(*args: Any) -> Any:
+        named = op.named(args)
+        named[argument] = getattr(torch, named[argument])
+        return op.overloads.default(*named.values())
+
+    arguments = ", ".join(
+        f"{'str' if name == argument else kind} {name}" for kind, name in op.parameters
+    )
+    callbacks.define(f"{op.name}_as({arguments}) -> ({', '.join(['Tensor'] * len(op.outs))})")
+    callbacks.impl(f"{op.name}_as", call, "CompositeExplicitAutograd")
+    torch.library.register_fake(twin_of(op), call, lib=callbacks)

@@ -1,1 +1,0 @@
-"""The argument checks and plain-PyTorch references of the packed formats."""

@@ -1,0 +1,222 @@
+"""The adapters, on the real diffusers and transformers."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import gguf
+import oracle
+import pytest
+import tiny_models
+import torch
+import torch.nn.functional as F
+from oracle import assert_same_bits, random_bits, random_values
+
+import fusedops
+from fusedops._formats import samples
+from fusedops.integrations import UnsupportedHostError, disable, enable, is_enabled
+
+pytestmark = pytest.mark.xdist_group("hosts")  # importing them takes seconds
+
+
+def kernels_of(call, *args, **kwargs):
+    """The result, and how many of our kernels made it."""
+    ran = fusedops.explain(call, *args, **kwargs)
+    assert "reference" not in dict(ran.kernels)
+    return ran.result, len(ran.kernels)
+
+
+def gguf_parameter(qtype, device):
+    from diffusers.quantizers.gguf.utils import GGUFParameter
+
+    data = samples.gguf((8, 512), device, qtype)[0]
+    return data, GGUFParameter(data, quant_type=gguf.GGMLQuantizationType[qtype])
+
+
+@pytest.mark.parametrize("qtype", ["Q4_K", "Q8_0", "IQ4_NL", "IQ2_XS"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=oracle.name)
+def test_diffusers_gguf_layers_get_the_weights_of_llama_cpp(device, qtype, dtype):
+    from diffusers.quantizers.gguf import gguf_quantizer, utils
+
+    layer = utils.GGUFLinear(512, 8, bias=True, compute_dtype=dtype, device=device)
+    data, layer.weight = gguf_parameter(qtype, device)
+    exact = torch.from_numpy(gguf.dequantize(data.cpu().numpy(), layer.weight.quant_type))
+    x = random_values((3, 512), dtype).to(device)
+    with enable("diffusers"):
+        result, kernels = kernels_of(layer, x)
+        for module in (utils, gguf_quantizer):
+            assert_same_bits(module.dequantize_gguf_tensor(layer.weight), exact.half())
+    assert kernels == 1
+    assert_same_bits(result, F.linear(x, exact.to(device, dtype), layer.bias.to(dtype)))
+
+
+def test_diffusers_nvfp4(device):
+    from diffusers.quantizers.bfl import utils
+
+    layer = utils.BFLNVFP4Linear(64, 8, compute_dtype=torch.bfloat16).bfloat16()
+    packed = utils.quantize_nvfp4(random_values((8, 64), torch.float32))
+    layer.weight.data, layer.weight_scale, layer.weight_scale_2 = packed
+    layer, x = layer.to(device), random_values((3, 64), torch.bfloat16).to(device)
+    for call in (lambda: layer(x), lambda: utils.dequantize_nvfp4(*packed)):
+        expected = call()
+        with enable("diffusers"):
+            result, kernels = kernels_of(call)
+        assert kernels == 1
+        assert_same_bits(result, expected)
+
+
+def test_an_enabled_diffusers_layer_compiles():
+    from diffusers.quantizers.gguf import utils
+
+    layer = utils.GGUFLinear(512, 8, compute_dtype=torch.float32)
+    layer.weight, x = gguf_parameter("Q4_K", "cpu")[1], random_values((3, 512), torch.float32)
+    torch.compiler.reset()
+    with enable("diffusers"):
+        compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+        compiled(x)
+        result, kernels = kernels_of(compiled, x)
+        assert_same_bits(result, layer(x))
+    assert kernels == 1
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_transformers_loads_the_same_weights_from_gguf(tmp_path, monkeypatch, architecture):
+    from transformers import AutoModelForCausalLM, GgufConfig
+
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # `explain` sees one thread
+    quantized, numpy_code = (
+        tiny_models.write_gguf(tmp_path / "m.gguf", architecture),
+        gguf.dequantize,
+    )
+
+    def load():
+        options = {"quantization_config": GgufConfig(dequantize=True), "dtype": torch.float32}
+        return AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="m.gguf", **options)
+
+    with enable("transformers"):
+        model, kernels = kernels_of(load)
+    assert kernels == quantized
+    assert gguf.dequantize is numpy_code
+    theirs, kernels = kernels_of(load)
+    assert kernels == 0
+    assert_same_bits(tuple(model.state_dict().values()), tuple(theirs.state_dict().values()))
+
+
+def test_transformers_mxfp4_and_fp8(device):
+    from transformers.integrations import finegrained_fp8, mxfp4
+
+    blocks = random_bits((2, 24, 3, 16), torch.uint8).to(device)
+    exponents = random_bits((2, 24, 3), torch.uint8).to(device) % 16 + 120
+    fp8 = random_values((2, 256, 384), torch.float8_e4m3fn).to(device)
+    scales = random_values((2, 2, 3), torch.float32).to(device)
+    on_load = finegrained_fp8.Fp8Dequantize(None)
+
+    def converted(weight, scales):
+        return on_load.convert({"weight": [weight], "weight_scale_inv": [scales]})["weight"]
+
+    for call, ours in [
+        (lambda: mxfp4.convert_moe_packed_tensors(blocks, exponents), 1),
+        (lambda: converted(fp8, scales), 1),
+        (lambda: converted(fp8[0], scales[0].bfloat16()), 1),
+        (lambda: converted(fp8[0, :24, :96], exponents[0]), 1),
+        (
+            lambda: finegrained_fp8._dequantize_fp8_weight(
+                fp8[:, :200], scales, [128] * 2, torch.float
+            ),
+            1,
+        ),
+        (lambda: converted(fp8[0], scales[0, 0, 0]), 0),
+        (lambda: converted(blocks[0].flatten(1).view(torch.int8), exponents[0]), 0),
+    ]:
+        expected = call()
+        with enable("transformers"):
+            result, kernels = kernels_of(call)
+        assert kernels == ours
+        assert_same_bits(result, expected)
+
+
+def test_what_we_do_not_cover_goes_to_the_host():
+    from diffusers.quantizers.gguf import utils
+
+    plain, (_, on_meta) = torch.ones(4), gguf_parameter("Q8_0", "cpu")
+    with enable("diffusers"):
+        assert utils.dequantize_gguf_tensor(plain) is plain
+        assert kernels_of(utils.dequantize_gguf_tensor, on_meta.to("meta"))[1] == 0
+
+
+def test_enable_and_disable():
+    from diffusers.quantizers.gguf import utils
+
+    theirs, (_, weight) = utils.dequantize_gguf_tensor, gguf_parameter("Q4_K", "cpu")
+    random_state = torch.get_rng_state()
+    enable("diffusers")
+    try:
+        kept = utils.dequantize_gguf_tensor
+        with enable("diffusers"):
+            assert utils.dequantize_gguf_tensor is kept
+        assert (is_enabled("diffusers"), is_enabled("transformers")) == (True, False)
+    finally:
+        disable("diffusers")
+    disable("diffusers")
+    assert utils.dequantize_gguf_tensor is theirs
+    assert kernels_of(kept, weight)[1] == 0
+    assert torch.equal(torch.get_rng_state(), random_state)
+    with pytest.raises(ValueError, match="name is 'vllm', but must be one of diffusers"):
+        enable("vllm")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda theirs: lambda weight, scales: None, r"it takes \(weight, scales\)"),
+        (
+            lambda theirs: (
+                lambda weight, weight_scale, weight_scale_2: theirs(
+                    weight, weight_scale, 1 / weight_scale_2
+                )
+            ),
+            "it gives other values",
+        ),
+        (None, "has no attribute"),
+    ],
+)
+def test_a_changed_host_is_refused_whole(monkeypatch, change, reason):
+    from diffusers.quantizers.bfl import utils
+    from diffusers.quantizers.gguf.utils import GGUFLinear
+
+    forward = GGUFLinear.forward_native
+    if change:
+        monkeypatch.setattr(utils, "dequantize_nvfp4", change(utils.dequantize_nvfp4))
+    else:
+        monkeypatch.delattr(utils, "dequantize_nvfp4")
+    with pytest.raises(UnsupportedHostError, match=f"dequantize_nvfp4 in diffusers 0.*{reason}"):
+        enable("diffusers")
+    assert GGUFLinear.forward_native is forward
+    assert not is_enabled("diffusers")
+
+
+def test_a_gguf_loader_that_would_get_other_values_is_refused(monkeypatch):
+    theirs = gguf.dequantize
+    monkeypatch.setattr(gguf, "dequantize", lambda data, qtype: theirs(data, qtype) * 2)
+    with pytest.raises(UnsupportedHostError, match=r"load_gguf_checkpoint.*it gives other values"):
+        enable("transformers")
+
+
+def test_a_host_that_is_not_installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    with pytest.raises(ImportError, match="pip install diffusers"):
+        enable("diffusers")
+
+
+def test_the_language_model_example(tmp_path, monkeypatch, capsys):
+    tiny_models.write_language_model(tmp_path)
+    script = str(Path(__file__).parents[2] / "examples/quantize_language_model.py")
+    monkeypatch.setattr(sys, "argv", [script, str(tmp_path), "--new-tokens=4", "--text-tokens=300"])
+    _, kernels = kernels_of(runpy.run_path, script, run_name="__main__")
+    printed = capsys.readouterr().out
+    rows = {line.split()[0]: line.split()[1:] for line in printed.splitlines()[3:6]}
+    assert kernels > 8
+    assert "Same tokens as eager: True" in printed
+    assert rows["fusedops"][2] == rows["eager"][2]
+    assert float(rows["fusedops"][2]) == pytest.approx(float(rows["dense"][2]), rel=0.02)
+    assert int(rows["fusedops"][0]) < int(rows["dense"][0])

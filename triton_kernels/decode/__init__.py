@@ -1,0 +1,1 @@
+"""The decoders of the packed formats, and the kernel that stores what they give."""

@@ -1,0 +1,54 @@
+"""What a decoder knows when it is compiled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, make_dataclass
+from typing import Any
+
+from ..facts.formats import ROWS
+from ..facts.rows import Row
+from ..facts.variants import Decode
+from . import decoders, gguf
+
+
+@dataclass(frozen=True)
+class Form:
+    """The fields of its variant, and some of its format's row."""
+
+    rows: int = 1
+    down: bool = False
+    aligned: bool = True
+    bits: int = 0
+    indexed: bool = False
+    nested: bool = False
+    packs_rows: bool = False
+    alignment: int = 1
+    block_elements: int = 0
+    block_bytes: int = 0
+    floats: str = ""  # the dtype of an ordinary GGUF tensor
+    width: int = 8  # the elements that a GGUF decoder is asked for at once
+
+
+def row_with(decoder: str) -> Row:
+    return next(row for row in ROWS.values() if row.decoder == decoder)
+
+
+def fields_of(row: Row) -> Any:
+    """Where each field of a GGUF block starts, as attributes. None for any other format."""
+    if row.block is None or row.block.dtype:
+        return None
+    return make_dataclass(row.name, list(row.block.fields), frozen=True)(**row.block.offsets)
+
+
+def constants_of(variant: Decode) -> dict[str, Any]:
+    row = row_with(variant.decoder)
+    known = {key: own for key, own in variant._asdict().items() if key not in ("decoder", "result")}
+    known |= {"packs_rows": row.packs_rows, "alignment": row.alignment}
+    if row.block is None:
+        decode = getattr(decoders, row.decoder)
+    elif row.block.dtype:
+        decode, known["floats"] = decoders.plain, row.block.dtype
+    else:
+        decode = getattr(gguf, row.decoder.lower())
+        known |= {"block_elements": row.block.elements, "block_bytes": row.block.size}
+    return {"DECODE": decode, "FIELDS": fields_of(row), "FORM": Form(**known)}

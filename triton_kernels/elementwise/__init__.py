@@ -1,0 +1,1 @@
+"""Kernels in which each result depends on one input element, and on its scale."""

@@ -1,0 +1,1 @@
+"""Facts that C++, Triton and Python share. headers.py writes the C++ from them."""

@@ -1,0 +1,193 @@
+"""The run-time arguments of each kernel. Each class becomes a C++ struct with the same names.
+
+A field's default is its Triton type. A name in braces is a type that the variant chooses, and a
+list repeats. Kernels read the fields by name, and C++ must set them all by name and in order.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+
+class Divisor(NamedTuple):
+    """What a kernel needs to divide by multiplying. See csrc/core/divider.h."""
+
+    value: Any = "{index}"
+    multiplier: Any = "{index}"
+    shift: Any = "{index}"
+
+
+class Axis(NamedTuple):
+    """A dimension of an elementwise problem, with each operand's stride in elements."""
+
+    size: Any = Divisor()
+    block: Any = Divisor()
+    out: Any = "i32"
+    x: Any = "i32"
+    scale: Any = "i32"
+    zero: Any = "i32"
+
+
+class Space(NamedTuple):
+    """The elements from `begin` to `end`, counted along `dims`, innermost first."""
+
+    dims: Any = [Axis()]
+    begin: Any = "i32"
+    end: Any = "i32"
+
+
+class Parameter(NamedTuple):
+    """Scales or zero points. `value` stands in for a missing tensor."""
+
+    address: Any = "*u8"
+    dtype: Any = "i32"
+    value: Any = "{compute}"
+
+
+class Target(NamedTuple):
+    """What quantizing reads and writes. Dtypes of one width share a variant."""
+
+    source: Any = "i32"
+    dtype: Any = "i32"
+    lowest: Any = "fp32"
+    highest: Any = "fp32"
+
+
+class RunsArguments(NamedTuple):
+    out: Any = "*{out}"
+    x: Any = "*{x}"
+    space: Any = Space()
+    scale: Any = Parameter()
+    zero: Any = Parameter()
+    target: Any = Target()
+
+
+class ColumnsArguments(NamedTuple):
+    out: Any = "*{out}"
+    x: Any = "*{x}"
+    space: Any = Space()
+    scale: Any = Parameter()
+    zero: Any = Parameter()
+    target: Any = Target()
+    period: Any = "i32"
+    repeats: Any = "i32"
+    out_step: Any = "i32"
+    x_step: Any = "i32"
+
+
+class PairedArguments(NamedTuple):
+    out: Any = "*{out}"
+    x: Any = "*{x}"
+    space: Any = Space()
+    scale: Any = "*{scale}"
+
+
+class Operation(NamedTuple):
+    """The header's bytes are the source dtype, the target dtype, a shift and the divisor's sign."""
+
+    header: Any = "i32"
+    operand: Any = "{word}"
+
+
+class ChainArguments(NamedTuple):
+    out: Any = "*{out}"
+    x: Any = "*{x}"
+    space: Any = Space()
+    length: Any = "i32"
+    program: Any = [Operation()]
+
+
+class BlockAxis(NamedTuple):
+    """A dimension of quantize_dynamic, in vectors."""
+
+    blocks: Any = Divisor()
+    block: Any = Divisor()
+    last: Any = "u32"
+    out: Any = "u32"
+    x: Any = "u32"
+    scale: Any = "u32"
+
+
+class DynamicArguments(NamedTuple):
+    out: Any = "*u8"
+    x: Any = "*{x}"
+    scales_out: Any = "*fp32"
+    dims: Any = [BlockAxis()]
+    blocks: Any = "u32"
+    places: Any = "u32"
+    target: Any = Target()
+    share: Any = "u32"
+    finishes: Any = "i32"
+
+
+class SettleArguments(NamedTuple):
+    scales: Any = "*fp32"
+    space: Any = Space()
+    highest: Any = "fp32"
+
+
+class Matrices(NamedTuple):
+    """A tensor of a packed weight. Strides are in bytes."""
+
+    address: Any = "*u8"
+    stack_stride: Any = "{offset}"
+    row_stride: Any = "{offset}"
+    column_stride: Any = "{offset}"
+    dtype: Any = "i32"
+
+
+class Dense(NamedTuple):
+    """The same for a tensor that may be too large for 32 bits."""
+
+    address: Any = "*u8"
+    stack_stride: Any = "i64"
+    row_stride: Any = "i64"
+    column_stride: Any = "i64"
+    dtype: Any = "i32"
+
+
+class LongDivisor(NamedTuple):
+    multiplier: Any = "u64"
+    shift: Any = "u64"
+
+
+class PackedWeight(NamedTuple):
+    """The fields of csrc/core/weight.h. A missing tensor has the address 0."""
+
+    codes: Any = Matrices()
+    scales: Any = Matrices()
+    zeros: Any = Matrices()
+    table: Any = Matrices()
+    outer_scales: Any = Matrices()
+    scale_table: Any = Matrices()
+    group: Any = Divisor()  # in the unit that the kernel counts columns in
+    group_in_elements: Any = LongDivisor()
+    columns: Any = "i64"
+    block_stride: Any = "{offset}"
+    books: Any = "*u8"
+    groups: Any = "u32"
+    bits: Any = "u32"
+    flags: Any = "u32"
+    constant: Any = "fp32"
+
+
+class DecodeArguments(NamedTuple):
+    result: Any = Dense()
+    weight: Any = PackedWeight()
+    cells: Any = "u32"
+    minors: Any = "u32"
+    majors: Any = "u32"
+    patches_across: Any = Divisor()
+    patches_down: Any = Divisor()
+
+
+def types_of(fields: Any, repeats: dict[str, int], **choices: str) -> Any:
+    """With every choice made, and each list as a tuple of as many as `repeats` says."""
+    if isinstance(fields, str):
+        return fields.format(**choices)
+    return fields._make(
+        (types_of(own[0], repeats, **choices),) * repeats[name]
+        if isinstance(own, list)
+        else types_of(own, repeats, **choices)
+        for name, own in fields._asdict().items()
+    )

@@ -1,0 +1,61 @@
+"""Numbers that C++ exchanges with kernels and with `fuse`. Each class becomes a C++ enum."""
+
+from enum import IntEnum
+
+
+class Slot(IntEnum):
+    """The place of a packed weight's tensor, whatever its format calls it."""
+
+    CODES = 0
+    SCALES = 1
+    ZEROS = 2  # or bitsandbytes' nested offset
+    TABLE = 3  # what each code stands for, or each column's group
+    OUTER_SCALES = 4  # the scales of the scales
+    SCALE_TABLE = 5  # what each byte among the scales stands for
+
+
+class Flag(IntEnum):
+    """Bits that vary a packed format."""
+
+    DIVIDE = 1
+    HIGH_FIRST = 2
+    SWIZZLED = 4
+    ZERO_PLUS_ONE = 8
+
+
+class ScalarSource(IntEnum):
+    """Where a fused function's number comes from."""
+
+    INTEGER = 0
+    REAL = 1
+    CONSTANT_INTEGER = 2
+    CONSTANT_REAL = 3
+
+
+class ScalarUse(IntEnum):
+    """A divisor must not wrap to zero, and a bound must not wrap at all."""
+
+    VALUE = 0
+    DIVISOR = 1
+    BOUND = 2
+
+
+class KernelInput(IntEnum):
+    """What a parameter of a fused function's GPU kernel is given."""
+
+    POINTER = 0
+    NUMBER = 1
+    SCALAR = 2
+    MULTIPLIER = 3
+    HEADER = 4
+
+
+class Opcode(IntEnum):
+    """An instruction of a fused function's CPU program."""
+
+    FILL = 0
+    LOAD = 1
+    STORE = 2
+    CONVERT = 3
+    FLOOR_DIVIDE = 4
+    APPLY = 5

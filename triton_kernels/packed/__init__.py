@@ -1,1 +1,0 @@
-"""The packed checkpoint formats: one kernel, and a decoder per format."""
