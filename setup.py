@@ -35,7 +35,8 @@ COMPILE_FLAGS = [
 INSTRUCTION_SETS = {
     "portable": "",
     "avx2": "-mavx2 -mfma -mf16c",
-    "avx512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprefer-vector-width=512",
+    "avx512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprefer-vector-width=512 "
+    "-Wno-uninitialized -Wno-maybe-uninitialized",  # g++ 12 finds these in its own intrinsics
 }
 
 

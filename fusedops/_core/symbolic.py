@@ -20,7 +20,9 @@ def _shapes() -> Any:
 
 
 def surely(condition: Any) -> bool:
-    return condition if type(condition) is bool else _shapes().guard_or_false(condition)
+    if type(condition) is bool and not torch.compiler.is_dynamo_compiling():  # it says so of any
+        return condition
+    return _shapes().guard_or_false(condition)
 
 
 def agree(first: Sequence[Any], second: Sequence[Any]) -> bool:

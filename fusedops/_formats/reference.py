@@ -32,7 +32,8 @@ def dequantize(w: Checked, dtype: torch.dtype) -> Tensor:
 
 def _affine(w: Any, dtype: torch.dtype) -> Tensor:
     blocks = [1] * len(w.stack) + [w.row_group, w.group]
-    return Affine(*w.tensors[:3], dtype, blocks=blocks).reference(w.shape)  # type: ignore[misc]
+    q, scales, zeros, *_ = w.tensors
+    return Affine(q, scales, zeros, dtype, blocks=blocks).reference(w.shape)
 
 
 def _count(size: int, like: Tensor) -> Tensor:

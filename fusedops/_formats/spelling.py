@@ -22,7 +22,7 @@ _SAME_BITS = {torch.int8: "uint8", torch.float4_e2m1fn_x2: "uint8", torch.uint32
 
 def from_array(name: str, value: Any) -> Any:
     """A NumPy array as a tensor on the same memory, also if that is a read-only map of a file."""
-    if isinstance(value, Tensor) or not hasattr(value, "__array_interface__"):
+    if isinstance(value, (Tensor, int)) or not hasattr(value, "__array_interface__"):
         return value
     import numpy
 
