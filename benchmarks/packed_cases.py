@@ -69,7 +69,7 @@ def _diffusers(case: Case) -> Call | None:
     from diffusers.quantizers.gguf import utils
 
     data, qtype, dtype = case.args
-    decode = utils.dequantize_functions.get(utils.gguf.GGMLQuantizationType[qtype])
+    decode = utils.dequantize_functions.get(getattr(utils.gguf.GGMLQuantizationType, qtype, None))
     elements, size = BLOCKS[qtype].elements, BLOCKS[qtype].size
     if decode is None:
         return None

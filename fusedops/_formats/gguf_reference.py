@@ -212,6 +212,16 @@ def tq2_0(b: Blocks, e: Tensor) -> Tensor:
 
 
 @_decoder
+def q1_0(b: Blocks, e: Tensor) -> Tensor:
+    return _half(b.d) * (2 * _planes(b.signs, e, 1) - 1)
+
+
+@_decoder
+def q2_0(b: Blocks, e: Tensor) -> Tensor:
+    return _half(b.d) * (_planes(b.codes, e, 2) - 1)
+
+
+@_decoder
 def mxfp4(b: Blocks, e: Tensor) -> Tensor:
     byte = b.exponent
     scale = torch.where(byte < 2, (byte + 1) << 21, (byte - 1) << 23).view(torch.float32)

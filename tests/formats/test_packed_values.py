@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_same_bits, random_bits, random_values
 from packed_calls import SCALES, calls, calls_for, words
+from packed_oracle import NEWER_GGUF_TYPES
 from registered import GGUF_BLOCKS, OPS, PACKED_OPS
 from strategies import tensors, whole_storage
 
@@ -111,8 +112,9 @@ def test_the_table_of_formats():
     listed = {row.name: row for row in fusedops.formats()}
     assert {row.op for row in listed.values()} == set(PACKED_OPS)
     for name, sizes in GGUF_BLOCKS.items():
-        kind = gguf.GGMLQuantizationType[name]
-        assert (listed[name].ggml_type, sizes) == (kind, gguf.GGML_QUANT_SIZES[kind])
+        kind = getattr(gguf.GGMLQuantizationType, name, None)
+        known = NEWER_GGUF_TYPES.get(name) or (kind, *gguf.GGML_QUANT_SIZES[kind])
+        assert (listed[name].ggml_type, *sizes) == known
     assert {kind.name for kind in gguf.quants._type_traits} <= set(listed)
 
 

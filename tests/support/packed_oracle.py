@@ -61,10 +61,29 @@ def _turned(values, transpose):
     return np.swapaxes(values, -1, -2) if transpose else values
 
 
+# What the `gguf` package cannot decode: a type's number, elements and bytes. ONNX can.
+NEWER_GGUF_TYPES = {"Q1_0": (41, 128, 18), "Q2_0": (42, 64, 18)}
+
+
+def _by_onnx(data, qtype):
+    from onnx import helper
+    from onnx.reference import ReferenceEvaluator
+
+    _, elements, size = NEWER_GGUF_TYPES[qtype]
+    shape = [*data.shape[:-1], data.shape[-1] // size * elements]
+    if data.size == 0:
+        return np.zeros(shape, np.float32)
+    options = {"format": f"gguf:{qtype.lower()}", "shape": [math.prod(shape)]}
+    node = helper.make_node("DequantizePacked", ["x"], ["y"], **options)
+    return ReferenceEvaluator(node).run(None, {"x": data.ravel()})[0].reshape(shape)
+
+
 @_rounded
 def dequantize_gguf(data, qtype, out_dtype=None):
     if data.dtype != torch.uint8:
         return _floats(data)
+    if qtype in NEWER_GGUF_TYPES:
+        return _by_onnx(oracle.bits(data), qtype)
     kind = gguf.GGMLQuantizationType[qtype]
     shape = gguf.quant_shape_from_byte_shape(data.shape, kind)
     if data.numel() == 0:

@@ -258,3 +258,20 @@ def nvfp4(b: Block, e: tl.tensor) -> tl.tensor:
     byte = read(b, b.at.scales + e // 16)
     scale = tl.where(byte == 127, 0.0, from_bits((byte & 127) << 20) * 2.0**119)
     return looked_up(b, planes(b, b.at.codes, e, 4, 8), scale, "DOUBLED_E2M1")
+
+
+@triton.jit
+def q1_0(b: Block, e: tl.tensor) -> tl.tensor:
+    return scaled(b, single_bits(b, b.at.signs, e) << 1, half_at(b, b.at.d), 1)
+
+
+@triton.jit
+def _q2_0_codes(b: Block, e: tl.tensor) -> tl.tensor:
+    byte = read(b, b.at.codes + e // 4)
+    halves = byte | byte << 12
+    return (halves | halves << 6) & 0x03030303
+
+
+@triton.jit
+def q2_0(b: Block, e: tl.tensor) -> tl.tensor:
+    return scaled(b, by_fours(b, e, _q2_0_codes), half_at(b, b.at.d), 1)

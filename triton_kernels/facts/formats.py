@@ -57,6 +57,8 @@ BLOCKS = {
     "TQ2_0": Block(35, 256, dict(codes=64, d=2)),
     "MXFP4": Block(39, 32, dict(exponent=1, codes=16)),
     "NVFP4": Block(40, 64, dict(scales=4, codes=32), group=16),
+    "Q1_0": Block(41, 128, dict(d=2, signs=16)),
+    "Q2_0": Block(42, 64, dict(d=2, codes=16)),
     "F32": Block(0, 1, dict(value=4), dtype="float32"),
     "F16": Block(1, 1, dict(value=2), dtype="float16"),
     "BF16": Block(30, 1, dict(value=2), dtype="bfloat16"),

@@ -188,6 +188,14 @@ inline Octet nvfp4(const NVFP4& b, int o, Books books) {
   return (byte == 127 ? 0 : scale) * look_up(books.doubled_e2m1, planes<4, 8>(b.codes, o));
 }
 
+inline Octet q1_0(const Q1_0& b, int o, Books) {
+  return half_at(b.d) * floats((shifted(b.signs[o] << 1, kLane) & 2) - 1);
+}
+
+inline Octet q2_0(const Q2_0& b, int o, Books) {
+  return half_at(b.d) * floats((shifted(read<uint16_t>(b.codes + 2 * o), 2 * kLane) & 3) - 1);
+}
+
 // Unrolling turns the index arithmetic into constants, and shares each scale among its octets. For
 // that the compiler must know that stores leave the block alone, which only parameters tell it.
 template <class Block, Octet (*kDecode)(const Block&, int, Books)>
