@@ -92,7 +92,9 @@ def respelled(arguments: dict[str, Any]) -> dict[str, Any]:
     arguments = {name: from_array(name, value) for name, value in arguments.items()}
     q, blocks = arguments["q"], arguments.get("block_size")
     axis: Any = arguments.get("axis")
-    if not isinstance(q, Tensor) or not (blocks or axis in range(-q.dim(), q.dim())):
+    if not isinstance(q, Tensor) or not (
+        blocks or (isinstance(axis, int) and -q.dim() <= axis < q.dim())
+    ):
         return arguments
     counts = check_block_size("q", q, list(blocks)) if blocks else [q.shape[axis]]
     return arguments | {
