@@ -38,6 +38,8 @@ INSTRUCTION_SETS = {
     "avx512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprefer-vector-width=512 "
     "-Wno-uninitialized -Wno-maybe-uninitialized",  # g++ 12 finds these in its own intrinsics
 }
+# A product promises no exact bits, so it may fuse a multiplication with an addition.
+SIMD_TABLES = {"kernels": "", "products": "-ffp-contract=fast"}
 
 
 def package_folder(name: str) -> Path:
@@ -68,9 +70,10 @@ def add_library(writer: Writer, folder: Path) -> None:
     machine = subprocess.check_output([*shlex.split(COMPILER), "-dumpmachine"], text=True)
     for name, extra in INSTRUCTION_SETS.items():
         if name == "portable" or machine.startswith("x86_64"):
-            variables = {"extra": f"-DFUSEDOPS_ISA={name} {extra}"}
-            source = ROOT / "csrc/cpu/simd/kernels.cpp"
-            objects += writer.build(f"simd/{name}.o", "compile", str(source), variables=variables)
+            for table, own in SIMD_TABLES.items():
+                variables = {"extra": f"-DFUSEDOPS_ISA={name} {extra} {own}"}
+                source, target = ROOT / f"csrc/cpu/simd/{table}.cpp", f"simd/{name}-{table}.o"
+                objects += writer.build(target, "compile", str(source), variables=variables)
     writer.build("built/libfusedops.so", "link", objects)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -17,12 +18,14 @@ from pathlib import Path
 from typing import Any
 
 import cases
+import linear_cases
 import packed_cases
 import timing
 import torch
 
 import fusedops
 from fusedops._core.samples import random_int8, random_scales
+from fusedops._formats import samples
 from fusedops._ops.parameters import block_counts
 from fusedops._ops.registry import bytes_moved
 from fusedops._runtime import jit, native
@@ -103,6 +106,26 @@ def packed_problems(variant: variants.Decode) -> Iterator[Problem]:
             yield getattr(fusedops, f"dequantize_{case.format}"), case.args
 
 
+@functools.cache
+def _linear_variant(name: str, tokens: int, dtype: str) -> str:
+    weight = samples.WEIGHTS[name]((256, 256), "cuda")
+    x = linear_cases.activations(tokens, weight).to(getattr(torch, dtype))
+    with fusedops.force_path("auto"):
+        return fusedops.explain(fusedops.linear, x, weight).variant
+
+
+def linear_problems(variant: variants.Linear) -> Iterator[Problem]:
+    """The layer, in the first format that takes the variant. One token stands for eight."""
+    tokens, wanted = 1 if variant.tokens == 8 else variant.tokens, variants.name_of(variant)
+    names = (
+        own for own in linear_cases.FORMATS if _linear_variant(own, tokens, variant.x) == wanted
+    )
+    for name, shape in itertools.product(itertools.islice(names, 1), linear_cases.LAYER):
+        weight = samples.WEIGHTS[name](shape, "cuda")
+        x = linear_cases.activations(tokens, weight).to(getattr(torch, variant.x))
+        yield fusedops.linear, (x, weight)
+
+
 PROBLEMS: dict[type, Callable[[Any], Iterator[Problem]]] = {
     variants.Runs: affine_problems,
     variants.Columns: affine_problems,
@@ -112,6 +135,8 @@ PROBLEMS: dict[type, Callable[[Any], Iterator[Problem]]] = {
     variants.Settle: lambda variant: iter(()),
     variants.Chain: chain_problems,
     variants.Decode: packed_problems,
+    variants.Linear: linear_problems,
+    variants.Route: lambda variant: iter(()),
 }
 
 
@@ -125,8 +150,15 @@ def floor_fraction(problem: Problem, variant: variants.Variant) -> float:
     ran = fusedops.explain(op, *args)
     if ran.variant != variants.name_of(variant):
         raise RuntimeError(f"a problem meant for {variants.name_of(variant)} ran {ran.variant}")
-    seconds = timing.median(timing.graph_time(partial(op, *args, out=ran.result), calls=4), 3)
-    return bytes_moved(args, ran.result) / timing.copy_rate("cuda") / seconds
+    if isinstance(variant, variants.Linear):
+        x, weight = args
+        measure = linear_cases.cold_time(linear_cases.cold_calls("fusedops", "", weight), x)
+        moved = weight.nbytes
+    else:
+        measure = timing.graph_time(partial(op, *args, out=ran.result), calls=4)
+        moved = bytes_moved(args, ran.result)
+    seconds = timing.median(measure, 3)
+    return moved / timing.copy_rate("cuda") / seconds
 
 
 def best_tile(variant: variants.Variant, candidates: list[tiles.Tile]) -> tiles.Tile:

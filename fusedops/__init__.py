@@ -17,6 +17,7 @@ from ._ops.packed import (
     dequantize_nvfp4,
     dequantize_packed,
 )
+from ._ops.product import embedding, linear, linear_experts
 from ._ops.quantize import (
     quantize_dynamic,
     quantize_per_block,
@@ -55,12 +56,15 @@ __all__ = [
     "dequantize_per_block",
     "dequantize_per_channel",
     "dequantize_per_tensor",
+    "embedding",
     "explain",
     "force_path",
     "formats",
     "fuse",
     "fuser",
     "integrations",
+    "linear",
+    "linear_experts",
     "nn",
     "quantize_dynamic",
     "quantize_per_block",

@@ -146,7 +146,9 @@ def test_demo_checks_each_workload(capsys, monkeypatch):
 
     monkeypatch.setattr(workloads, "scale", wrong)
     assert cli.main(["demo"]) == 1
-    verdicts = [line.split()[-2:] for line in capsys.readouterr().out.splitlines()[3:]]
+    _, *tables = capsys.readouterr().out.split("\n\n")
+    verdicts, products = ([line.split()[-2:] for line in own.splitlines()[1:]] for own in tables)
+    assert products == [["close", BEST_PATH]] * 5
     expected = ["identical"] * 4 + ["DIFFER"] * 2 + ["identical"] * 2
     fused = [["identical", "jit" if HAS_GPU else BEST_PATH]] * 2
     assert verdicts == [[verdict, BEST_PATH] for verdict in expected] + fused

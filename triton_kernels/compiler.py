@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ def _settings(tile: Tile) -> dict[str, Any]:
     return {
         "num_warps": tile.warps,
         "num_stages": 1,
+        "maxnreg": tile.registers or None,
         "sanitize_overflow": False,  # its checks take time to build, and are then dropped
         "enable_fp_fusion": False,  # an FMA rounds once where the numerics round twice
         "enable_reflect_ftz": False,  # or libdevice would flush subnormals
@@ -65,6 +67,13 @@ def _run_stages(source: ASTSource, target: GPUTarget, settings: dict[str, Any]) 
     return compiled
 
 
+def _constant(value: Any) -> tl.constexpr:
+    """Triton takes the fields of a constant for constants only if they say so."""
+    if dataclasses.is_dataclass(value):
+        value = type(value)(**{name: tl.constexpr(own) for name, own in vars(value).items()})  # type: ignore[misc]
+    return tl.constexpr(value)
+
+
 def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Compiled:
     names = signature.function.arg_names
     if (taken := [name for name in names if name not in signature.constants]) != [*signature.types]:
@@ -72,7 +81,7 @@ def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Compi
     source = ASTSource(
         signature.function,
         {name: signature.types.get(name, "constexpr") for name in names},
-        {name: tl.constexpr(value) for name, value in signature.constants.items()},
+        {name: _constant(value) for name, value in signature.constants.items()},
         {
             (names.index(name),): [["tt.divisibility", alignment]]
             for name, alignment in signature.vector_pointers.items()
@@ -90,6 +99,8 @@ def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Compi
 def reassemble(kernel: Compiled, tile: Tile, architecture: int) -> Compiled | None:
     """The same PTX for a newer GPU, in a sixth of the time. None if Triton's internals moved."""
     ptx = re.sub(r"(\.target sm_\d+)a", r"\1", kernel.asm["ptx"])  # "a" means that GPU alone
+    if architecture >= 90 and _WAIT not in ptx:
+        ptx = _wait_first(re.sub(r"\.target sm_\d+", ".target sm_90", ptx))
     try:
         from triton.compiler import make_backend
 
@@ -145,4 +156,9 @@ def image_of(kernel: Compiled, signature: Signature, tile: Tile) -> bytes:
         raise RuntimeError("Triton built a kernel that needs scratch memory or extra warps")
     ptx, cubin = kernel.asm["ptx"], kernel.asm["cubin"]
     widths = _parameter_widths(ptx)
-    return pack_image(signature, tile, built["name"], built["shared"], _WAIT in ptx, widths, cubin)
+    own = getattr(signature.constants.get("FORM"), "shared_bytes", 0)
+    if own and built["shared"]:
+        raise RuntimeError("Triton moves data between the threads of a kernel that must not")
+    return pack_image(
+        signature, tile, built["name"], own or built["shared"], _WAIT in ptx, widths, cubin
+    )

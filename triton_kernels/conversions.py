@@ -18,6 +18,17 @@ def code_of(dtype: str) -> int:
 
 
 @triton.constexpr_function
+def width_of(dtype: str) -> int:
+    return dtypes.WIDTHS[dtype]
+
+
+@triton.constexpr_function
+def count_of(names: tuple[str, ...]) -> int:
+    """The interpreter has no `len` for a global constant."""
+    return len(names)
+
+
+@triton.constexpr_function
 def unsigned_type(width: int) -> tl.dtype:
     return tl.dtype(f"uint{8 * width}")
 

@@ -11,10 +11,13 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from .facts.variants import ARCHITECTURES, PRECOMPILED, Variant, name_of
+from .facts.variants import ARCHITECTURES, PRECOMPILED, Linear, Variant, name_of
 from .tiles import tile_of
 
-_NEWEST_SOURCE = 90  # no kernel uses a later instruction, so later GPUs get the same PTX
+
+def _sources(variant: Variant) -> tuple[int, int]:
+    """The oldest GPU that it runs on, and the newest that it uses: later ones get the same PTX."""
+    return (80, 80) if isinstance(variant, Linear) else (ARCHITECTURES[0], 90)
 
 
 def _write_images(folder: Path, cache: Path, variant: Variant, architectures: list[int]) -> None:
@@ -25,13 +28,14 @@ def _write_images(folder: Path, cache: Path, variant: Variant, architectures: li
     from .signatures import signature_of
 
     tile, shared = tile_of(variant), None
-    for architecture in sorted(architectures):
-        source = min(architecture, _NEWEST_SOURCE)
+    oldest, newest = _sources(variant)
+    for architecture in sorted(own for own in architectures if own >= oldest):
+        source = min(architecture, newest)
         signature = signature_of(variant, tile, source)
         inputs = fingerprint((signature, tile, architecture, compiler, triton.__version__), set())
         cached = cache / hashlib.sha256(inputs.encode()).hexdigest()[:32]
         if not cached.exists():
-            if source == _NEWEST_SOURCE:
+            if source == newest:
                 shared = shared or compiler.compile_kernel(signature, tile, source)
             kernel = shared and (
                 shared

@@ -14,13 +14,18 @@ from .facts.variants import (
     Chain,
     Columns,
     Decode,
+    Linear,
     Looping,
     Paired,
     Resident,
+    Route,
     Runs,
     Settle,
     Variant,
 )
+from .linear import kernel as product_kernel
+from .linear import routing
+from .linear.layout import layout_of
 from .tiles import Tile
 
 _SMALL_FLOATS = ("float16", "bfloat16", *dtypes.FLOAT8)
@@ -106,6 +111,13 @@ def _decode(variant: Decode, tile: Tile) -> Parts:
     )
 
 
+def _linear(variant: Linear, tile: Tile) -> Parts:
+    constants = forms.terms_of(variant) | {
+        "FORM": layout_of(variant, tile.warps, tile.depth, tile.repeats)
+    }
+    return product_kernel.linear, constants, {"index": "u32", "offset": "i64"}
+
+
 _PARTS: dict[type, Any] = {
     Runs: _affine,
     Columns: _affine,
@@ -115,6 +127,8 @@ _PARTS: dict[type, Any] = {
     Looping: _dynamic,
     Settle: lambda variant, tile: (dynamic.settle, {}, {}),
     Decode: _decode,
+    Linear: _linear,
+    Route: lambda variant, tile: (routing.route, {}, {}),
 }
 
 
@@ -123,7 +137,9 @@ def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
     fields, arguments = variant._asdict(), ARGUMENTS[type(variant)]
     lanes = fields.get("lanes", 1)
     # The tensors that are read or written in vectors. Kernels move them as unsigned integers.
-    vectors: dict[str, str] = {name: fields[name] for name in ("x", "out") if name in fields}
+    vectors: dict[str, str] = {
+        name: fields[name] for name in ("x", "out") if name in fields and name in arguments._fields
+    }
     if isinstance(variant, Paired):
         vectors |= {"out": variant.x, "scale": variant.scale}
     elif isinstance(variant, Resident | Looping):

@@ -12,6 +12,7 @@ from .facts.variants import (
     Chain,
     Columns,
     Decode,
+    Linear,
     Looping,
     Paired,
     Resident,
@@ -19,16 +20,19 @@ from .facts.variants import (
     Variant,
     name_of,
 )
+from .linear.layout import MOST_SHARED_BYTES, layout_of
 
 
 class Tile(NamedTuple):
     """The share of one GPU program."""
 
     warps: int
-    depth: int  # vectors that a thread has in flight
+    depth: int  # vectors that a thread has in flight. Linear: the halves of a step's x
     # Columns: the most rows that share one load of scales. Decode: a patch's height. Resident and
-    # Looping: the parts of a block that are handled one after another.
+    # Looping: the parts of a block that are handled one after another. Linear: the sixteens of rows
+    # that a warp takes.
     repeats: int = 1
+    registers: int = 0  # the most that a thread may have, if it matters
 
 
 CANDIDATES: list[tuple[type, Tile]] = [
@@ -45,6 +49,11 @@ CANDIDATES: list[tuple[type, Tile]] = [
     *((Looping, Tile(*own)) for own in product((2, 4, 8, 16, 32), (1, 2, 4, 8), (1, 2, 4))),
     *((Decode, Tile(*own)) for own in product((4, 8), (1, 2, 4))),
     *((Decode, Tile(warps, 1, height)) for warps, height in product((4, 8), (2, 4, 8, 32))),
+    *(
+        (Linear, Tile(8, depth, *own))
+        for depth in (1, 2)
+        for own in [(1, 128), (1, 255), (2, 128), (2, 255)]
+    ),
 ]
 
 WINNERS_FILE = Path(__file__).with_name("tiles.json")
@@ -63,6 +72,12 @@ def tuning_key(variant: Variant) -> str:
 def _suits(variant: Variant, tile: Tile) -> bool:
     if isinstance(variant, Decode):
         return tile.repeats == 1 if variant.rows == 1 else tile.depth == 1
+    if isinstance(variant, Linear):
+        layout = layout_of(variant, tile.warps, tile.depth, tile.repeats)
+        fits = layout.shared_bytes <= MOST_SHARED_BYTES
+        # Fewer registers would spill, and more would only keep a second program off the core.
+        registers = 128 if variant.tokens * tile.repeats <= 16 else 255
+        return fits and tile.registers == registers and (tile.repeats == 2 or not layout.packs_rows)
     if not isinstance(variant, Resident | Looping):
         return True
     parts_fit = (
@@ -78,6 +93,11 @@ def candidates_of(variant: Variant) -> list[Tile]:
 def _untuned(variant: Variant) -> Tile:
     if isinstance(variant, Decode):
         return Tile(4, 2 if variant.aligned and variant.rows == 1 else 1, min(variant.rows, 4))
+    if isinstance(variant, Linear):
+        depth, repeats = 2 if variant.tokens == 8 else 1, 2 if variant.tokens > 16 else 1
+        return max(
+            candidates_of(variant), key=lambda own: (own.depth == depth, own.repeats == repeats)
+        )
     tile = Tile(4, 4, 16 if isinstance(variant, Columns) else 1)
     while not _suits(variant, tile):
         tile = tile._replace(warps=2 * tile.warps)

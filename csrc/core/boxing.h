@@ -96,15 +96,19 @@ struct Box<std::vector<T>> {
   }
 };
 
-// Calls an op that Python defines in fusedops/_runtime. Returns its result's slot, if it has one.
+// Returns the result's slot, if the op has one. The stable ABI drops the text of an error.
 template <class... Arguments>
-StableIValue call_python(std::string_view name, const Arguments&... arguments) {
+StableIValue call_op(const char* name, const char* overload, const Arguments&... arguments) {
   StableIValue stack[] = {Box<Arguments>::make(arguments)...};
-  const std::string op = concat("_fusedops::", name);
-  if (torch_call_dispatcher(op.c_str(), "", stack, TORCH_ABI_VERSION) != AOTI_TORCH_SUCCESS) {
-    fail("the Python side of the call (", name, ") failed or was interrupted");
+  if (torch_call_dispatcher(name, overload, stack, TORCH_ABI_VERSION) != AOTI_TORCH_SUCCESS) {
+    fail("the call of ", name, " failed or was interrupted");
   }
   return stack[0];
+}
+
+// An op that Python defines in fusedops/_runtime.
+StableIValue call_python(std::string_view name, const auto&... arguments) {
+  return call_op(concat("_fusedops::", name).c_str(), "", arguments...);
 }
 
 }  // namespace fusedops

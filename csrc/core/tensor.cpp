@@ -27,7 +27,9 @@ Value read(AOTITorchError (*getter)(AtenTensorHandle, Value*), AtenTensorHandle 
 
 }  // namespace
 
-Device Device::gpu(int32_t index) { return {aoti_torch_device_type_cuda(), index}; }
+Device Device::of_index(int32_t index) {
+  return {index < 0 ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(), index};
+}
 
 bool Device::is_cpu() const { return type == aoti_torch_device_type_cpu(); }
 
@@ -71,9 +73,11 @@ Tensor Tensor::allocate(Ints sizes, Ints strides, DType dtype, Device device) {
   return tensor;
 }
 
-Tensor Tensor::detached() const {
+Tensor Tensor::detached() const { return viewed(sizes, strides); }
+
+Tensor Tensor::viewed(Ints sizes, Ints strides) const {
   AtenTensorHandle alias = nullptr;
-  check_torch(aoti_torch__reinterpret_tensor(handle(), rank(), sizes.data(), strides.data(),
+  check_torch(aoti_torch__reinterpret_tensor(handle(), sizes.size(), sizes.data(), strides.data(),
                                              /*added offset=*/0, &alias));
   return Tensor(alias);
 }

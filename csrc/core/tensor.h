@@ -15,7 +15,8 @@ struct Device {
   int32_t type;
   int32_t index;
 
-  static Device gpu(int32_t index);
+  // A GPU; or for a negative index the CPU, where the interpreter runs GPU kernels.
+  static Device of_index(int32_t index);
 
   bool is_cpu() const;
   std::string name() const;
@@ -41,6 +42,9 @@ class Tensor {
 
   // The same memory, unknown to autograd. Its fields are not filled.
   Tensor detached() const;
+
+  // As `detached`, with another shape.
+  Tensor viewed(Ints sizes, Ints strides) const;
 
   AtenTensorOpaque* handle() const { return handle_.get(); }
   AtenTensorOpaque* new_handle() const;

@@ -1,6 +1,7 @@
 #include "core/weight.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace fusedops {
 
@@ -43,6 +44,11 @@ void Weight::simplify() {
       ++outer;
     }
   }
+}
+
+void Weight::find_rows() {
+  int64_t stride = (parts[kCodes].row_stride = K / 2) * N;
+  for (StackAxis& axis : stack) axis.strides[kCodes] = std::exchange(stride, stride * axis.size);
 }
 
 int64_t Weight::matrices() const {

@@ -18,6 +18,11 @@ class Binder;
 
 // A row of the table. triton_kernels/facts/rows.py explains the fields.
 struct Format {
+  struct Product {
+    int group, bits;
+    bool down, nested, fp8, is_common;
+  };
+
   const char* name;
   const char* decoder;
   Family family;
@@ -32,8 +37,12 @@ struct Format {
   int alignment;
   bool decodes_one, decodes_across, decodes_down;
   unsigned read_by_eight;  // a bit per slot
+  std::span<const Product> products;
   int block_elements, block_bytes;
   bool has_codebook;
+
+  // If not, its codes are whole elements, and the elementwise kernels dequantize it.
+  bool has_cells() const { return decodes_one || decodes_across; }
 };
 
 // One matrix of a stack. Strides are in bytes.
@@ -82,6 +91,9 @@ struct Weight {
 
   // Swaps N and K. Groups then count rows.
   void transpose();
+
+  // Gives the codes of a flat weight a stride per row and per matrix. K must be even.
+  void find_rows();
 
   int64_t matrices() const;
 

@@ -2,6 +2,8 @@
 // alignment, and no output may overlap an input.
 #pragma once
 
+#include <cstddef>
+
 #include "core/dtype.h"
 
 namespace fusedops::cpu {
@@ -46,6 +48,20 @@ using Spread = void (*)(const float* values, float* out, int64_t count, int64_t 
 using Measure = void (*)(const void* in, int32_t* maxima, int64_t count, int64_t first_run,
                          int64_t run, int32_t* scratch);
 
+// Decoded lines of a weight: four rows, or some columns. Each is padded with zeros to a multiple
+// of 64.
+struct Panel {
+  static constexpr int64_t kRows = 4;
+  static constexpr int64_t kSumsPerToken = 256;
+
+  const float* lines;
+  int64_t stride;
+  int64_t count, length;
+  int64_t first_column;  // of the weight, and so of x
+};
+
+struct Products;
+
 // Combinations that no caller needs are null.
 struct Kernels {
   int lanes;                                  // float32 values in a vector
@@ -61,6 +77,7 @@ struct Kernels {
   Spread spread;
   const Operation* operations;
   int operation_count;
+  const Products* products;
 
   // See simd/gguf.h, simd/unpack.h and simd/transpose.h. Strides are in bytes.
   const Convert* decode_blocks;  // by the format's number: whole blocks to float32
@@ -75,14 +92,27 @@ struct Kernels {
                        int64_t rows, int64_t columns);
 };
 
-namespace portable {
-const Kernels& kernels();
-}
-namespace avx2 {
-const Kernels& kernels();
-}
-namespace avx512 {
-const Kernels& kernels();
-}
+// The loops of a product with float32 activations. simd/dots.h and simd/panels.h explain them.
+struct Products {
+  using OfBlocks = float (*)(const void* blocks, const float* x, int64_t count);
+  const OfBlocks* dot_blocks;  // by the format's number
+  float (*dot[kDTypeCount])(const void* codes, const float* x, int64_t count, const Parameters&);
+  float (*dot_nibbles)(const void* nibbles, const float* x, int64_t count, const Parameters&,
+                       bool high_first, const float* levels);
+  void (*add_words[2])(const std::byte* words, int64_t stride, const float* x, float* sums,
+                       int64_t count);
+  void (*multiply_rows)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);
+  void (*multiply_columns)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);
+};
+
+#define DECLARE_TABLES(isa)        \
+  namespace isa {                  \
+  const Kernels& kernels();        \
+  extern const Products kProducts; \
+  }
+DECLARE_TABLES(portable)
+DECLARE_TABLES(avx2)
+DECLARE_TABLES(avx512)
+#undef DECLARE_TABLES
 
 }  // namespace fusedops::cpu

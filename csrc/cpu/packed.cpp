@@ -1,6 +1,5 @@
 // Cuts packed matrices into tiles of lines, and stores what a LineDecoder gives for them.
 #include <algorithm>
-#include <cstring>
 
 #include "cpu/isa.h"
 #include "cpu/packed_lines.h"
@@ -42,13 +41,9 @@ void store_panel(const Lines& lines, const Kernels& kernels, const std::byte* pa
     return kernels.transpose[lines.width](panel, length * lines.width, target, lines.step, count,
                                           length);
   }
-  with_width(lines.width, [&](auto width) {
-    for (int64_t line = 0; line < count; ++line) {
-      for (int64_t at = 0; at < length; ++at, panel += width) {
-        std::memcpy(target + line * lines.stride + at * lines.step, panel, width);
-      }
-    }
-  });
+  for (int64_t line = 0; line < count; ++line, panel += length * lines.width) {
+    scatter(panel, target + line * lines.stride, lines.step, lines.width, length);
+  }
 }
 
 }  // namespace
@@ -86,6 +81,38 @@ void run(const Weight& given) {
           if (!lines.direct) store_panel(lines, kernels, panel.get(), count, length, target);
         }
       });
+}
+
+void run(const RowLookup& lookup) {
+  Weight weight = lookup.weight;
+  const int64_t rows = weight.N, length = weight.K;
+  const Matrix result = weight.parts[kResult];
+  const int width = width_of(result.dtype);
+  const bool by_columns = weight.format->packs_rows || reads_columns(weight);
+  if (weight.format->packs_rows) weight.transpose();
+  const Path path = chosen_path();
+  if (is_recording()) record(path, concat("packed-", weight.format->decoder));
+
+  share_among_threads(lookup.count, lookup.count * length, [&](int64_t begin, int64_t end) {
+    const auto decoder = std::make_unique<LineDecoder>(weight, kernels_of(path));
+    const auto buffer = std::make_unique<Buffer>();
+    decoder->select(0);
+    for (int64_t at = begin; at < end; ++at) {
+      const int64_t row = lookup.ids[at], top = row / 32 * 32;
+      std::byte* target = result.data + at * result.row_stride;
+      for (int64_t first = 0, count; first < length; first += count) {
+        count = by_columns ? 1 : std::min(kMostLineElements, length - first);
+        const std::byte* values = buffer->bytes;
+        if (by_columns) {
+          decoder->decode(first, top, std::min<int64_t>(32, rows - top), buffer->bytes);
+          values += (row - top) * width;
+        } else {
+          decoder->decode(row, first, count, buffer->bytes);
+        }
+        scatter(values, target + first * result.column_stride, result.column_stride, width, count);
+      }
+    }
+  });
 }
 
 }  // namespace fusedops::cpu

@@ -116,22 +116,34 @@ const std::byte* LineDecoder::fetch_nibbles(int64_t row, int64_t first, int64_t 
   return staging_[1];
 }
 
+bool LineDecoder::dot_nibbles(const std::byte* nibbles, bool high_first, const float* levels,
+                              int64_t first, int64_t count, Sink target) {
+  if (!target.sum || (first | count | weight_.group) % 16 != 0) return false;
+  *target.sum += kernels_.products->dot_nibbles(nibbles, target.x, count, in_groups(first),
+                                                high_first, levels);
+  return true;
+}
+
 void LineDecoder::scale_nibbles(const std::byte* nibbles, bool high_first, int64_t first,
-                                int64_t count, std::byte* target) {
+                                int64_t count, Sink target) {
+  if (dot_nibbles(nibbles, high_first, levels_, first, count, target)) return;
   const int64_t group = weight_.group;
   // A block has only 16 possible results, and rounding those is less work than rounding them all.
   if (width_of(parts_[kResult].dtype) == 2 && group % 32 == 0 && first % group == 0 &&
       count % group == 0) {
     std::byte* tables = reinterpret_cast<std::byte*>(codes_);
     scale(levels_, count / group * 16, {scales_, zeros_, 16, 16}, tables);
-    return kernels_.look_up_nibbles(nibbles, target, count, group, high_first, tables);
+    return kernels_.look_up_nibbles(nibbles, target.memory, count, group, high_first, tables);
   }
   kernels_.unpack_nibbles(nibbles, codes_, count, high_first ? kHighNibbleFirst : kLowNibbleFirst,
                           levels_);
   scale(codes_, count, in_groups(first), target);
 }
 
-void LineDecoder::decode_bnb4(int64_t, int64_t first, int64_t count, std::byte* target) {
+void LineDecoder::decode_bnb4(int64_t row, int64_t first, int64_t count, Sink target) {
+  // Blocks run on from row to row, and from matrix to matrix.
+  const Matrix& codes = weight_.parts[kCodes];
+  first += 2 * (parts_[kCodes].data - codes.data + row * codes.row_stride);
   const int64_t begin = first / weight_.group,
                 blocks = (first + count - 1) / weight_.group + 1 - begin;
   const std::byte* absmax = row_of(kScales, 0, begin, blocks);
@@ -145,16 +157,16 @@ void LineDecoder::decode_bnb4(int64_t, int64_t first, int64_t count, std::byte* 
   } else {
     kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](absmax, scales_, blocks);
   }
-  scale_nibbles(parts_[kCodes].data + first / 2, /*high_first=*/true, first, count, target);
+  scale_nibbles(codes.data + first / 2, /*high_first=*/true, first, count, target);
 }
 
-void LineDecoder::decode_mxfp4(int64_t row, int64_t first, int64_t count, std::byte* target) {
+void LineDecoder::decode_mxfp4(int64_t row, int64_t first, int64_t count, Sink target) {
   kernels_.convert[code_of(DType::E8M0)][kFloat32](row_of(kScales, row, first / 32, count / 32),
                                                    scales_, count / 32);
   scale_nibbles(fetch_nibbles(row, first, count), /*high_first=*/false, first, count, target);
 }
 
-void LineDecoder::decode_nvfp4(int64_t row, int64_t first, int64_t count, std::byte* target) {
+void LineDecoder::decode_nvfp4(int64_t row, int64_t first, int64_t count, Sink target) {
   const int64_t begin = first / 16, blocks = count / 16;
   const std::byte* bytes = staging_[0];
   if (const Matrix& scales = parts_[kScales]; weight_.flags & kSwizzled) {  // in tiles of 128 x 4
@@ -175,7 +187,7 @@ void LineDecoder::decode_nvfp4(int64_t row, int64_t first, int64_t count, std::b
   scale_nibbles(fetch_nibbles(row, first, count), weight_.flags & kHighFirst, first, count, target);
 }
 
-void LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count, std::byte* target) {
+void LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count, Sink target) {
   kernels_.unpack_nibbles(row_of(kCodes, row, first / 8, count / 8), codes_, count, kAwqOrder,
                           kCounting);
   const int64_t group = row / weight_.group;
@@ -190,14 +202,12 @@ void LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count, std::byt
   scale(codes_, count, {scales_, zeros_, 1, 1}, target);
 }
 
-void LineDecoder::decode_stream(int64_t line, int64_t first, int64_t count, std::byte* target) {
-  scale(codes_, count,
-        by_columns_ ? decode_stream_column(line, first, count)
-                    : decode_stream_row(line, first, count),
-        target);
+void LineDecoder::decode_stream(int64_t line, int64_t first, int64_t count, Sink target) {
+  by_columns_ ? decode_stream_column(line, first, count, target)
+              : decode_stream_row(line, first, count, target);
 }
 
-void LineDecoder::decode_affine(int64_t row, int64_t first, int64_t count, std::byte* target) {
+void LineDecoder::decode_affine(int64_t row, int64_t first, int64_t count, Sink target) {
   const int64_t begin = first / weight_.group,
                 groups = (first + count - 1) / weight_.group + 1 - begin;
   for (auto [slot, values] : {std::pair(kScales, scales_), {kZeros, zeros_}}) {
@@ -208,15 +218,16 @@ void LineDecoder::decode_affine(int64_t row, int64_t first, int64_t count, std::
     }
   }
   const Matrix& codes = parts_[kCodes];
-  read_floats(codes.data + row * codes.row_stride + first * codes.column_stride,
-              codes.column_stride, codes.dtype, count, codes_);
+  const std::byte* own = row_of(kCodes, row, first, count);
+  if (const auto dot = kernels_.products->dot[code_of(codes.dtype)]; dot && target.sum) {
+    *target.sum += dot(own, target.x, count, in_groups(first));
+    return;
+  }
+  kernels_.convert[code_of(codes.dtype)][kFloat32](own, codes_, count);
   scale(codes_, count, in_groups(first), target);
 }
 
-Parameters LineDecoder::decode_stream_row(int64_t row, int64_t first, int64_t count) {
-  const int bits = weight_.bits;
-  kernels_.unpack_stream(row_of(kCodes, row, first * bits / 32, ceil_div(count * bits, 32)), codes_,
-                         count, bits, 0);
+void LineDecoder::decode_stream_row(int64_t row, int64_t first, int64_t count, Sink target) {
   const int64_t begin = first / weight_.group,
                 groups = (first + count - 1) / weight_.group + 1 - begin;
   kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](row_of(kScales, row, begin, groups),
@@ -225,10 +236,14 @@ Parameters LineDecoder::decode_stream_row(int64_t row, int64_t first, int64_t co
     read_plane(zeros.data + begin * zeros.column_stride, zeros.row_stride, zeros.column_stride, row,
                groups, bool(weight_.flags & kZeroPlusOne), zeros_);
   }
-  return in_groups(first);
+  const int bits = weight_.bits;
+  const std::byte* words = row_of(kCodes, row, first * bits / 32, ceil_div(count * bits, 32));
+  if (bits == 4 && dot_nibbles(words, /*high_first=*/false, nullptr, first, count, target)) return;
+  kernels_.unpack_stream(words, codes_, count, bits, 0);
+  scale(codes_, count, in_groups(first), target);
 }
 
-Parameters LineDecoder::decode_stream_column(int64_t column, int64_t first, int64_t count) {
+void LineDecoder::decode_stream_column(int64_t column, int64_t first, int64_t count, Sink target) {
   const Matrix &codes = parts_[kCodes], &scales = parts_[kScales], &zeros = parts_[kZeros];
   read_plane(codes.data + first * codes.row_stride, codes.column_stride, codes.row_stride, column,
              count, 0, codes_);
@@ -249,31 +264,39 @@ Parameters LineDecoder::decode_stream_column(int64_t column, int64_t first, int6
                              zeros_, count, bits, bool(weight_.flags & kZeroPlusOne));
     }
   }
-  return {scales_, zeros_, 1, 1};
+  scale(codes_, count, {scales_, zeros_, 1, 1}, target);
 }
 
 void LineDecoder::scale(const float* codes, int64_t count, const Parameters& parameters,
-                        std::byte* target) {
+                        Sink target) {
+  if (target.sum) {
+    *target.sum += kernels_.products->dot[kFloat32](codes, target.x, count, parameters);
+    return;
+  }
   const int dtype = code_of(parts_[kResult].dtype);
   if (const Affine straight = kernels_.affine[kFloat32][dtype]) {
-    return straight(codes, target, count, parameters);
+    return straight(codes, target.memory, count, parameters);
   }
   kernels_.affine[kFloat32][kFloat32](codes, products_, count, parameters);
-  kernels_.convert[kFloat32][dtype](products_, target, count);
+  kernels_.convert[kFloat32][dtype](products_, target.memory, count);
 }
 
-void LineDecoder::decode_gguf(int64_t row, int64_t first, int64_t count, std::byte* target) {
+void LineDecoder::decode_gguf(int64_t row, int64_t first, int64_t count, Sink target) {
   const Format& format = *weight_.format;
   const int64_t size = format.block_bytes / width_of(parts_[kCodes].dtype);
   const std::byte* blocks = row_of(kCodes, row, first / format.block_elements * size,
                                    count / format.block_elements * size);
+  if (target.sum) {
+    *target.sum += kernels_.products->dot_blocks[format.number](blocks, target.x, count);
+    return;
+  }
   const int dtype = code_of(parts_[kResult].dtype);
-  if (dtype == kFloat32) return kernels_.decode_blocks[format.number](blocks, target, count);
+  if (dtype == kFloat32) return kernels_.decode_blocks[format.number](blocks, target.memory, count);
   kernels_.decode_blocks[format.number](blocks, products_, count);
-  kernels_.convert[kFloat32][dtype](products_, target, count);
+  kernels_.convert[kFloat32][dtype](products_, target.memory, count);
 }
 
-void LineDecoder::decode(int64_t line, int64_t first, int64_t count, std::byte* target) {
+void LineDecoder::decode(int64_t line, int64_t first, int64_t count, Sink target) {
 #define DECODER(family) &LineDecoder::decode_##family,
   static constexpr decltype(&LineDecoder::decode) kDecoders[] = {FUSEDOPS_FOR_EACH_FAMILY(DECODER)};
 #undef DECODER

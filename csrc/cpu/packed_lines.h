@@ -12,6 +12,16 @@ inline constexpr int64_t kMostLineElements = 2048;
 // Whether lines run down the columns.
 bool reads_columns(const Weight& weight);
 
+// Where decoded elements go: to memory, in the result's dtype; or times x into a sum.
+struct Sink {
+  Sink(void* memory) : memory(static_cast<std::byte*>(memory)) {}
+  Sink(const float* x, float* sum) : x(x), sum(sum) {}
+
+  std::byte* memory = nullptr;
+  const float* x = nullptr;
+  float* sum = nullptr;
+};
+
 class LineDecoder {
  public:
   LineDecoder(const Weight& weight, const Kernels& kernels);
@@ -19,8 +29,12 @@ class LineDecoder {
   void select(int64_t matrix);
   const Matrix& part(int part) const { return parts_[part]; }
 
-  // Writes elements in the result's dtype. `first` is a multiple of 256.
-  void decode(int64_t line, int64_t first, int64_t count, std::byte* target);
+  // `first` is a multiple of 256; of 32 will do for a column.
+  void decode(int64_t line, int64_t first, int64_t count, Sink target);
+
+  // After a column was decoded: those of each of its elements.
+  const float* scales() const { return scales_; }
+  const float* zeros() const { return zeros_; }
 
  private:
   const std::byte* stretch(const std::byte* source, int64_t stride, int width, int64_t count,
@@ -32,20 +46,23 @@ class LineDecoder {
   float read_one(int part, int64_t index = 0) const;
 
 #define DECLARE(family) \
-  void decode_##family(int64_t line, int64_t first, int64_t count, std::byte* target);
+  void decode_##family(int64_t line, int64_t first, int64_t count, Sink target);
   FUSEDOPS_FOR_EACH_FAMILY(DECLARE)
 #undef DECLARE
 
-  void scale(const float* codes, int64_t count, const Parameters& parameters, std::byte* target);
+  void scale(const float* codes, int64_t count, const Parameters& parameters, Sink target);
 
   // Contiguous nibbles, and what they come to with `scales_`.
   const std::byte* fetch_nibbles(int64_t row, int64_t first, int64_t count);
   void scale_nibbles(const std::byte* nibbles, bool high_first, int64_t first, int64_t count,
-                     std::byte* target);
+                     Sink target);
 
-  // Each fills `codes_`, and `scales_` and `zeros_` as its result describes.
-  Parameters decode_stream_row(int64_t row, int64_t first, int64_t count);
-  Parameters decode_stream_column(int64_t column, int64_t first, int64_t count);
+  // Adds them to the sink's sum, if it has one and they are in whole vectors.
+  bool dot_nibbles(const std::byte* nibbles, bool high_first, const float* levels, int64_t first,
+                   int64_t count, Sink target);
+
+  void decode_stream_row(int64_t row, int64_t first, int64_t count, Sink target);
+  void decode_stream_column(int64_t column, int64_t first, int64_t count, Sink target);
 
   Parameters in_groups(int64_t first) const;
   bool holds_group(int64_t group, int64_t first);

@@ -4,7 +4,7 @@
 #include "core/affine.h"
 #include "core/chain.h"
 #include "core/fused.h"
-#include "core/weight.h"
+#include "core/product.h"
 #include "cpu/kernels.h"
 
 namespace fusedops::cpu {
@@ -14,6 +14,12 @@ void run(const ChainProblem& problem);
 void run(const DynamicProblem& problem);
 void run(const FusedProblem& problem);
 void run(const Weight& weight);  // dequantizes it
+void run(const RowLookup& lookup);
+void run(const Product& product);
+
+// Whether `run` takes the problem, and is the quickest way to its result.
+inline bool takes(const RowLookup&) { return true; }
+bool takes(const Product& product);
 
 // The number by which a fused plan names an operation, or -1.
 int find_operation(std::string_view name);

@@ -1,6 +1,7 @@
 // Cuts a plan into cache-sized tiles and shares them among torch's threads.
 #pragma once
 
+#include <cstring>
 #include <functional>
 
 #include "core/layout.h"
@@ -95,6 +96,16 @@ void with_width(int width, Body body) {
     default:
       return body(std::integral_constant<int, 8>());
   }
+}
+
+// Copies contiguous elements to places that are `step` bytes apart.
+inline void scatter(const std::byte* source, std::byte* target, int64_t step, int width,
+                    int64_t count) {
+  if (step == width) return void(std::memcpy(target, source, count * width));
+  with_width(width, [&](auto size) {
+    for (int64_t at = 0; at < count; ++at)
+      std::memcpy(target + at * step, source + at * size, size);
+  });
 }
 
 }  // namespace fusedops::cpu

@@ -155,7 +155,7 @@ void* upload_codebooks(int device) {
   const ContextScope scope(device);
   const CaptureExemption exemption;
   const int64_t size = sizeof(Codebooks), stride = 1;
-  Tensor copy = Tensor::allocate({&size, 1}, {&stride, 1}, DType::UInt8, Device::gpu(device));
+  Tensor copy = Tensor::allocate({&size, 1}, {&stride, 1}, DType::UInt8, Device::of_index(device));
   void* stream = nullptr;
   check_torch(driver().current_stream(device, &stream));
   check(driver().upload(copy.data, &codebooks(), size, stream));

@@ -44,12 +44,24 @@ Decode unaligned_variant(const Weight& weight) {
           .result = dtypes::kFloats.contains(result) ? "common" : name_of(result)};
 }
 
+Decode aligned_by_row(const Weight& weight) {
+  Decode variant = unaligned_variant(weight);
+  variant.aligned = true;
+  variant.bits = weight.format->takes_bits && weight.bits == 4 ? 4 : 0;
+  return variant;
+}
+
+bool has_aligned_rows(const RowLookup& lookup) {
+  const Weight& weight = lookup.weight;
+  return weight.format->decodes_one && has_aligned_inputs(weight) &&
+         has_vectors(weight, kResult, false) &&
+         (lookup.count == 1 || weight.parts[kResult].row_stride % 16 == 0);
+}
+
 // The weight comes transposed if its words hold neighbours along N.
 std::optional<Decode> aligned_variant(const Weight& weight) {
   const Format& format = *weight.format;
-  Decode variant = unaligned_variant(weight);
-  variant.aligned = true;
-  variant.bits = format.takes_bits && weight.bits == 4 ? 4 : 0;
+  Decode variant = aligned_by_row(weight);
   variant.down = !has_vectors(weight, kResult, false);
   if (!has_aligned_inputs(weight) || (variant.down && !has_vectors(weight, kResult, true)))
     return {};
@@ -68,18 +80,24 @@ std::optional<Decode> aligned_variant(const Weight& weight) {
   return variant;
 }
 
+// What is decoded: all of a weight's rows, or those that some ids name.
+struct Rows {
+  int64_t count;
+  Ids ids;
+};
+
 // Returns how many matrices of the stack the launch takes, of the `left` that start at `parts`.
-int64_t fill(LaunchOf<Decode> launch, const Decode& variant, const Weight& weight,
+int64_t fill(LaunchOf<Decode> launch, const Decode& variant, const Weight& weight, const Rows& rows,
              const Parts& parts, const StackAxis& stack, int64_t left, int device) {
   // A cell is an octet, or those of eight rows. The minor axis is the result's contiguous one.
-  const int64_t octets = ceil_div(weight.K, 8), lines = weight.N / variant.rows;
+  const int64_t octets = ceil_div(weight.K, 8), lines = rows.count / variant.rows;
   const auto [minor, major] = variant.down ? std::pair(lines, octets) : std::pair(octets, lines);
   const int64_t height = launch.kernel().repeats,
                 width = height > 1 ? std::max(kWarp / height, kNarrowestPatch) : 1;
   const int64_t per_row = ceil_div(minor, width), per_column = ceil_div(major, height);
   const int64_t cells = per_row * per_column * width * height;
-  if (cells > kMostCells || weight.N > kMostCells) {
-    fail("a matrix of ", weight.N, " x ", weight.K, " is too narrow for its size");
+  if (cells > kMostCells || rows.count > kMostCells) {
+    fail("a matrix of ", rows.count, " x ", weight.K, " is too narrow for its size");
   }
   int64_t matrices = std::min(left, kMostCells / cells);
   for (int slot = 0; slot < kSlotCount && variant.aligned; ++slot) {
@@ -96,6 +114,11 @@ int64_t fill(LaunchOf<Decode> launch, const Decode& variant, const Weight& weigh
                           .column_stride = result.column_stride,
                           .dtype = code_of(result.dtype)},
                .weight = argument_of(weight, parts, stack, counts_rows ? 1 : 8, device),
+               .ids = {.address = rows.ids.data,
+                       .stack_stride = 0,
+                       .row_stride = width_of(rows.ids.dtype),
+                       .column_stride = 0,
+                       .dtype = code_of(rows.ids.dtype)},
                .cells = cells * matrices,
                .minors = minor,
                .majors = major,
@@ -105,13 +128,13 @@ int64_t fill(LaunchOf<Decode> launch, const Decode& variant, const Weight& weigh
 }
 
 // A launch takes the innermost axis of the stack, or as much of it as 32 bits can count.
-bool run_with(const Decode& variant, const Weight& weight, int device) {
+bool run_with(const Decode& variant, const Weight& weight, const Rows& rows, int device) {
   Launches launches(device);
   const StackAxis inner = weight.stack.empty() ? StackAxis{} : weight.stack[0];
   for (int64_t matrix = 0; matrix < weight.matrices();) {
     const LaunchOf<Decode> launch = launches.add(variant);
     if (!launch) return false;
-    matrix += fill(launch, variant, weight, weight.parts_of(matrix), inner,
+    matrix += fill(launch, variant, weight, rows, weight.parts_of(matrix), inner,
                    inner.size - matrix % inner.size, device);
   }
   return launches.start();
@@ -123,8 +146,22 @@ bool run(const Weight& weight, int device) {
   Weight transposed;
   if (weight.format->packs_rows) (transposed = weight).transpose();
   const Weight& by_words = weight.format->packs_rows ? transposed : weight;
-  if (const auto variant = aligned_variant(by_words)) return run_with(*variant, by_words, device);
-  return run_with(unaligned_variant(weight), weight, device);
+  if (const auto variant = aligned_variant(by_words))
+    return run_with(*variant, by_words, {by_words.N}, device);
+  return run_with(unaligned_variant(weight), weight, {weight.N}, device);
+}
+
+bool takes(const RowLookup& lookup, int) {
+  const Weight& weight = lookup.weight;
+  return weight.N <= kMostCells && lookup.count <= kMostCells / ceil_div(weight.K, 8) &&
+         (!weight.format->flat || has_aligned_rows(lookup));
+}
+
+bool run(const RowLookup& lookup, int device) {
+  const Weight& weight = lookup.weight;
+  const Decode variant =
+      has_aligned_rows(lookup) ? aligned_by_row(weight) : unaligned_variant(weight);
+  return run_with(variant, weight, {lookup.count, lookup.ids}, device);
 }
 
 }  // namespace fusedops::cuda

@@ -4,7 +4,7 @@
 #include "core/affine.h"
 #include "core/chain.h"
 #include "core/fused.h"
-#include "core/weight.h"
+#include "core/product.h"
 
 namespace fusedops::cuda {
 
@@ -14,5 +14,11 @@ bool run(const ChainProblem& problem, int device);
 bool run(const DynamicProblem& problem, int device);
 bool run(const FusedProblem& problem, int device);
 bool run(const Weight& weight, int device);  // dequantizes it
+bool run(const RowLookup& lookup, int device);
+bool run(const Product& product, int device);
+
+// Whether `run` takes the problem, and is the quickest way to its result.
+bool takes(const RowLookup& lookup, int device);
+bool takes(const Product& product, int device);
 
 }  // namespace fusedops::cuda

@@ -20,6 +20,12 @@ int64_t matrix_extent(const Weight& weight, int slot) {
   return extent;
 }
 
+int64_t row_bytes(const Weight& weight) {
+  const Format& format = *weight.format;
+  return format.block_bytes ? weight.K / format.block_elements * format.block_bytes
+                            : weight.K * weight.bits / 8;
+}
+
 PackedWeight argument_of(const Weight& weight, const Parts& parts, const StackAxis& stack,
                          int64_t unit, int device) {
   const auto matrices = [&](Slot slot) -> Matrices {
@@ -42,7 +48,10 @@ PackedWeight argument_of(const Weight& weight, const Parts& parts, const StackAx
           .scale_table = matrices(kScaleTable),
           .group = divisor(std::clamp<int64_t>(weight.group / unit, 1, INT32_MAX)),
           .group_in_elements = {.multiplier = in_elements.multiplier, .shift = in_elements.shift},
+          .row_group = divisor(std::min<int64_t>(weight.row_group, INT32_MAX)),
+          .rows = std::min<int64_t>(weight.N, INT32_MAX),
           .columns = weight.K,
+          .row_bytes = row_bytes(weight),
           .block_stride = weight.block_stride,
           .books = books,
           .groups = std::min<int64_t>(weight.groups, INT32_MAX),

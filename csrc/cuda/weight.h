@@ -12,6 +12,9 @@ bool is_aligned(const Weight& weight, int slot, int64_t bytes, bool columns = fa
 // The bytes that one matrix of a part spans.
 int64_t matrix_extent(const Weight& weight, int slot);
 
+// Of the codes.
+int64_t row_bytes(const Weight& weight);
+
 // `stack` is the axis that the kernel steps along, and `unit` what it counts a group's columns in.
 PackedWeight argument_of(const Weight& weight, const Parts& parts, const StackAxis& stack,
                          int64_t unit, int device);

@@ -65,6 +65,18 @@ class Call {
     }
   }
 
+  // Whether the back end that `dispatch` would choose takes the problem.
+  bool has_kernel_for(const auto& problem) {
+    const Path path = forced_path();
+    if (path == Path::Reference) return false;
+    return out().device.is_cpu() && path != Path::Interpreter
+               ? cpu::takes(problem)
+               : cuda::takes(problem, out().device.index);
+  }
+
+  // Leaves the result to the op's Python side.
+  void use_reference() { needs_reference_ = true; }
+
   void inspect_outs();
   bool needs_reference() const { return needs_reference_; }
   bool has_out() const { return outs_[0].has_value(); }

@@ -35,8 +35,7 @@ void dequantize(Call& call, Weight weight, OptionalDType out_dtype, bool transpo
   const int64_t sizes[] = {transposed ? weight.K : weight.N, transposed ? weight.N : weight.K};
   const Shape matrices = weight.shape_with(Ints(sizes).subspan(weight.is_row));
   const Ints shape = format.flat ? flat_shape : matrices;
-  if (!format.decodes_one && !format.decodes_across)
-    return dequantize_elementwise(call, weight, shape, dtype);
+  if (!format.has_cells()) return dequantize_elementwise(call, weight, shape, dtype);
   if (format.flat && call.has_out()) check_contiguous(call.out());
   if (!call.prepare(shape, dtype)) return;
 

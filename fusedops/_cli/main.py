@@ -5,11 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import platform
-import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -17,7 +14,7 @@ from fusedops._ops.registry import OPS
 from fusedops._runtime import disk_cache, jit, native, paths
 from fusedops._version import __version__
 
-from . import workloads
+from . import demo
 
 
 def _devices() -> Iterator[tuple[str, str]]:
@@ -51,48 +48,11 @@ def _info(list_kernels: bool) -> int:
     return 0
 
 
-def _microseconds(call: Callable[[], object], device: str, calls: int) -> float:
-    """Median wall time per call, with the GPU drained after each batch."""
-    times = []
-    for _ in range(6):
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / calls * 1e6)
-    return statistics.median(times[1:])
-
-
-@torch.inference_mode()
 def _demo(device: str) -> int:
-    large = (14336, 8192) if device == "cuda" else (4096, 8192)
-    stacked = (16, large[0] // 16, large[1])
-    cases: list[tuple[str, Callable[..., workloads.Workload], Sequence[int], Sequence[int]]] = [
-        ("dequantize, axis 0", partial(workloads.dequantize, axis=0), (512, 1024), large),
-        ("dequantize, axis 2", partial(workloads.dequantize, axis=2), (16, 32, 1024), stacked),
-        ("scale", workloads.scale, (2048, 1024), large),
-        ("chain", workloads.chain, (512, 256), large),
-        ("graph", workloads.graph, (6, 14, 20, 2), workloads.large_graph_shape(device)),
-    ]
     name = device if device == "cpu" else f"cuda:{torch.cuda.current_device()}"
     print(f"fusedops {__version__} on {name}: {dict(_devices())[name]}\n")
-    row = "{:<20}{:<21}{:>10}{:>13}{:>10}  {:<11}{}".format
-    print(row("workload", "shape", "eager us", "fusedops us", "speed-up", "bits", "path"))
-    all_equal = True
-    for title, make, small, big in cases:
-        for shape in (small, big):
-            work = make(shape, device)
-            ran = paths.explain(work.op, *work.args)
-            equal = workloads.same_bits(ran.result, work.eager(*work.args))
-            all_equal &= equal
-            calls = (20 if shape is small else 1) * (10 if device == "cuda" else 1)
-            eager = _microseconds(partial(work.eager, *work.args), device, calls)
-            ours = _microseconds(partial(work.op, *work.args), device, calls)
-            timings = (f"{eager:.1f}", f"{ours:.1f}", f"{eager / ours:.1f}x")
-            size = " x ".join(map(str, shape))
-            print(row(title, size, *timings, "identical" if equal else "DIFFER", ran.path))
-    return 0 if all_equal else 1
+    are_right = [demo.show_workloads(device), demo.show_linear(device)]
+    return 0 if all(are_right) else 1
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -115,8 +75,8 @@ def _run(arguments: Sequence[str] | None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     info = commands.add_parser("info", help="print versions, devices and kernels")
     info.add_argument("--kernels", action="store_true", help="list every precompiled variant")
-    demo = commands.add_parser("demo", help="check and time the reference workloads against eager")
-    demo.add_argument("--device", choices=("cpu", "cuda"), help="default: the best one present")
+    show = commands.add_parser("demo", help="check and time the reference workloads against eager")
+    show.add_argument("--device", choices=("cpu", "cuda"), help="default: the best one present")
     options = parser.parse_args(arguments)
     if options.command == "info":
         return _info(options.kernels)

@@ -28,13 +28,12 @@ def _words(device: str, *shape: int) -> Tensor:
 
 
 def gguf(shape: Shape, device: str, qtype: str = "Q4_K") -> Arguments:
-    elements, size = BLOCKS[qtype].elements, BLOCKS[qtype].size
-    # With this bit clear in every byte, any scale is finite and small.
-    return (
-        _bytes(device, shape[0], up(shape[1], elements) * size) & 0xBF,
-        qtype,
-        torch.bfloat16,
-    )
+    block = BLOCKS[qtype]
+    # With this bit clear in every byte, any float16 scale is finite and small.
+    data = _bytes(device, shape[0], up(shape[1], block.elements), block.size) & 0xBF
+    if "exponent" in block.fields:
+        data[..., 0] = data[..., 0] % 8 + 120
+    return data.flatten(1), qtype, torch.bfloat16
 
 
 def bnb4(shape: Shape, device: str, nested: bool = True) -> Arguments:

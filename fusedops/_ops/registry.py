@@ -43,10 +43,12 @@ class Op:
     outs: tuple[str, ...] = ("out",)  # a keyword of the `.out` overload per result
 
     # Which rule in fusedops/_torch/ applies. With no lowering it needs its inputs' exact strides.
-    gradient: Literal["affine"] | None = None
-    batching: Literal["axis", "blocks", "per_sample"] = "per_sample"
+    gradient: Literal["affine", "product"] | None = None
+    batching: Literal["axis", "blocks", "tokens", "per_sample"] = "per_sample"
     sharding: Literal["elementwise", "blocks"] | None = None
     lowering: Literal["affine", "chain", "reduction"] | None = None
+    autocasts: bool = False  # as a matrix product does
+    per_token: tuple[str, ...] = ()  # the tensors whose leading dimensions are the result's
 
     # If it dequantizes one format: the weight, and whether the result is that transposed.
     weight: Callable[..., tuple[Stored, bool]] | None = None

@@ -1,4 +1,4 @@
-"""`torch.vmap`: a batch is one more axis of a single call, except for packed formats."""
+"""`torch.vmap`: a batch is one more axis of a single call, unless it is one of packed weights."""
 
 from __future__ import annotations
 
@@ -85,4 +85,16 @@ def _as_axis(op: Op, info: Any, in_dims: tuple[Any, ...], *given: Any) -> tuple[
     return ops.dequantize_per_block(q, scales, zeros, blocks, result.dtype), 0
 
 
-RULES = {"axis": _as_axis, "blocks": _as_blocks, "per_sample": _per_sample}
+def _as_tokens(op: Op, info: Any, in_dims: tuple[Any, ...], *given: Any) -> tuple[Any, Any]:
+    names = [name for _, name in op.parameters]
+    batched = {name for name, dim in zip(names, in_dims, strict=False) if isinstance(dim, int)}
+    if not batched <= set(op.per_token):
+        return _per_sample(op, info, in_dims, *given)
+    args, _, _ = _batch_first(op, in_dims, given)
+    for name in set(op.per_token) - batched:
+        shared = args[names.index(name)]
+        args[names.index(name)] = shared.expand(info.batch_size, *shared.shape)
+    return op.overloads.default(*args), 0
+
+
+RULES = {"axis": _as_axis, "blocks": _as_blocks, "tokens": _as_tokens, "per_sample": _per_sample}

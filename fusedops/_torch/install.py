@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedops._ops.registry import OPS, Op, returned
 from fusedops._runtime.native import callbacks
 
-from . import autograd, batching, inductor, named_dtype
+from . import autocast, autograd, batching, inductor, named_dtype
 
 library = torch.library.Library("fusedops", "DEF")
 
@@ -42,6 +42,8 @@ def _install(op: Op) -> None:
         f"fusedops::{op.name}", partial(batching.RULES[op.batching], op), lib=library
     )
     autograd.register(op, library)
+    if op.autocasts:
+        autocast.register(op, library)
 
     # C++ calls this where it has no kernel.
     parameters = [*map(" ".join, op.parameters), *(f"Tensor {name}" for name in op.outs)]

@@ -1,4 +1,4 @@
-"""diffusers: GGUF and NVFP4 weights, which it dequantizes in every forward pass."""
+"""diffusers: GGUF and NVFP4 weights, which it would dequantize in every forward pass."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops._core.dtypes import WIDE_FLOATS
+from fusedops._formats.checking import Stored
 from fusedops._formats.names import GGUF_NAMES, QUANTIZED_GGUF_TYPES
+from fusedops._formats.products import dense
 from fusedops._ops.packed import dequantize_nvfp4
 
 from ._patching import Patch, has_kernels, sample_bytes
@@ -17,49 +19,56 @@ from ._patching import Patch, has_kernels, sample_bytes
 TESTED_VERSION = "0.43"
 
 _dequantize_gguf = torch.ops.fusedops.dequantize_gguf.default
+_linear = torch.ops.fusedops.linear.default
 
 
-def _decoded(weight: Any, dtype: torch.dtype) -> Tensor | None:
+def _blocks(weight: Any) -> tuple[Tensor, str] | None:
+    """The bytes and the type of a GGUF parameter that we have kernels for."""
     number = getattr(weight, "quant_type", None)
-    if number not in QUANTIZED_GGUF_TYPES or dtype not in WIDE_FLOATS:
+    if number not in QUANTIZED_GGUF_TYPES or not has_kernels(data := weight.as_tensor()):
         return None
-    data = weight.as_tensor()
-    if not has_kernels(data):
-        return None
-    data = data if data.dtype == torch.uint8 else data.view(torch.uint8)
-    return _dequantize_gguf(data, GGUF_NAMES[number], dtype)
+    return data if data.dtype == torch.uint8 else data.view(torch.uint8), GGUF_NAMES[number]
 
 
 def _gguf_tensor(host: Any, tensor: Any) -> Any:
-    weight = _decoded(tensor, torch.float16)  # the dtype that callers expect
-    return NotImplemented if weight is None else weight
+    blocks = _blocks(tensor)
+    # Callers expect float16.
+    return NotImplemented if blocks is None else _dequantize_gguf(*blocks, torch.float16)
+
+
+def _product(inputs: Tensor, stored: Stored, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    bias = None if bias is None else bias.to(dtype)
+    if inputs.dtype == dtype != torch.float64:
+        return _linear(inputs, *stored, bias)
+    return F.linear(inputs, dense(stored, dtype), bias)  # autocast decides, or it raises
 
 
 def _gguf_linear(host: Any, self: Any, inputs: Tensor) -> Any:
-    """Straight to the compute dtype: going through float16 would round twice, in two passes."""
-    weight, bias = _decoded(self.weight, self.compute_dtype), self.bias
-    if weight is None:
+    blocks = _blocks(self.weight)
+    if blocks is None or self.compute_dtype not in WIDE_FLOATS:
         return NotImplemented
-    return F.linear(inputs, weight, None if bias is None else bias.to(weight.dtype))
+    return _product(inputs, Stored.of(blocks[1], (), blocks[0]), self.bias, self.compute_dtype)
+
+
+def _is_nvfp4(weight: Tensor, scales: Tensor) -> bool:
+    is_plain = type(weight) in (Tensor, torch.nn.Parameter)
+    return is_plain and scales.dtype == torch.float8_e4m3fn and has_kernels(weight)
 
 
 def _nvfp4_tensor(host: Any, weight: Tensor, weight_scale: Tensor, weight_scale_2: Tensor) -> Any:
-    return _nvfp4(weight, weight_scale, weight_scale_2, torch.float32)
-
-
-def _nvfp4(weight: Tensor, scales: Tensor, outer: Tensor, dtype: torch.dtype) -> Any:
-    is_ours = type(weight) in (Tensor, torch.nn.Parameter) and scales.dtype == torch.float8_e4m3fn
-    if not (is_ours and has_kernels(weight) and dtype in WIDE_FLOATS):
+    if not _is_nvfp4(weight, weight_scale):
         return NotImplemented
-    return dequantize_nvfp4(weight, scales, outer, dtype)
+    return dequantize_nvfp4(weight, weight_scale, weight_scale_2, torch.float32)
 
 
 def _nvfp4_linear(host: Any, self: Any, inputs: Tensor) -> Any:
     has_fp4_matmul = inputs.is_cuda and host.is_flashinfer_available()
     if has_fp4_matmul and torch.cuda.get_device_capability(inputs.device)[0] >= 10:
         return NotImplemented
-    weight = _nvfp4(self.weight, self.weight_scale, self.weight_scale_2, self.compute_dtype)
-    return weight if weight is NotImplemented else F.linear(inputs, weight, self.bias)
+    if not _is_nvfp4(self.weight, self.weight_scale) or self.compute_dtype not in WIDE_FLOATS:
+        return NotImplemented
+    tensors = (self.weight, self.weight_scale, None, None, self.weight_scale_2)
+    return _product(inputs, Stored.of("nvfp4", (0, 0, 0), *tensors), self.bias, self.compute_dtype)
 
 
 def _gguf_sample(host: Any) -> Any:

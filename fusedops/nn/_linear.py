@@ -1,4 +1,4 @@
-"""A linear layer whose weight is dequantized for each call."""
+"""A linear layer whose weight stays packed."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fusedops._core.dtypes import WIDE_FLOATS
+from fusedops._core.symbolic import as_tensor
+from fusedops._formats.checking import Stored
 from fusedops._formats.names import gguf_name
-from fusedops._formats.spelling import from_array
+from fusedops._formats.spelling import Respelled, from_array
 from fusedops._ops import dequantize, packed
 from fusedops._ops.registry import OPS
 
@@ -30,26 +32,11 @@ _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SETTINGS_KEY = "_extra_state"
 _BUFFER = "weight_"  # a bare "code" would clash with the attribute of an exported module
 _LARGEST_TABLE = 256
+_linear = torch.ops.fusedops.linear.default
 
 
-class _Linear(torch.autograd.Function):
-    """Saves the packed tensors in place of the dense weight."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: Any, *tensors: Tensor) -> Tensor:
-        ctx.layer = layer
-        ctx.save_for_backward(*tensors)
-        return F.linear(x, layer._dense(tensors, x.dtype), bias)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), tensors = grads, ctx.saved_tensors
-        for_x, for_bias = ctx.needs_input_grad[:2]
-        return (
-            grad @ ctx.layer._dense(tensors, grad.dtype) if for_x else None,
-            grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
-            *[None] * (1 + len(tensors)),
-        )
+def _autocasts(x: Tensor) -> bool:
+    return x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -74,6 +61,8 @@ class QuantizedLinear(torch.nn.Module):
     """
 
     bias: torch.nn.Parameter | None
+    # The weight's arguments with names in place of buffers, if the op takes those as they are.
+    _recipe: tuple[Any, ...] | None = None
 
     def __init__(
         self,
@@ -114,6 +103,7 @@ class QuantizedLinear(torch.nn.Module):
         )
         self._dtype = dtype or (torch.get_default_dtype() if bias is None else bias.dtype)
         self.out_features, self.in_features = self._checked_shape()
+        self._recipe = self._find_recipe()
 
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"bias has shape {list(bias.shape)}, but needs [{self.out_features}]")
@@ -146,35 +136,60 @@ class QuantizedLinear(torch.nn.Module):
         named = dict(zip(self._names, tensors, strict=True))
         return _FUNCTIONS[self.op](**named, **self._options, out_dtype=dtype)
 
-    def _dense(self, tensors: Any, dtype: torch.dtype) -> Tensor:
-        weight = self._call(tensors, dtype)
+    def _respelled(self) -> Stored:
+        op, given = OPS[self.op], dict(zip(self._names, self._tensors(), strict=True))
+        assert op.respell and op.weight
+        named = {name: given.get(name, self._options.get(name)) for _, name in op.parameters}
+        named |= {name: as_tensor(named[name]) for kind, name in op.parameters if "Tensor" in kind}
+        stored, _ = op.weight(*op.respell(named).values())
+        return Stored.of(stored.format, stored.options or (), *Respelled(stored).tensors)
+
+    def _find_recipe(self) -> tuple[Any, ...] | None:
+        *tensors, format, options = self._respelled()
+        names = {
+            id(own): _BUFFER + name for name, own in zip(self._names, self._tensors(), strict=True)
+        }
+        if any(own is not None and id(own) not in names for own in tensors):
+            return None
+        return tuple(names.get(id(own)) for own in tensors), format, options
+
+    def _stored(self) -> tuple[Any, ...]:
+        if self._recipe is None:
+            return self._respelled()
+        names, *settings = self._recipe
+        return *(name and self._buffers[name] for name in names), *settings
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._recipe = self._find_recipe()  # an older pickle has none
+
+    def _dense(self, dtype: torch.dtype) -> Tensor:
+        weight = self._call(self._tensors(), dtype)
         return weight.T if self._is_turned else weight
 
     @property
     def weight(self) -> Tensor:
         """A dense copy, `[out_features, in_features]`. Writing to it does not change the layer."""
-        return self._dense(self._tensors(), self._dtype)
+        return self._dense(self._dtype)
 
-    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, self._dense(self._tensors(), x.dtype), bias)
+    def _in_float64(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, self._dense(x.dtype), bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        x, device = input, input.device.type
+        x = input
         bias: Tensor | None = self.bias
         if x.dtype not in WIDE_FLOATS or x.dim() == 0 or x.shape[-1] != self.in_features:
             raise RuntimeError(
                 f"QuantizedLinear: input is {x.dtype} {list(x.shape)}, but must be a float tensor "
                 f"[..., {self.in_features}]"
             )
-        if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
-            x = x.to(torch.get_autocast_dtype(device))
-        if bias is not None and bias.dtype != x.dtype:
+        if bias is not None and bias.dtype != x.dtype and not _autocasts(x):
             bias = bias.to(x.dtype)
-        if not (x.requires_grad and torch.is_grad_enabled()):
-            return self._linear(x, bias)
-        if torch.compiler.is_compiling():  # it would merge the two dequantize calls, and save one
-            return checkpoint(self._linear, x, bias, use_reentrant=False)
-        return _Linear.apply(x, bias, self, *self._tensors())
+        if x.dtype != torch.float64:
+            return _linear(x, *self._stored(), bias)
+        if x.requires_grad and torch.is_grad_enabled():  # or the dense weight would be saved
+            return checkpoint(self._in_float64, x, bias, use_reentrant=False)
+        return self._in_float64(x, bias)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`.to` and its kin move the packed tensors, but never cast them."""

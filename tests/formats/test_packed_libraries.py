@@ -4,9 +4,12 @@ import runpy
 from pathlib import Path
 
 import gguf
+import products
 import pytest
 import torch
 from oracle import assert_same_bits, random_bits, random_values
+
+from fusedops import PackedWeight
 
 ROOT = Path(__file__).parents[2]
 REAL = {
@@ -22,6 +25,14 @@ encoded_or_random = pytest.mark.parametrize("encoded", [True, False], ids=["enco
 
 def weights_for(backend):
     return WEIGHTS[:8, :256].contiguous() if backend.path == "interpreter" else WEIGHTS
+
+
+def check_products(backend, encoded, make_weight):
+    """`linear` meets its rule of accuracy on what the library has encoded."""
+    if encoded and backend.path != "interpreter":
+        for dtype in products.DTYPES:
+            fused = products.fuses(backend, "", dtype)
+            products.check_linear(backend, make_weight(), 32, dtype, fused, outliers=True)
 
 
 def scrambled(tensor, seed=0):
@@ -55,6 +66,10 @@ def test_bitsandbytes(backend, kind, nested, encoded):
     assert_same_bits(
         backend.run("dequantize_bnb4", *args), functional.dequantize_4bit(packed, state)
     )
+    packed, state = functional.quantize_4bit(WEIGHTS, quant_type=kind, compress_statistics=nested)
+    outer = (state.state2.absmax, state.state2.code, state.offset) if nested else ()
+    args = (packed, state.absmax, state.code, state.blocksize, state.shape, *outer)
+    check_products(backend, encoded, lambda: PackedWeight.bnb4(*args))
 
 
 @encoded_or_random
@@ -66,6 +81,7 @@ def test_torchao_mxfp4(backend, encoded):
         scales, packed = scrambled(scales), scrambled(packed, 1)
     expected = to_dtype(packed, scales, torch.float4_e2m1fn_x2, 32, torch.float32)
     assert_same_bits(backend.run("dequantize_mxfp4", packed, scales), expected)
+    check_products(backend, encoded, lambda: PackedWeight.mxfp4(packed, scales))
 
 
 @encoded_or_random
@@ -111,6 +127,7 @@ def test_compressed_tensors_nvfp4(backend, encoded):
     expected = dequantize(values, scales.float(), None, scheme, global_scale=outer)
     ran = backend.explain("dequantize_nvfp4", packed, scales, outer, divide=True)
     assert_same_bits(ran.result, expected)
+    check_products(backend, encoded, lambda: PackedWeight.nvfp4(packed, scales, outer, True))
 
 
 @encoded_or_random
@@ -133,6 +150,7 @@ def test_compressed_tensors_pack_quantized(backend, bits, encoded):
     assert_same_bits(
         backend.run("dequantize_packed", *args), dequantize(values, scales, zeros, scheme)
     )
+    check_products(backend, encoded, lambda: PackedWeight.pack_quantized(*args))
 
 
 def test_compressed_tensors_awq(backend):

@@ -9,8 +9,8 @@ import oracle
 import pytest
 import tiny_models
 import torch
-import torch.nn.functional as F
 from oracle import assert_same_bits, random_bits, random_values
+from products import assert_accurate, is_fused
 
 import fusedops
 from fusedops._formats import samples
@@ -47,7 +47,7 @@ def test_diffusers_gguf_layers_get_the_weights_of_llama_cpp(device, qtype, dtype
         for module in (utils, gguf_quantizer):
             assert_same_bits(module.dequantize_gguf_tensor(layer.weight), exact.half())
     assert kernels == 1
-    assert_same_bits(result, F.linear(x, exact.to(device, dtype), layer.bias.to(dtype)))
+    assert_accurate(result, x, exact.to(device), layer.bias.to(dtype))
 
 
 def test_diffusers_nvfp4(device):
@@ -57,12 +57,13 @@ def test_diffusers_nvfp4(device):
     packed = utils.quantize_nvfp4(random_values((8, 64), torch.float32))
     layer.weight.data, layer.weight_scale, layer.weight_scale_2 = packed
     layer, x = layer.to(device), random_values((3, 64), torch.bfloat16).to(device)
-    for call in (lambda: layer(x), lambda: utils.dequantize_nvfp4(*packed)):
-        expected = call()
-        with enable("diffusers"):
-            result, kernels = kernels_of(call)
-        assert kernels == 1
-        assert_same_bits(result, expected)
+    theirs = utils.dequantize_nvfp4(*packed)
+    with enable("diffusers"):
+        assert_same_bits(utils.dequantize_nvfp4(*packed), theirs)
+        assert kernels_of(utils.dequantize_nvfp4, *packed)[1] == 1
+        ran = fusedops.explain(layer, x)
+    assert is_fused(ran)
+    assert_accurate(ran.result, x, theirs.to(device), layer.bias)
 
 
 def test_an_enabled_diffusers_layer_compiles():

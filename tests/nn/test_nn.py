@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from backends import needs_gpu
 from oracle import assert_same_bits, random_values
+from products import assert_accurate, is_fused
 from registered import OPS
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -25,7 +26,7 @@ every_format = pytest.mark.parametrize("name", FORMATS)
 def layer_and_weight(name, device, shape=(64, 256)):
     args = OPS[name].sample(shape, device)[:-1]
     weight = getattr(oracle, name)(*args).to(device)
-    weight = weight.T if name in ("dequantize_gptq", "dequantize_awq") else weight
+    weight = weight.T.contiguous() if name in ("dequantize_gptq", "dequantize_awq") else weight
     bias = random_values((len(weight),), torch.float32).to(device)
     return QuantizedLinear(getattr(fusedops, name), *args, bias=bias), weight
 
@@ -53,9 +54,11 @@ def test_it_equals_a_dense_layer_without_saving_one(device, name, dtype):
     result, saved = saved_bytes(layer, x)
     assert saved <= sum(buffer.nbytes for buffer in layer.buffers()) + layer.bias.nbytes
     expected = F.linear(x, weight.to(dtype), layer.bias.to(dtype))
-    assert_same_bits(result, expected)
+    assert_accurate(result, x, weight, layer.bias.to(dtype))
     with torch.no_grad():
-        assert_same_bits(layer(x), expected)
+        ran = fusedops.explain(layer, x)
+    assert_same_bits(ran.result, result)
+    assert is_fused(ran) == (device == "cpu" or dtype != torch.float32)
     grad = random_values(result.shape, dtype).to(device)
     ran = fusedops.explain(torch.autograd.grad, result, (x, layer.bias), grad)
     assert_same_bits(ran.result, torch.autograd.grad(expected, (x, layer.bias), grad))
@@ -148,8 +151,30 @@ def test_export_and_autocast(device):
     assert_same_bits(torch.export.export(layer, (x.detach(),)).module()(x), layer(x))
     with torch.autocast(device, torch.bfloat16):
         results = layer(x), F.linear(x, weight, layer.bias)
-    assert_same_bits(*results)
+    assert_accurate(results[0], x.bfloat16(), weight, layer.bias.bfloat16())
     assert_same_bits(*(torch.autograd.grad(result.sum(), x) for result in results))
+
+
+@every_format
+def test_float64_takes_the_dense_weight(name):
+    layer, _ = layer_and_weight(name, "cpu")
+    x = inputs_for(layer, torch.float64)
+    result, saved = saved_bytes(layer, x)
+    assert saved <= x.nbytes + 2 * layer.bias.nbytes
+    assert_same_bits(result, F.linear(x, layer.double().weight, layer.bias))
+
+
+def test_tensors_in_another_spelling(device):
+    data = samples.gguf((8, 64), device, "Q8_0")[0]
+    q = data[:, :64].view(torch.int8)
+    for layer in (
+        QuantizedLinear("dequantize_gguf", data.view(torch.int8), "Q8_0"),
+        QuantizedLinear("dequantize_per_tensor", q, 0.25, 3),
+        QuantizedLinear("dequantize_per_channel", q, torch.tensor(0.5, device=device), None, -1),
+        QuantizedLinear("dequantize_nvfp4", data[:, :32], data[:, :4] % 64, 0.5),
+    ):
+        x = random_values((3, 64), torch.bfloat16).to(device)
+        assert_accurate(layer(x), x, layer.weight)
 
 
 def small_model():

@@ -10,6 +10,7 @@ import operator
 import traceback
 
 import fuse_oracle
+import instructions
 import numpy as np
 import torch
 import triton.language as tl
@@ -80,6 +81,7 @@ def _nearest_int32(values):
 
 for _name in ("floor", "ceil", "trunc", "rint", "fmod", "exp", "log", "tanh"):
     setattr(libdevice, _name, _from_numpy(getattr(np, _name)))
+tl.inline_asm_elementwise = instructions.inline_asm_elementwise
 libdevice.float2int_rn = _nearest_int32
 libdevice.normcdf = _from_numpy(fuse_oracle.normal_cdf)
 
@@ -129,6 +131,7 @@ def _interpret(name, programs, values):
     buffer = io.BytesIO(bytes(values))
     arguments = {key: _argument(kind, buffer) for key, kind in signature.types.items()}
     _patches.clear()
+    instructions.shared_bytes = getattr(signature.constants.get("FORM"), "shared_bytes", 0)
     try:
         with np.errstate(all="ignore"):
             signature.function[(programs,)](**arguments, **signature.constants)

@@ -1,5 +1,9 @@
 """A PackedWeight of each format, with its values by the oracle."""
 
+import functools
+from pathlib import Path
+
+import gguf
 import oracle
 import torch
 from oracle import random_bits, random_values
@@ -79,6 +83,11 @@ def _swizzled(n, k):
     return PackedWeight.nvfp4(_bytes(n, k // 2), scales, 3.0, True, True, True)
 
 
+def _mxfp8(n, k, dtype):
+    scales = (_bytes(n, k // 32) % 9 + 115).view(torch.float8_e8m0fnu)
+    return PackedWeight.affine(random_values((n, k), dtype), scales, None, [1, 32])
+
+
 # Beside the library's own samples: the options that those leave out.
 MAKERS = {
     name: lambda n, k, make=make: make((n, k), "cpu") for name, make in samples.WEIGHTS.items()
@@ -106,11 +115,16 @@ MAKERS |= {
     "uint8_zeros": lambda n, k: PackedWeight.affine(
         _bytes(n, k), _scales(n, up(k, 64)), _bytes(n, up(k, 64)), [1, 64]
     ),
-    "mxfp8": lambda n, k: PackedWeight.affine(
-        random_values((n, k), torch.float8_e5m2),
-        (_bytes(n, k // 32) % 9 + 115).view(torch.float8_e8m0fnu),
-        None,
-        [1, 32],
+    "mxfp8": lambda n, k: _mxfp8(n, k, torch.float8_e4m3fn),
+    "mxfp8_e5m2": lambda n, k: _mxfp8(n, k, torch.float8_e5m2),
+    "gptq4_by_32": lambda n, k: PackedWeight.gptq(
+        _words(k // 8, n), _scales(k // 32, n, dtype=torch.float32), None, None, 4, 32
+    ),
+    "awq_by_64": lambda n, k: PackedWeight.awq(
+        _words(k, n // 8),
+        _scales(up(k, 64), n, dtype=torch.bfloat16),
+        _words(up(k, 64), n // 8),
+        64,
     ),
 }
 
@@ -136,3 +150,16 @@ def make(name, n, k, stack=()):
     return torch.utils._pytree.tree_map(
         lambda own: stacked(own) if own.dim() else own.expand(stack).clone(), weight
     )
+
+
+@functools.cache
+def _real_tensors():
+    reader = gguf.GGUFReader(Path(__file__).parent.parent / "data/distilgpt2-slice.gguf")
+    return {own.tensor_type.name: torch.from_numpy(own.data.copy()) for own in reader.tensors}
+
+
+REAL_GGUF_TYPES = list(_real_tensors())
+
+
+def real_gguf(qtype):
+    return PackedWeight.gguf(_real_tensors()[qtype], qtype)

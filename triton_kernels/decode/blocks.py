@@ -1,8 +1,8 @@
 """What the GGUF decoders are written with: reading a block's fields, and saying what they mean.
 
 A decoder is asked for the elements from `e` on. It finds their codes as a word with one byte each,
-and hands them to `scaled` or `looked_up`. The form says how many it is asked for, and what those
-two make of them.
+and hands them to `scaled` or `looked_up`. The form says how many it is asked for. Those two give
+floats; but for a product, the codes as pairs, and apart from them the scale and any offset.
 """
 
 from typing import Any, NamedTuple
@@ -10,15 +10,20 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from .. import ptx
 from ..conversions import from_bits
 from ..facts.formats import BOOK_OFFSETS
+from . import pairs
 from .operands import join_halves, lanes, load_bits, read_bytes, tiny_e2m1
 
 
 class Block(NamedTuple):
     """Triton turns constants into tensors when it assigns a tuple, so make one only to pass it."""
 
-    address: Any  # a pointer, whose element type says how it is aligned
+    address: (
+        Any  # a pointer, whose element type says how it is aligned; for a product, in shared memory
+    )
+    start: Any  # of the block, from there
     step: Any  # between its bytes
     books: Any  # the address of the codebooks
     at: Any  # where each of its fields starts, by the names in facts/formats.py
@@ -36,8 +41,33 @@ def in_every_byte(value: int, width: int) -> int:
 
 
 @triton.jit
+def _read_staged(b: Block, offset: tl.tensor, shift: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    """Shifted by less than a byte. The compiler knows the offset's low bits, but not the row's."""
+    offset += b.start
+    if b.form.alignment >= BYTES:
+        word = ptx.load_shared(b.address + offset, BYTES) >> shift
+    elif b.form.alignment == 4:
+        word = join_halves(
+            _read_staged(b, offset - b.start, shift, 4),
+            _read_staged(b, offset - b.start + 4, shift, 4),
+        )
+    else:
+        near = b.address + offset % 4
+        aligned, bits = near // 4 * 4 + (offset - offset % 4), near * 8 + shift
+        second = ptx.load_shared(aligned + 4, 4)
+        word = ptx.funnel(ptx.load_shared(aligned, 4), second, bits)
+        if BYTES == 8:
+            word = join_halves(word, ptx.funnel(second, ptx.load_shared(aligned + 8, 4), bits))
+    return word
+
+
+@triton.jit
 def read(b: Block, offset: tl.tensor, BYTES: tl.constexpr = 1) -> tl.tensor:
-    return read_bytes(b.address, b.step, offset, BYTES)
+    if b.form.for_product:
+        word = _read_staged(b, offset, 0, BYTES)
+    else:
+        word = read_bytes(b.address, b.step, offset, BYTES)
+    return word
 
 
 @triton.jit
@@ -95,7 +125,9 @@ def planes(
     """
     FIELDS: tl.constexpr = 8 // BITS
     start, shift = offset + e // (RUN * FIELDS) * RUN + e % RUN, e // RUN % FIELDS * BITS
-    if FROM_WORDS and b.form.aligned and b.form.width == 8:
+    if b.form.for_product:
+        word = _read_staged(b, start, shift, b.form.width)
+    elif FROM_WORDS and b.form.aligned:
         word = _read_from_words(b, start, shift, AT_END)
     else:
         word = read(b, start, b.form.width) >> shift
@@ -164,21 +196,46 @@ def scaled(
 
     Codes are below 128, unless MINUS is 128.
     """
-    values = scale * _as_floats(codes, MINUS)
-    if offset is not None:
-        values += offset
-    if signs is not None:
-        values = from_bits(values.to(tl.uint32, bitcast=True) ^ (signs >> lanes() << 31))
+    if b.form.for_product:
+        levels = pairs.less(codes, MINUS, b.form.x)
+        levels = levels if signs is None else pairs.with_signs(levels, signs)
+        values = levels, (scale,) if offset is None else (scale, offset)
+    else:
+        values = scale * _as_floats(codes, MINUS)
+        if offset is not None:
+            values += offset
+        if signs is not None:
+            values = from_bits(values.to(tl.uint32, bitcast=True) ^ (signs >> lanes() << 31))
     return values
 
 
 @triton.jit
-def looked_up(b: Block, codes: tl.tensor, scale: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    """`scale * LEVELS[code]`."""
+def _level_floats(b: Block, codes: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     if LEVELS == "DOUBLED_E2M1":  # quicker worked out. Adding 0 drops a zero's sign, as GGUF does
         tiny = tiny_e2m1(_halves(codes), lanes() % 4 * 8)
         levels = tl.fma(tiny, tl.full(tiny.shape, 2.0**127, tl.float32), tl.zeros_like(tiny))
     else:
         offsets = _halves(codes << 2) >> lanes() % 4 * 8 & 255
         levels = from_bits(load_bits(b.books + _book_offset(LEVELS) + offsets, 4))
-    return scale * levels
+    return levels
+
+
+@triton.jit
+def _level_pairs(codes: tl.tensor, LEVELS: tl.constexpr, X: tl.constexpr) -> tl.tuple:
+    if LEVELS == "DOUBLED_E2M1":
+        levels = [pairs.e2m1(own, 2, X) for own in pairs.of_bytes(codes)]
+    else:  # as nibbles, elements 0 to 3 take turns with 4 to 7
+        nibbles = codes.to(tl.uint32) | (codes >> 32).to(tl.uint32) << 4
+        found = pairs.look_up(nibbles, pairs.known_table(LEVELS, X), 0x6240, 0x7351)
+        levels = found[0], found[2], found[1], found[3]
+    return levels
+
+
+@triton.jit
+def looked_up(b: Block, codes: tl.tensor, scale: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """`scale * LEVELS[code]`."""
+    if b.form.for_product:
+        values = _level_pairs(codes, LEVELS, b.form.x), (scale,)
+    else:
+        values = scale * _level_floats(b, codes, LEVELS)
+    return values

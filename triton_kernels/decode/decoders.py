@@ -6,7 +6,8 @@ Unless the form is `aligned`, a tensor may have any strides, and a row may end i
 import triton
 import triton.language as tl
 
-from ..conversions import bits_type, code_of, decode, from_bits
+from ..conversions import bits_type, code_of, count_of, decode, from_bits, width_of
+from ..facts import dtypes
 from ..facts.arguments import Matrices, PackedWeight
 from ..indexing import divide, quotient
 from .operands import (
@@ -26,13 +27,16 @@ from .operands import (
     tiny_e2m1,
 )
 
+_QUANTIZED, _SCALES = tl.constexpr(dtypes.QUANTIZED), tl.constexpr(dtypes.SCALES)
+_ZERO_POINTS = tl.constexpr(dtypes.ZERO_POINTS)
+
 
 @triton.jit
 def plain(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     """GGUF's ordinary floats, given as such or as bytes."""
     matrix, row, _, octet = cell
     data = weight.codes
-    WIDTH: tl.constexpr = bits_type(FORM.floats).primitive_bitwidth // 8
+    WIDTH: tl.constexpr = width_of(FORM.floats)
     if not FORM.aligned:
         in_bytes = data.dtype == code_of("uint8")
         column = columns_of(octet, weight) * tl.where(in_bytes, WIDTH, 1)
@@ -50,11 +54,12 @@ def _flat_floats(part: Matrices, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bnb4(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    _, _, _, octet = cell
+    _, row, _, octet = cell
     if not FORM.aligned:
         byte = load_bits(weight.codes.address + (columns_of(octet, weight) >> 1), 1)
         levels = (byte.to(tl.uint32) >> (lanes() ^ 1) % 2 * 4 & 15) * weight.table.column_stride
     else:
+        octet += row * (weight.codes.row_stride // 4)  # blocks run on from row to row
         levels = (load_bits(weight.codes.address + octet * 4, 4) >> (lanes() ^ 1) * 4 & 15) * 4
     block = quotient(octet, weight.group)
     absmax = weight.scales.address + block * weight.scales.column_stride
@@ -91,13 +96,19 @@ def mxfp4(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.constex
 
 
 @triton.jit
+def swizzled_place(weight: PackedWeight, row: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """Among NVFP4's scales in tiles of 128 x 4. Their row stride is zero."""
+    tile = row // 128 * ((weight.groups + 3) // 4) + group // 4
+    return tile * 512 + row % 32 * 16 + row // 32 % 4 * 4 + group % 4
+
+
+@triton.jit
 def nvfp4(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     matrix, row, _, octet = cell
     word = _nibble_word(weight, cell, 2, FORM)
     place = octet // 2
-    if has_flag(weight, "SWIZZLED"):  # tiles of 128 x 4; the row stride is zero
-        tile = row // 128 * ((weight.groups + 3) // 4) + place // 4
-        place = tile * 512 + row % 32 * 16 + row // 32 % 4 * 4 + place % 4
+    if has_flag(weight, "SWIZZLED"):
+        place = swizzled_place(weight, row, place)
     byte = tl.load(address_of(weight.scales, matrix, row, place))
     outer = load_scalar(weight.outer_scales, matrix, weight, ARCH)
     scale = decode(byte, "float8_e4m3fn", ARCH).to(tl.float32)
@@ -194,7 +205,7 @@ def _groups(weight: PackedWeight, cell: Cell, FORM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _place_in_word(index: tl.tensor) -> tl.tensor:
+def place_in_word(index: tl.tensor) -> tl.tensor:
     """AWQ puts the even ones of eight nibbles first."""
     return index // 2 + index % 2 * 4
 
@@ -208,11 +219,15 @@ def stream(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.conste
     words, stride = row_of(weight.codes, matrix, row), weight.codes.column_stride
     place = row
     if FORM.packs_rows:
-        place = row // 8 * 8 + _place_in_word(row % 8)
+        place = row // 8 * 8 + place_in_word(row % 8)
         words = address_of(weight.codes, matrix, 0, columns_of(octet, weight))
-        codes = _load_field(True, words, weight.codes.row_stride, place, bits, FORM)
+        codes = _load_field(
+            tl.full((), 1, tl.int1), words, weight.codes.row_stride, place, bits, FORM
+        )
     elif not FORM.aligned:
-        codes = _load_field(True, words, stride, columns_of(octet, weight), bits, FORM)
+        codes = _load_field(
+            tl.full((), 1, tl.int1), words, stride, columns_of(octet, weight), bits, FORM
+        )
     else:
         codes = _load_octet(words, stride, octet, bits, FORM, ALONG)
 
@@ -246,7 +261,7 @@ def awq(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.constexpr
     """If aligned, the weight comes transposed, so that an octet is one word."""
     if FORM.aligned:
         matrix, row, rows, octet = cell
-        group, shifts = quotient(row, weight.group), _place_in_word(lanes()) * 4
+        group, shifts = quotient(row, weight.group), place_in_word(lanes()) * 4
         codes = load_bits(address_of(weight.codes, matrix, rows, octet), 4)
         zeros = tl.full(octet.shape, 0x88888888, tl.uint32)
         if is_given(weight.zeros):
@@ -257,3 +272,29 @@ def awq(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.constexpr
     else:
         values = stream(weight, cell, FORM, ARCH)
     return values
+
+
+@triton.jit
+def _load_any(
+    part: Matrices, address: tl.tensor, DTYPES: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """As float32, or zeros if the part is absent."""
+    values = tl.zeros(address.shape, tl.float32)
+    for at in tl.static_range(count_of(DTYPES)):
+        if part.dtype == code_of(DTYPES[at]):
+            bits = load_bits(address, width_of(DTYPES[at]))
+            values = decode(bits, tl.constexpr(DTYPES[at]), ARCH).to(tl.float32)
+    return values
+
+
+@triton.jit
+def affine(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """For an embedding's rows. It is never `aligned`."""
+    matrix, row, _, octet = cell
+    codes, scales, zeros = weight.codes, weight.scales, weight.zeros
+    block, group = quotient(row, weight.row_group), _groups(weight, cell, FORM)
+    q = _load_any(
+        codes, address_of(codes, matrix, row, columns_of(octet, weight)), _QUANTIZED, ARCH
+    )
+    zero = _load_any(zeros, address_of(zeros, matrix, block, group), _ZERO_POINTS, ARCH)
+    return (q - zero) * _load_any(scales, address_of(scales, matrix, block, group), _SCALES, ARCH)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, make_dataclass
 from typing import Any
 
-from ..facts.formats import ROWS
+from ..facts.formats import row_with
 from ..facts.rows import Row
-from ..facts.variants import Decode
-from . import decoders, gguf
+from ..facts.variants import Decode, Linear
+from . import decoders, gguf, terms
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,7 @@ class Form:
     block_bytes: int = 0
     floats: str = ""  # the dtype of an ordinary GGUF tensor
     width: int = 8  # the elements that a GGUF decoder is asked for at once
-
-
-def row_with(decoder: str) -> Row:
-    return next(row for row in ROWS.values() if row.decoder == decoder)
+    for_product: bool = False  # then it is a Layout of linear/layout.py
 
 
 def fields_of(row: Row) -> Any:
@@ -52,3 +49,15 @@ def constants_of(variant: Decode) -> dict[str, Any]:
         decode = getattr(gguf, row.decoder.lower())
         known |= {"block_elements": row.block.elements, "block_bytes": row.block.size}
     return {"DECODE": decode, "FIELDS": fields_of(row), "FORM": Form(**known)}
+
+
+def terms_of(variant: Linear) -> dict[str, Any]:
+    """A format's functions for a product. One serves for all of a GGUF type's."""
+    row = row_with(variant.decoder)
+    found = {
+        name.upper(): getattr(terms, f"{row.decoder}_{name}", None)
+        for name in ("constants", "fetch", "scale", "levels")
+    }
+    found["CONSTANTS"] = found["CONSTANTS"] or terms.no_constants
+    found["LEVELS"] = found["LEVELS"] or getattr(gguf, row.decoder.lower())
+    return found | {"FIELDS": fields_of(row)}

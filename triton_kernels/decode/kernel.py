@@ -20,7 +20,9 @@ from .operands import (
     Cell,
     address_of,
     as_offset,
+    is_given,
     lanes,
+    load_bits,
     pointers_to,
     row_of,
     store_bits,
@@ -42,7 +44,20 @@ def _decode_block(
         address, step = address_of(data, cell.matrix, cell.row, offset), data.column_stride
     # Rows are whole blocks, so a thread's place in its block is known from its number alone.
     first = tl.arange(0, cell.octet.numel).to(tl.uint32) % OCTETS * 8
-    return DECODE(Block(address, step, weight.books, FIELDS, FORM), first)
+    return DECODE(Block(address, 0, step, weight.books, FIELDS, FORM), first)
+
+
+@triton.jit
+def _look_up(ids: Dense, line: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The row that an id names, or else the first; and whether it names one."""
+    address = row_of(ids, 0, line)
+    if ids.dtype == code_of("int64"):
+        wide = load_bits(address, 8)
+        row, is_known = wide.to(tl.uint32), wide < rows
+    else:
+        row = load_bits(address, 4)
+        is_known = row < rows
+    return tl.where(is_known, row, 0), is_known
 
 
 @triton.jit
@@ -73,6 +88,7 @@ def _store(
 def dequantize(
     result: Dense,
     weight: PackedWeight,
+    ids: Dense,
     cells: tl.tensor,
     minors: tl.tensor,
     majors: tl.tensor,
@@ -111,10 +127,16 @@ def dequantize(
         cell = Cell(matrix, major * 8, major * 8 + lanes()[:, :, None], minor)
     else:
         cell = Cell(matrix, major, major, minor)
+    source, is_known = cell, inside
+    if FORM.rows == 1 and is_given(ids):
+        row, is_known = _look_up(ids, major, weight.rows)
+        source = Cell(matrix, row, row, minor)
     if FIELDS is None:
-        values = DECODE(weight, cell, FORM, ARCH)
+        values = DECODE(weight, source, FORM, ARCH)
     else:
-        values = _decode_block(weight, cell, DECODE, FIELDS, FORM)
+        values = _decode_block(weight, source, DECODE, FIELDS, FORM)
+    if FORM.rows == 1 and is_given(ids):
+        values = tl.where(is_known, values, float("nan"))
 
     for choice in tl.static_range(len(RESULTS)):
         if result.dtype == code_of(RESULTS[choice]):

@@ -108,6 +108,8 @@ def load_bits(address: tl.tensor, WIDTH: tl.constexpr, ALONG: tl.constexpr = Non
 @triton.jit
 def load_if(wanted: tl.tensor, address: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Zeros if not wanted. Unlike a branch, this does not hold back the loads that follow it."""
+    if len(wanted.shape) > 0:
+        wanted = _flat(tl.broadcast_to(wanted, address.shape))
     bits = tl.load(pointers_to(_flat(address), WIDTH), wanted, 0)
     return tl.reshape(bits, address.shape)
 

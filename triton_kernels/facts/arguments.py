@@ -162,7 +162,10 @@ class PackedWeight(NamedTuple):
     scale_table: Any = Matrices()
     group: Any = Divisor()  # in the unit that the kernel counts columns in
     group_in_elements: Any = LongDivisor()
+    row_group: Any = Divisor()
+    rows: Any = "u32"
     columns: Any = "i64"
+    row_bytes: Any = "u32"  # of the codes
     block_stride: Any = "{offset}"
     books: Any = "*u8"
     groups: Any = "u32"
@@ -174,11 +177,45 @@ class PackedWeight(NamedTuple):
 class DecodeArguments(NamedTuple):
     result: Any = Dense()
     weight: Any = PackedWeight()
+    ids: Any = Dense()  # if given, the weight's row for each of the result's
     cells: Any = "u32"
     minors: Any = "u32"
     majors: Any = "u32"
     patches_across: Any = Divisor()
     patches_down: Any = Divisor()
+
+
+class Tokens(NamedTuple):
+    """The rows of a product's result, in slots that each have one matrix."""
+
+    x: Any = "*u8"
+    x_stride: Any = "i64"  # in bytes
+    per_row: Any = Divisor()  # the tokens that share a row of x
+    count: Any = "i32"
+    per_slot: Any = "u32"
+    order: Any = "*u8"  # if given, the token in each place of each slot, as int32
+    experts: Any = "*u8"  # if it has a dtype, each slot's matrix
+    experts_dtype: Any = "i32"
+    matrices: Any = "i32"
+
+
+class LinearArguments(NamedTuple):
+    out: Any = Dense()
+    bias: Any = Dense()
+    tokens: Any = Tokens()
+    weight: Any = PackedWeight()
+    programs_per_slot: Any = Divisor()
+    halvings: Any = "u32"
+
+
+class RouteArguments(NamedTuple):
+    order: Any = "*i32"
+    experts: Any = "*i32"
+    ids: Any = "*u8"
+    dtype: Any = "i32"
+    count: Any = "i32"
+    matrices: Any = "i32"
+    per_slot: Any = "i32"
 
 
 def types_of(fields: Any, repeats: dict[str, int], **choices: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from . import dtypes
 from .codes import Flag, Slot
-from .rows import MOST_ELEMENTS, Block, Let, Part, Row, Rule, pick, up
+from .rows import MOST_ELEMENTS, Block, Let, Part, Product, Row, Rule, pick, up
 
 # As plain integers, which Dynamo can trace.
 CODES, SCALES, ZEROS, TABLE, OUTER_SCALES, SCALE_TABLE = SLOTS = range(len(Slot))
@@ -63,6 +63,7 @@ BLOCKS = {
     "F16": Block(1, 1, dict(value=2), dtype="float16"),
     "BF16": Block(30, 1, dict(value=2), dtype="bfloat16"),
 }
+_COMMON_TYPES = ("Q4_0", "Q4_K")
 # GGUF's other types, so that an error can name them. No model's weights have one.
 UNREAD_TYPES = {9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64"}
 
@@ -92,6 +93,7 @@ def _gguf(name: str, block: Block) -> Row:
         (Part(CODES, "data", (*_BYTES, block.dtype) if block.dtype else _BYTES, "NK", sizes),),
         least_rank=1,
         alignment=16 if block.dtype else min(8, block.size & -block.size),
+        products=() if block.dtype else (Product(block.group, is_common=name in _COMMON_TYPES),),
         block=block,
     )
 
@@ -160,6 +162,7 @@ _BNB4 = Row(
     ),
     least_rank=0,
     flat=True,
+    products=tuple(Product(64, 4, nested=nested, is_common=True) for nested in (False, True)),
 )
 
 _MXFP4 = Row(
@@ -174,6 +177,7 @@ _MXFP4 = Row(
     least_rank=1,
     block_axis=16,
     cells=("one", "down"),
+    products=(Product(32, 4, is_common=True),),
 )
 
 _E4M3 = (*_BYTES, "float8_e4m3fn")
@@ -209,6 +213,7 @@ _NVFP4 = Row(
         ),
     ),
     least_rank=1,
+    products=(Product(16, 4),),
 )
 
 _GPTQ = Row(
@@ -242,6 +247,7 @@ _GPTQ = Row(
     ),
     cells=("one", "across", "down"),
     read_by_eight=(CODES, SCALES),
+    products=(Product(128, 4, True, is_common=True), Product(32, 4, True), Product(32, down=True)),
 )
 
 _PACK_QUANTIZED = _GPTQ._replace(
@@ -276,6 +282,7 @@ _PACK_QUANTIZED = _GPTQ._replace(
         ),
         _G_IDX,
     ),
+    products=(Product(128, 4, is_common=True), Product(32, 4), Product(32)),
 )
 
 _AWQ = Row(
@@ -295,6 +302,7 @@ _AWQ = Row(
     packs_rows=True,
     cells=("across", "down"),
     read_by_eight=(SCALES,),
+    products=(Product(128, 4, True, is_common=True), Product(32, 4, True)),
 )
 
 
@@ -321,7 +329,8 @@ _AFFINE = Row(
         Part(SCALES, "scales", dtypes.SCALES, "NK", _per_block),
         Part(ZEROS, "zero_points", dtypes.ZERO_POINTS, "NK", _per_block, True),
     ),
-    cells=(),  # the elementwise kernels dequantize it
+    cells=(),  # the elementwise kernels dequantize all of it
+    products=tuple(Product(group, 8, fp8=fp8) for group in (128, 32) for fp8 in (False, True)),
 )
 
 ROWS = {
@@ -331,3 +340,7 @@ ROWS = {
         *(_BNB4, _MXFP4, _NVFP4, _GPTQ, _AWQ, _PACK_QUANTIZED, _AFFINE),
     )
 }
+
+
+def row_with(decoder: str) -> Row:
+    return next(row for row in ROWS.values() if row.decoder == decoder)

@@ -153,6 +153,9 @@ def _binding(row: Row) -> Iterator[str]:
 def _formats() -> Iterator[str]:
     for row in formats.ROWS.values():
         yield from _binding(row)
+        products = ", ".join(f"{{{', '.join(map(_text, own))}}}" for own in row.products)
+        kind = f"std::array<Format::Product, {len(row.products)}>"
+        yield f"inline constexpr {kind} k{row.name}Products{{{{{products}}}}};"
     yield "inline constexpr Format kFormats[] = {"
     for number, row in enumerate(formats.ROWS.values()):
         block = row.block
@@ -170,6 +173,7 @@ def _formats() -> Iterator[str]:
             },
             **{f"decodes_{cell}": cell in row.cells for cell in ("one", "across", "down")},
             "read_by_eight": sum(1 << slot for slot in row.read_by_eight),
+            "products": f"k{row.name}Products",
             "block_elements": block.elements if block else 0,
             "block_bytes": block.size if block else 0,
             "has_codebook": bool(block and block.codebook),

@@ -61,6 +61,17 @@ class Part(NamedTuple):
     stream: str = ""  # the axis along which its words are one stream of `bits`-bit fields
 
 
+class Product(NamedTuple):
+    """Weights that a GPU multiplies by without dequantizing them. The first that fits is taken."""
+
+    group: int  # the weight's groups are multiples of this many columns
+    bits: int = 0  # per code, or 0 for any
+    down: bool = False  # the codes are contiguous along N
+    nested: bool = False
+    fp8: bool = False
+    is_common: bool = False  # it also has a kernel for 32 tokens
+
+
 class Row(NamedTuple):
     """A format. The fields after `parts` describe its decoders."""
 
@@ -78,6 +89,7 @@ class Row(NamedTuple):
     # What a GPU thread can decode at once: one row, or eight that it stores across or down.
     cells: tuple[str, ...] = ("one",)
     read_by_eight: tuple[int, ...] = ()  # for eight rows, these must be dense along N
+    products: tuple[Product, ...] = ()  # others are dequantized first
     block: Block | None = None
 
     @property

@@ -99,7 +99,26 @@ class Decode(NamedTuple):
     result: str = "common"  # one dtype, or any of FLOATS
 
 
-Variant = Runs | Columns | Paired | Chain | Resident | Looping | Settle | Decode
+class Linear(NamedTuple):
+    """Multiplies by a packed weight. The fields from `group` on are those of a Product."""
+
+    decoder: str
+    x: str
+    tokens: int  # that a program takes
+    group: int
+    bits: int = 0
+    down: bool = False
+    nested: bool = False
+    fp8: bool = False
+
+
+class Route(NamedTuple):
+    """Sorts tokens by their expert."""
+
+    lanes: int = 1
+
+
+Variant = Runs | Columns | Paired | Chain | Resident | Looping | Settle | Decode | Linear | Route
 ARGUMENTS: dict[type, Any] = {
     Runs: arguments.RunsArguments(),
     Columns: arguments.ColumnsArguments(),
@@ -109,6 +128,8 @@ ARGUMENTS: dict[type, Any] = {
     Looping: arguments.DynamicArguments(),
     Settle: arguments.SettleArguments(),
     Decode: arguments.DecodeArguments(),
+    Linear: arguments.LinearArguments(),
+    Route: arguments.RouteArguments(),
 }
 _KERNELS: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Variant)}
 
@@ -186,9 +207,18 @@ def _decode(row: Row) -> list[Variant]:
             variants.append(
                 plain._replace(rows=1 if cell == "one" else 8, down=cell == "down", bits=bits)
             )
-        if row.cells and not row.block:  # a file's blocks are aligned
+        if not row.block:  # a file's blocks are aligned
             variants.append(plain._replace(aligned=False))
     return variants
+
+
+def _linear(row: Row) -> list[Variant]:
+    choices = product(row.products, ("float16", "bfloat16"), (8, 16, 32))
+    return [
+        Linear(row.decoder, x, tokens, own.group, own.bits, own.down, own.nested, own.fp8)
+        for own, x, tokens in choices
+        if tokens < 32 or own.is_common
+    ]
 
 
 _CHAINS = [
@@ -209,6 +239,8 @@ _GROUPS: list[Any] = [
     *map(_dynamic, ("uint16", "uint32")),
     [Settle()],
     *map(_decode, ROWS.values()),
+    *map(_linear, ROWS.values()),
+    [Route()],
 ]
 # By name, since tuples of two classes may compare equal.
 PRECOMPILED = list({name_of(variant): variant for group in _GROUPS for variant in group}.values())

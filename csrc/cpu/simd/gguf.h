@@ -1,9 +1,8 @@
 // GGUF's block types. Each function gives octet `o`, elements 8 * o to 8 * o + 7, of block `b`.
+// One that takes `auto o` can also give two at once.
 #pragma once
 
 #include "core/facts.h"
-#include "cpu/kernels.h"
-#include "cpu/simd/convert.h"
 #include "cpu/simd/octets.h"
 
 namespace fusedops::cpu {
@@ -15,42 +14,42 @@ using Books = const Codebooks&;
 // A run of `kRun` bytes holds its first `kRun` codes in the lowest bits of each, and the next
 // above.
 template <int kBits, int kRun>
-inline Codes planes(Field bytes, int o) {
+inline auto planes(Field bytes, auto o) {
   constexpr int kOctets = kRun / 8, kFields = 8 / kBits;
   const int at = o / (kOctets * kFields) * kRun + o % kOctets * 8;
-  return load_bytes(bytes + at) >> (o / kOctets % kFields * kBits) & ((1 << kBits) - 1);
+  return bytes_for(o, bytes + at) >> (o / kOctets % kFields * kBits) & ((1 << kBits) - 1);
 }
 
 inline int nibble(Field bytes, int index) { return bytes[index / 2] >> (index % 2 * 4) & 15; }
-inline Codes fifth_bits(uint8_t byte) { return shifted(byte << 4, kLane) & 16; }
+inline auto fifth_bits(Field bits, auto o) { return (bits_for(o, bits + o) & 1) << 4; }
 
-inline Octet q4_0(const Q4_0& b, int o, Books) {
+inline auto q4_0(const Q4_0& b, auto o, Books) {
   return half_at(b.d) * floats(planes<4, 16>(b.codes, o) - 8);
 }
 
-inline Octet q4_1(const Q4_1& b, int o, Books) {
+inline auto q4_1(const Q4_1& b, auto o, Books) {
   return half_at(b.d) * floats(planes<4, 16>(b.codes, o)) + half_at(b.m);
 }
 
-inline Octet q5_0(const Q5_0& b, int o, Books) {
-  return half_at(b.d) * floats((planes<4, 16>(b.low, o) | fifth_bits(b.high[o])) - 16);
+inline auto q5_0(const Q5_0& b, auto o, Books) {
+  return half_at(b.d) * floats((planes<4, 16>(b.low, o) | fifth_bits(b.high, o)) - 16);
 }
 
-inline Octet q5_1(const Q5_1& b, int o, Books) {
-  return half_at(b.d) * floats(planes<4, 16>(b.low, o) | fifth_bits(b.high[o])) + half_at(b.m);
+inline auto q5_1(const Q5_1& b, auto o, Books) {
+  return half_at(b.d) * floats(planes<4, 16>(b.low, o) | fifth_bits(b.high, o)) + half_at(b.m);
 }
 
-inline Octet q8_0(const Q8_0& b, int o, Books) {
-  return half_at(b.d) * floats(load_bytes<int8_t>(b.codes + 8 * o));
+inline auto q8_0(const Q8_0& b, auto o, Books) {
+  return half_at(b.d) * floats(bytes_for<int8_t>(o, b.codes + 8 * o));
 }
 
-inline Octet q2_k(const Q2_K& b, int o, Books) {
+inline auto q2_k(const Q2_K& b, auto o, Books) {
   const int both = b.scales[o / 2];
   return half_at(b.d) * (both & 15) * floats(planes<2, 32>(b.codes, o)) -
          half_at(b.m) * (both >> 4);
 }
 
-inline Octet q3_k(const Q3_K& b, int o, Books) {
+inline auto q3_k(const Q3_K& b, auto o, Books) {
   const int group = o / 2, low = b.low_scales[group % 8] >> (group / 8 * 4) & 15;
   const int high = b.high_scales[group % 4] >> (group / 4 * 2) & 3;
   return half_at(b.d) * ((low | high << 4) - 32) *
@@ -58,7 +57,7 @@ inline Octet q3_k(const Q3_K& b, int o, Books) {
 }
 
 // Twelve bytes hold eight scales and eight minima of six bits. The last four of each are split up.
-inline Octet with_six_bit_scales(const auto& b, int o, Codes codes) {
+inline auto with_six_bit_scales(const auto& b, int o, auto codes) {
   const uint32_t first = read<uint32_t>(b.scales), second = read<uint32_t>(b.scales + 4),
                  third = read<uint32_t>(b.scales + 8);
   const auto eight = [](uint32_t word, uint32_t nibbles) {
@@ -70,24 +69,24 @@ inline Octet with_six_bit_scales(const auto& b, int o, Codes codes) {
   return scales[o / 4] * floats(codes) - minima[o / 4];
 }
 
-inline Octet q4_k(const Q4_K& b, int o, Books) {
+inline auto q4_k(const Q4_K& b, auto o, Books) {
   return with_six_bit_scales(b, o, planes<4, 32>(b.codes, o));
 }
 
-inline Octet q5_k(const Q5_K& b, int o, Books) {
+inline auto q5_k(const Q5_K& b, auto o, Books) {
   return with_six_bit_scales(b, o, planes<4, 32>(b.low, o) | planes<1, 32>(b.high, o) << 4);
 }
 
-inline Octet q6_k(const Q6_K& b, int o, Books) {
+inline auto q6_k(const Q6_K& b, auto o, Books) {
   return half_at(b.d) * int8_t(b.scales[o / 2]) *
          floats((planes<4, 64>(b.low, o) | planes<2, 32>(b.high, o) << 4) - 32);
 }
 
-inline Octet iq4_nl(const IQ4_NL& b, int o, Books books) {
+inline auto iq4_nl(const IQ4_NL& b, auto o, Books books) {
   return half_at(b.d) * look_up(books.iq4, planes<4, 16>(b.codes, o));
 }
 
-inline Octet iq4_xs(const IQ4_XS& b, int o, Books books) {
+inline auto iq4_xs(const IQ4_XS& b, auto o, Books books) {
   const int scale = nibble(b.low_scales, o / 4) | (read<uint16_t>(b.high_scales) >> (o / 4 * 2) & 3)
                                                       << 4;
   return half_at(b.d) * (scale - 32) * look_up(books.iq4, planes<4, 16>(b.codes, o));
@@ -170,12 +169,12 @@ inline Octet tq1_0(const TQ1_0& b, int o, Books) {
   return half_at(b.d) * floats(((moved & 255) * 3 >> 8) - 1);
 }
 
-inline Octet tq2_0(const TQ2_0& b, int o, Books) {
+inline auto tq2_0(const TQ2_0& b, auto o, Books) {
   return half_at(b.d) * floats(planes<2, 32>(b.codes, o) - 1);
 }
 
 // The scale is halved, as the levels are doubled. The two smallest are subnormal.
-inline Octet mxfp4(const MXFP4& b, int o, Books books) {
+inline auto mxfp4(const MXFP4& b, auto o, Books books) {
   const uint32_t byte = b.exponent[0], bits = byte < 2 ? 0x200000 << byte : (byte - 1) << 23;
   return __builtin_bit_cast(float, bits) * look_up(books.doubled_e2m1, planes<4, 16>(b.codes, o));
 }
@@ -195,36 +194,6 @@ inline Octet q1_0(const Q1_0& b, int o, Books) {
 inline Octet q2_0(const Q2_0& b, int o, Books) {
   return half_at(b.d) * floats((shifted(read<uint16_t>(b.codes + 2 * o), 2 * kLane) & 3) - 1);
 }
-
-// Unrolling turns the index arithmetic into constants, and shares each scale among its octets. For
-// that the compiler must know that stores leave the block alone, which only parameters tell it.
-template <class Block, Octet (*kDecode)(const Block&, int, Books)>
-[[gnu::flatten, gnu::noinline]] void decode_apart(const Block* __restrict block,
-                                                  char* __restrict out, int64_t count,
-                                                  const Codebooks& __restrict books) {
-  for (; count > 0; count -= Block::kElements, ++block, out += 4 * Block::kElements) {
-#ifdef __AVX2__
-#pragma GCC unroll 32
-#endif
-    for (int o = 0; o < Block::kElements / 8; ++o) {
-      using Unaligned [[gnu::vector_size(32), gnu::aligned(1)]] = float;
-      if (o % 2 == 0) prefetch_ahead(out + 32 * o);
-      *reinterpret_cast<Unaligned*>(out + 32 * o) = kDecode(*block, o, books);
-    }
-  }
-}
-
-template <class Block, Octet (*kDecode)(const Block&, int, Books)>
-void decode_blocks(const void* source, void* target, int64_t count) {
-  decode_apart<Block, kDecode>(static_cast<const Block*>(source), static_cast<char*>(target), count,
-                               codebooks());
-}
-
-#define BLOCK(Type, decode) decode_blocks<Type, decode>,
-#define FLOAT(dtype) convert<dtype, Float32>,
-constexpr Convert kBlockDecoders[] = {FUSEDOPS_FOR_EACH_BLOCK(BLOCK, FLOAT)};
-#undef BLOCK
-#undef FLOAT
 
 }  // namespace
 }  // namespace fusedops::cpu

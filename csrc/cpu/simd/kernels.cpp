@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "cpu/simd/affine.h"
+#include "cpu/simd/blocks.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/divide.h"
-#include "cpu/simd/gguf.h"
 #include "cpu/simd/lookup.h"
 #include "cpu/simd/operations.h"
 #include "cpu/simd/quantize.h"
@@ -68,6 +68,7 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.spread = spread;
   table.operations = kOperations;
   table.operation_count = std::size(kOperations);
+  table.products = &FUSEDOPS_ISA::kProducts;
   table.decode_blocks = kBlockDecoders;
   table.unpack_nibbles = unpack_nibbles;
   table.look_up_nibbles = look_up_nibbles;

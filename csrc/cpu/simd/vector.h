@@ -69,6 +69,19 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Of 4, 8 or 16 floats, by halves.
+inline float sum_of(auto v) {
+  if constexpr (sizeof v == 64) {
+    return sum_of(__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7) +
+                  __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15));
+  } else if constexpr (sizeof v == 32) {
+    return sum_of(__builtin_shufflevector(v, v, 0, 1, 2, 3) +
+                  __builtin_shufflevector(v, v, 4, 5, 6, 7));
+  } else {
+    return (v[0] + v[2]) + (v[1] + v[3]);
+  }
+}
+
 // A vector of 8- or 16-bit integers, extended to 32 bits.
 template <class T>
 inline Words load_widened(const void* address) {

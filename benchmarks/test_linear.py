@@ -1,0 +1,99 @@
+"""`linear` and `linear_experts` in bfloat16, beside dense weights and the installed peers."""
+
+from functools import partial
+
+import linear_cases
+import pytest
+import timing
+import torch
+import torch.nn.functional as F
+from linear_cases import CONTENDERS, FORMATS, LARGEST, LAYER, activations, cold_time
+from skipping import call_or_skip
+
+import fusedops
+from fusedops._formats import samples
+
+COMMON = ["packed4", "gptq4", "awq", "Q4_K", "nf4", "mxfp4", "int8", "fp8"]
+
+
+def timed(contender, name, shape, tokens, device):
+    """The measure and the weight's bytes. It is checked first, so that a wrong call cannot win."""
+    weight = samples.WEIGHTS[name](shape, device)
+    prepare = partial(linear_cases.cold_calls, contender, name)
+    calls, x = call_or_skip({contender: prepare}, contender, weight), activations(tokens, weight)
+    if contender != "torch int4":
+        expected = x.float() @ weight.dequantize().T
+        allowed = 0.3 if contender in ("humming", "bitsandbytes") else 0.01  # they quantize anew
+        assert (calls[0](x) - expected).norm() < allowed * expected.norm()
+    return cold_time(calls, x), weight.nbytes
+
+
+def report_sum(report, device, contender, name, shapes, tokens, title):
+    measures, sizes = zip(
+        *(timed(contender, name, own, tokens, device) for own in shapes), strict=True
+    )
+    report(
+        f"{title} {name}, {tokens} tokens",
+        contender,
+        lambda: sum(own() for own in measures),
+        sum(sizes),
+        rounds=5,
+    )
+
+
+def shapes_for(device):
+    return LAYER if device == "cuda" else LAYER[1:2]
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 16])
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in COMMON])
+def test_other_formats(report, device, name, tokens):
+    report_sum(report, device, "fusedops", name, shapes_for(device), tokens, "layer")
+
+
+@pytest.mark.parametrize("contender", CONTENDERS)
+@pytest.mark.parametrize("tokens", [1, 16, 64, 512])
+@pytest.mark.parametrize("name", COMMON)
+def test_common_formats(report, device, name, tokens, contender):
+    report_sum(report, device, contender, name, shapes_for(device), tokens, "layer")
+
+
+@pytest.mark.parametrize("name", ["packed4", "Q4_K"])
+def test_a_large_matrix(report, device, name):
+    report_sum(report, device, "fusedops", name, [LARGEST], 1, "large")
+
+
+@pytest.mark.parametrize("contender", ["fusedops", "grouped_mm"])
+@pytest.mark.parametrize("tokens", [1, 16, 256])
+@pytest.mark.parametrize("name", ["Q4_K", "mxfp4"])
+def test_experts(report, device, name, tokens, contender):
+    if device != "cuda":
+        pytest.skip("a GPU benchmark")
+    weight, x, routings = linear_cases.experts(name, tokens, device)
+    if contender == "fusedops":
+        calls = [partial(fusedops.linear_experts, x, weight, ids) for ids in routings]
+    else:
+        dense = weight.dequantize(x.dtype)
+        calls = [linear_cases.grouped_mm(x, dense, ids) for ids in routings]
+    measure = cold_time([lambda _, call=call: call() for call in calls], x)
+    moved = weight.nbytes * len(routings[0].unique()) // 128
+    report(f"experts {name}, {tokens} tokens", contender, measure, moved)
+
+
+@pytest.mark.parametrize("contender", ["fusedops", "dense"])
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, torch.no_grad], ids=["inference", "no_grad"]
+)
+@pytest.mark.parametrize("name", ["Q4_K", "gptq4", "nf4"])
+def test_call_cost(report, device, name, mode, contender):
+    with torch.inference_mode(False):
+        weight = samples.WEIGHTS[name]((32, 256), device)
+        x, dense = activations(1, weight), weight.dequantize(torch.bfloat16)
+        call = (
+            partial(fusedops.linear, x, weight)
+            if contender == "fusedops"
+            else partial(F.linear, x, dense)
+        )
+        with mode():
+            measure = timing.wall_time(call, device, 1000)
+            report(f"linear {name} {mode.__name__} call cost", contender, measure, weight.nbytes)

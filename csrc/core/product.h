@@ -1,0 +1,42 @@
+// What `linear`, `linear_experts` and `embedding` ask of a back end.
+#pragma once
+
+#include "core/weight.h"
+
+namespace fusedops {
+
+// Contiguous, and int32 or int64.
+struct Ids {
+  const std::byte* data = nullptr;
+  DType dtype = DType::Unsupported;
+
+  // On the host only.
+  int64_t operator[](int64_t at) const {
+    return dtype == DType::Int64 ? reinterpret_cast<const int64_t*>(data)[at]
+                                 : reinterpret_cast<const int32_t*>(data)[at];
+  }
+};
+
+// A token is a row of `out`. Nothing is empty, and x, out and the bias have one dtype.
+struct Product {
+  Weight weight;  // with ids, a stack of one axis; else one matrix
+  Matrix x;       // its rows are contiguous, and aligned to 16 bytes if their length allows
+  Matrix out;
+  Matrix bias;  // a row per matrix
+  int64_t tokens = 0;
+  int64_t per_row = 1;  // the neighbouring tokens that share a row of x
+  Ids ids;              // each token's matrix
+  bool batch_invariant = false;
+
+  // Without one of these, many tokens may as well be multiplied by a dense copy of the weight.
+  bool needs_fusion() const { return ids.data || batch_invariant; }
+};
+
+// The rows that `ids` name, to the rows of the weight's result.
+struct RowLookup {
+  Weight weight;
+  Ids ids;
+  int64_t count = 0;
+};
+
+}  // namespace fusedops

@@ -1,0 +1,57 @@
+"""Products and lookups by way of the dense weight: the references, and the routes for gradients."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .checking import Stored
+
+_CHUNKS = 8  # of the matrices that are gathered for experts, to bound the memory for them
+
+
+def dense(stored: Stored, dtype: torch.dtype) -> Tensor:
+    return torch.ops.fusedops.dequantize_weight.default(*stored, dtype)
+
+
+def linear(x: Tensor, stored: Stored, bias: Tensor | None, batch_invariant: bool) -> Tensor:
+    if not batch_invariant or x.numel() == 0:
+        return F.linear(x.contiguous(), dense(stored, x.dtype), bias)  # or it would round twice
+    # Every row meets the same kernel, and in fresh memory, whose alignment is always the same.
+    weight = dense(stored, torch.float32)
+    rows = [weight.mv(row.to(torch.float32, copy=True)) for row in x.reshape(-1, x.shape[-1])]
+    sums = torch.stack(rows).view(*x.shape[:-1], len(weight))
+    return (sums if bias is None else sums + bias).to(x.dtype)
+
+
+def by_expert(x: Tensor, matrices: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x[i] @ matrices[ids[i]] + bias[ids[i]]`, or zeros for an id outside the stack.
+
+    Rows are sorted into slots of one size and one matrix each, so no shape depends on the ids.
+    """
+    experts, count, (inner, outer) = len(matrices), ids.numel(), matrices.shape[1:]
+    if experts == 0 or count == 0:
+        return x.new_zeros(*ids.shape, outer)
+    x = x if x.dim() > ids.dim() else x.unsqueeze(-2).expand(*ids.shape, inner)
+    is_known = (ids >= 0) & (ids < experts)
+    chosen, order = torch.where(is_known, ids, 0).flatten().long().sort(stable=True)
+    size = (count + experts - 1) // experts
+    place = (torch.arange(count, device=ids.device) - torch.searchsorted(chosen, chosen)) % size
+    slot, slots = (place == 0).cumsum(0) - 1, torch.sym_min(count, 2 * experts)
+    rows = x.new_zeros(slots, size, inner).index_put((slot, place), x.reshape(count, inner)[order])
+    owners = chosen.new_zeros(slots).scatter(0, slot, chosen)
+    parts = [
+        part @ matrices[own] if bias is None else bias[own, None].baddbmm(part, matrices[own])
+        for part, own in zip(rows.tensor_split(_CHUNKS), owners.tensor_split(_CHUNKS), strict=True)
+    ]
+    sums = torch.cat(parts)[slot, place][order.argsort()].view(*ids.shape, outer)
+    return torch.where(is_known[..., None], sums, 0)
+
+
+def embedding(ids: Tensor, stored: Stored, dtype: torch.dtype) -> Tensor:
+    weight = dense(stored, dtype)
+    bits = getattr(torch, f"int{8 * dtype.itemsize}")  # FP8 cannot be indexed
+    missing = torch.full((1, weight.shape[1]), torch.nan, device=ids.device).to(dtype)
+    rows = torch.where((ids >= 0) & (ids < len(weight)), ids, len(weight))
+    return torch.cat([weight.view(bits), missing.view(bits)])[rows].view(dtype)

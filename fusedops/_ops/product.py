@@ -1,0 +1,219 @@
+"""linear, linear_experts and embedding: what a model does with a packed weight."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops._core.checks import BadArgument, Result, check_device, check_dtype, check_tensor
+from fusedops._core.dtypes import RESULTS, name_of, named
+from fusedops._core.symbolic import agree
+from fusedops._formats import products, samples
+from fusedops._formats.checking import Checked, Stored
+from fusedops._formats.weight import PackedWeight
+from fusedops._triton_kernels.facts import dtypes
+
+from .packed import WEIGHT
+from .registry import Op, register
+
+_ops = torch.ops.fusedops
+_FLOATS, _IDS = named(dtypes.FLOATS), named(dtypes.IDS)
+
+
+def split(args: Any) -> tuple[Any, Stored, Any]:
+    """An op's arguments: the first, the weight, and the rest."""
+    end = 1 + len(Stored._fields)
+    return args[0], Stored(*args[1:end]), args[end:]
+
+
+def _checked_weight(stored: Stored, is_stack: bool) -> Checked:
+    w = Checked(stored)
+    if len(w.shape) != 2 + is_stack:
+        needed = "[E, N, K]" if is_stack else "[N, K]"
+        raise BadArgument(f"weight has shape {list(w.shape)}, but must be {needed}")
+    return w
+
+
+def _check_operand(name: str, tensor: Tensor, allowed: Any, w: Checked) -> None:
+    check_tensor(name, tensor, allowed)
+    check_device(name, tensor, w.row.parts[0].name, w.tensors[0])
+
+
+def _checked_product(x: Tensor, stored: Stored, bias: Tensor | None, is_stack: bool) -> Checked:
+    w = _checked_weight(stored, is_stack)
+    _check_operand("x", x, _FLOATS, w)
+    if not agree(x.shape[-1:], [w.K]):
+        raise BadArgument(f"x has shape {list(x.shape)}, but the weight needs [..., {w.K}]")
+    if bias is not None:
+        _check_operand("bias", bias, _FLOATS, w)
+        if bias.dtype != x.dtype:
+            raise BadArgument(f"bias is {name_of(bias.dtype)}, but x is {name_of(x.dtype)}")
+        if not agree(bias.shape, needed := [*w.stack, w.N]):
+            raise BadArgument(f"bias has shape {list(bias.shape)}, but the weight needs {needed}")
+    return w
+
+
+def _check_linear(*args: Any) -> Result:
+    x, stored, (bias, _) = split(args)
+    w = _checked_product(x, stored, bias, is_stack=False)
+    return Result([*x.shape[:-1], w.N], x.dtype, ())
+
+
+def _check_experts(*args: Any) -> Result:
+    x, stored, (ids, bias) = split(args)
+    w = _checked_product(x, stored, bias, is_stack=True)
+    _check_operand("expert_ids", ids, _IDS, w)
+    if not agree(x.shape[:-1], ids.shape[:-1] if ids.dim() == x.dim() else ids.shape):
+        raise BadArgument(
+            f"expert_ids has shape {list(ids.shape)}, but x (shape {list(x.shape)}) needs "
+            f"{list(x.shape[:-1])}, or that and one more dimension"
+        )
+    return Result([*ids.shape, w.N], x.dtype, ())
+
+
+def _check_embedding(*args: Any) -> Result:
+    ids, stored, (dtype,) = split(args)
+    w = _checked_weight(stored, is_stack=False)
+    _check_operand("ids", ids, _IDS, w)
+    check_dtype("out_dtype", dtype or torch.float32, RESULTS)
+    return Result([*ids.shape, w.K], dtype or torch.float32, ())
+
+
+def _linear(*args: Any) -> Tensor:
+    x, stored, (bias, batch_invariant) = split(args)
+    with torch.autocast(x.device.type, enabled=False):
+        return products.linear(x, stored, bias, batch_invariant)
+
+
+def _experts(*args: Any) -> Tensor:
+    x, stored, (ids, bias) = split(args)
+    with torch.autocast(x.device.type, enabled=False):
+        return products.by_expert(x, products.dense(stored, x.dtype).mT, ids, bias)
+
+
+def _embedding(*args: Any) -> Tensor:
+    ids, stored, (dtype,) = split(args)
+    return products.embedding(ids, stored, dtype)
+
+
+def _sample_linear(shape: tuple[int, int], device: str) -> tuple[Any, ...]:
+    weight = samples.WEIGHTS["Q4_K"](shape, device)
+    x = torch.randn(3, weight.shape[1], dtype=torch.bfloat16, device=device)
+    return x, *weight._arguments, None, False
+
+
+def _sample_experts(shape: tuple[int, int], device: str) -> tuple[Any, ...]:
+    x, data, *rest, _, _ = _sample_linear(shape, device)
+    ids = torch.tensor([[0, 1], [1, 0], [1, 1]], device=device)
+    return x, torch.stack([data, data.flip(0)]), *rest, ids, None
+
+
+def _sample_embedding(shape: tuple[int, int], device: str) -> tuple[Any, ...]:
+    weight = samples.WEIGHTS["Q4_K"](shape, device)
+    return torch.randperm(shape[0], device=device), *weight._arguments, torch.bfloat16
+
+
+_PRODUCT_TRAITS: dict[str, Any] = {"gradient": "product", "batching": "tokens", "autocasts": True}
+
+register(
+    Op(
+        "linear",
+        f"Tensor x, {WEIGHT}, Tensor? bias=None, bool batch_invariant=False",
+        _check_linear,
+        _sample_linear,
+        reference=_linear,
+        per_token=("x",),
+        **_PRODUCT_TRAITS,
+    )
+)
+register(
+    Op(
+        "linear_experts",
+        f"Tensor x, {WEIGHT}, Tensor expert_ids, Tensor? bias=None",
+        _check_experts,
+        _sample_experts,
+        reference=_experts,
+        per_token=("x", "expert_ids"),
+        **_PRODUCT_TRAITS,
+    )
+)
+register(
+    Op(
+        "embedding",
+        f"Tensor ids, {WEIGHT}, ScalarType? out_dtype=None",
+        _check_embedding,
+        _sample_embedding,
+        reference=_embedding,
+        batching="tokens",
+        per_token=("ids",),
+    )
+)
+
+
+def _arguments_of(caller: str, weight: PackedWeight) -> tuple[Any, ...]:
+    if not isinstance(weight, PackedWeight):
+        raise TypeError(
+            f"{caller}: weight is a {type(weight).__name__}, but must be a PackedWeight"
+        )
+    return weight._arguments
+
+
+def linear(
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`F.linear` on a packed weight `[N, K]`, summed in float32.
+
+    Args:
+        x: `[..., K]`, in float16, bfloat16 or float32, which is also the result's dtype.
+        bias: `[N]`, in the dtype of `x`.
+        batch_invariant: makes a row's bits independent of the other rows and of their number.
+    """
+    stored = _arguments_of("linear", weight)
+    if out is None:
+        return _ops.linear.default(x, *stored, bias, batch_invariant)
+    return _ops.linear.out(x, *stored, bias, batch_invariant, out=out)
+
+
+def linear_experts(
+    x: Tensor,
+    weight: PackedWeight,
+    expert_ids: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`linear` with the matrix that each id chooses from `[E, N, K]`. Gives `[T, S, N]`.
+
+    Args:
+        x: `[T, K]`, or `[T, S, K]` with a row for each choice. `T` may be several dimensions.
+        expert_ids: `[T, S]`, int32 or int64. An id outside the stack gives a row of zeros.
+        bias: `[E, N]`, in the dtype of `x`.
+    """
+    stored = _arguments_of("linear_experts", weight)
+    if out is None:
+        return _ops.linear_experts.default(x, *stored, expert_ids, bias)
+    return _ops.linear_experts.out(x, *stored, expert_ids, bias, out=out)
+
+
+def embedding(
+    ids: Tensor,
+    weight: PackedWeight,
+    out_dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`weight.dequantize(out_dtype)[ids]`, decoding only those rows.
+
+    An id outside the weight raises on the CPU. On a GPU, where a check would stall, it gives NaN.
+    """
+    stored = _arguments_of("embedding", weight)
+    if out is None:
+        return _ops.embedding.default(ids, *stored, out_dtype)
+    return _ops.embedding.out(ids, *stored, out_dtype, out=out)

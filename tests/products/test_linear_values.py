@@ -1,0 +1,266 @@
+"""`linear` against float64, by the four rules of docs/linear.md."""
+
+import ctypes
+import mmap
+
+import oracle
+import products
+import pytest
+import torch
+import weights
+from backends import TRITON
+from products import DTYPES, HALVES, activations, assert_accurate, check_linear, fuses, linear
+
+import fusedops
+from fusedops import PackedWeight
+from fusedops._triton_kernels.facts import variants
+
+every_format = pytest.mark.parametrize("name", weights.MAKERS)
+
+
+def make(name, n, k):
+    """GPTQ and AWQ get the rows that a GPU's kernel needs."""
+    return weights.make(name, -(-n // 32) * 32 if name.startswith(("gptq", "awq")) else n, k)
+
+
+def ones(n, k, scale=1.0, code=1):
+    return PackedWeight.affine(torch.full((n, k), code, dtype=torch.int8), scale, None, [n, k])
+
+
+@every_format
+def test_one_hot_rows_give_the_weights(backend, name):
+    weight = make(name, 19, 384 if backend.path == "interpreter" else 768)
+    k = weight.shape[1]
+    columns = torch.arange(k) if backend.path != "interpreter" else torch.arange(16) * 37 % k
+    for dtype in products.some_dtypes(backend, name):
+        expected, x = weights.dense(weight, dtype).T[columns], torch.eye(k, dtype=dtype)[columns]
+        result = linear(backend, x, weight, batch_invariant=True, fused=fuses(backend, name, dtype))
+        products.assert_within_ulps(result, expected)
+        if backend.path != "interpreter":
+            singly = [linear(backend, row, weight) for row in x[::29]]
+            products.assert_within_ulps(torch.stack(singly), expected[::29])
+
+
+@every_format
+def test_no_less_accurate_than_dense(backend, name):
+    is_slow = backend.path == "interpreter"
+    weight = make(name, 40, 768) if is_slow else make(name, 300, 2624)
+    for dtype in products.some_dtypes(backend, name + "!"):
+        for tokens in [7] if is_slow else [1, 2, 8, 9, 29]:
+            fused = fuses(backend, name, dtype) and not (
+                backend.runs_triton and k_is_odd(name, weight)
+            )
+            check_linear(backend, weight, tokens, dtype, fused, outliers=tokens % 2 == 0)
+
+
+def k_is_odd(name, weight):
+    """Whether the rows of a stream end inside 16 bytes."""
+    return name.startswith("packed") and weight.packed.shape[-1] % 4 != 0
+
+
+@every_format
+def test_a_row_keeps_its_bits(backend, name):
+    """Rules 3 and 4: on every run, with any threads, and on request in any batch."""
+    products.skip_in_interpreter(backend)
+    weight, threads = make(name, 600, 1024), torch.get_num_threads()
+    for dtype in (torch.bfloat16, torch.float32):
+        fused = fuses(backend, name, dtype)
+        x, bias, whole = check_linear(backend, weight, 70, dtype, fused, batch_invariant=True)
+        for rows in (slice(3, 4), slice(5, 12), slice(50, 66)):
+            part = linear(backend, x[rows], weight, bias, batch_invariant=True)
+            oracle.assert_same_bits(part, whole[rows])
+        if fused and backend.path != "reference":
+            results = []
+            for count in (1, 3, threads):
+                torch.set_num_threads(count)
+                results.append(torch.cat([linear(backend, x[:own], weight) for own in (1, 9)]))
+            assert all(torch.equal(own, results[0]) for own in results)
+
+
+@pytest.mark.parametrize("qtype", weights.REAL_GGUF_TYPES)
+def test_weights_that_llama_cpp_encoded(backend, qtype):
+    products.skip_in_interpreter(backend)
+    weight = weights.real_gguf(qtype)
+    for dtype in DTYPES:
+        for tokens, outliers in [(1, False), (64, False), (64, True)]:
+            x = activations((64, 768), weights.dense(weight), dtype, outliers)
+            parts = [
+                linear(backend, own, weight, fused=fuses(backend, qtype, dtype))
+                for own in x.split(min(tokens, 32))
+            ]
+            assert_accurate(torch.cat(parts), x, weights.dense(weight))
+
+
+def test_the_formats_above_reach_every_gpu_kernel():
+    listed = {own for own in variants.PRECOMPILED if isinstance(own, variants.Linear)}
+    if TRITON.device == "cpu":  # the others differ in their constants, and take too long
+        listed = {own for own in listed if (own.x, own.tokens) == ("bfloat16", 8)}
+    ran = set()
+    for name in weights.MAKERS.keys() - products.UNFUSED:
+        weight = products.on(TRITON.device, make(name, 1, 256))
+        for x, tokens in {(own.x, own.tokens) for own in listed}:
+            rows = torch.ones(tokens, 256, dtype=getattr(torch, x), device=TRITON.device)
+            with TRITON.forced():
+                ran |= set(fusedops.explain(fusedops.linear, rows, weight).kernels)
+    path = "precompiled" if TRITON.device == "cuda" else "interpreter"
+    assert ran == {(path, variants.name_of(own)) for own in listed}
+
+
+def test_the_sum_is_not_in_16_bits(backend):
+    x = torch.full((1, 256), 100, dtype=torch.float16)
+    assert linear(backend, x, ones(3, 256, 2.0**-8, 7), fused=True).tolist() == [[700] * 3]
+
+
+def test_the_parts_of_k_are_added_in_float32(backend):
+    x = torch.zeros(4096, dtype=torch.float16)
+    x[0], x[1024], x[2048] = 2048, 1, 1
+    for _ in range(1 if backend.path == "interpreter" else 20):
+        assert linear(backend, x, ones(2, 4096), fused=True).tolist() == [2050, 2050]
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "awq", "nf4"])
+def test_no_run_differs(backend, name):
+    products.skip_in_interpreter(backend)
+    weight = weights.make(name, 512, 4096 if backend.device == "cuda" else 256)
+    x = torch.eye(weight.shape[1], dtype=torch.bfloat16)[:: weight.shape[1] // 64]
+    first = linear(backend, x, weight, fused=True, batch_invariant=True)
+    products.assert_within_ulps(first, weights.dense(weight, x.dtype).T[x.argmax(1)])
+    for _ in range(100 if backend.device == "cuda" else 3):
+        assert torch.equal(linear(backend, x, weight, batch_invariant=True), first)
+
+
+@pytest.mark.parametrize("k", [32, 96, 288])
+def test_nothing_after_a_row_enters_its_sum(backend, k):
+    """What follows x and each row of the weight is NaN."""
+    x = torch.full((2, k + 256), torch.nan, dtype=torch.bfloat16)
+    x[:, :k] = 1
+    block = torch.tensor([0, 0x3C] + [1] * 32, dtype=torch.uint8)
+    data = torch.cat([block.repeat(5, k // 32), torch.full((5, 340), 0xFF, dtype=torch.uint8)], 1)
+    fp8 = torch.full((5, k + 256), torch.nan)
+    fp8[:, :k] = 1
+    for weight in (
+        PackedWeight.gguf(data[:, :-340], "Q8_0"),
+        PackedWeight.affine(fp8.to(torch.float8_e4m3fn)[:, :k], 1.0, None, [5, k]),
+    ):
+        for tokens in (1, 2):
+            assert (
+                linear(backend, x[:tokens, :k], weight, fused=True).tolist() == [[k] * 5] * tokens
+            )
+
+
+def at_the_end_of_a_page(tensor):
+    """The next page cannot be read."""
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    guard = ctypes.c_void_p(memory.data_ptr() + size)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    "name", ["Q4_0", "Q6_K", "MXFP4", "nf4", "nvfp4", "gptq3", "awq", "packed4", "fp8"]
+)
+def test_nothing_is_read_past_the_last_row(backend, name):
+    if backend.device != "cpu":
+        pytest.skip("`make memcheck` covers a GPU")
+    weight = torch.utils._pytree.tree_map(at_the_end_of_a_page, make(name, 5, 320))
+    dense = weights.dense(weight)
+    for tokens in (1, 3):
+        x = at_the_end_of_a_page(activations((tokens, dense.shape[1]), dense, torch.bfloat16))
+        result = linear(backend, x, weight, fused=True)
+        torch.testing.assert_close(
+            result.float(), x.float() @ dense.T, rtol=0.02, atol=0.02 * result.abs().max()
+        )
+
+
+def test_a_ragged_last_group(backend):
+    q = torch.tensor([[1], [2]], dtype=torch.int8).expand(2, 48).contiguous()
+    weight = PackedWeight.affine(q, torch.ones(2, 2), None, [1, 32])
+    for dtype in DTYPES:
+        assert linear(backend, torch.ones(48, dtype=dtype), weight).tolist() == [48, 96]
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=oracle.name)
+def test_every_fp8_code_and_a_nan_among_them(backend, dtype):
+    q = torch.zeros(256, 32, dtype=torch.uint8)
+    q[:, 0] = torch.arange(256)
+    q = q.view(torch.float8_e4m3fn)
+    x = torch.eye(32, dtype=dtype)[0]
+    result = linear(backend, x, PackedWeight.affine(q, 1.0, None, [1, 32]), fused=True)
+    torch.testing.assert_close(result, q[:, 0].to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_a_table_that_float16_cannot_hold(backend, size):
+    tensors = weights.make("fp4", 16, 64).tensors
+    tensors |= {"code": tensors["code"] * size, "absmax": tensors["absmax"] / size}
+    weight = PackedWeight.bnb4(**tensors, blocksize=64, shape=[16, 64])
+    check_linear(backend, weight, 8, torch.float16, fused=True)
+
+
+@pytest.mark.parametrize("n, k", [(0, 64), (3, 0), (1, 1), (7, 33), (5, 72), (3, 2050)])
+@pytest.mark.parametrize("name", ["nf4", "int8", "packed3", "F16"])
+def test_any_size(backend, name, n, k):
+    weight = weights.make(name, n, k)
+    dense = weights.dense(weight)
+    for tokens in (0, 1, 3):
+        x = torch.linspace(-1, 2, tokens * k).view(tokens, k)
+        bias = torch.arange(float(n))
+        for invariant in (False, True):
+            result = linear(backend, x, weight, bias, batch_invariant=invariant)
+            torch.testing.assert_close(result, x @ dense.T + bias, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_any_layout(backend, tokens):
+    """With 40 tokens in each of two batches, some paths dequantize first."""
+    if tokens > 2:
+        products.skip_in_interpreter(backend)
+    weight = weights.make("Q4_0", 24, 64)
+    dense = weights.dense(weight)
+    whole = activations((2, tokens, 129), dense, torch.bfloat16)
+    bias = activations((48,), dense, torch.bfloat16)[::2]
+    turned = whole[..., :64].transpose(0, 1).contiguous().transpose(0, 1)
+    for x in (
+        whole[..., 1:65],
+        whole[..., :128:2],
+        turned,
+        whole[:1, :1, :64].expand(2, tokens, 64),
+    ):
+        assert_accurate(linear(backend, x, weight, bias), x, dense, bias)
+    for view in (
+        lambda own: own[..., :24],
+        lambda own: own[..., ::2],
+        lambda own: own.view(tokens, 2, 48).transpose(0, 1)[..., :24],
+    ):
+        around = torch.full((2, tokens, 48), 7, dtype=torch.bfloat16, device=backend.device)
+        out = view(around)
+        assert_accurate(linear(backend, turned, weight, bias, out=out), turned, dense, bias)
+        assert_accurate(out.cpu(), turned, dense, bias)
+        out.fill_(7)
+        assert (around == 7).all()
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "mxfp4", "packed4", "gptq4", "awq", "int8"])
+def test_a_weight_with_gaps_or_an_odd_start(backend, name):
+    def with_gaps(tensor):
+        return (
+            tensor.view(oracle.SAME_WIDTH[tensor.itemsize])
+            .repeat_interleave(2, -1)
+            .view(tensor.dtype)[..., 1::2]
+        )
+
+    weight = weights.make(name, 64, 512)
+    gapped = torch.utils._pytree.tree_map(with_gaps, weight)
+    check_linear(backend, gapped, 3, torch.bfloat16, fused=not backend.runs_triton)
+    check_linear(
+        backend, weight.narrow(0, 32, 32).narrow(1, 256, 256), 8, torch.bfloat16, fused=True
+    )
+
+
+def test_many_tokens_may_take_the_dense_weight(backend):
+    products.skip_in_interpreter(backend)
+    weight = weights.make("Q4_K", 64, 512)
+    check_linear(backend, weight, 64, torch.float32, fused=not backend.runs_triton)
+    check_linear(backend, weight, 300, torch.float32, fused=False)
+    check_linear(backend, weight, 300, torch.bfloat16, fused=None)

@@ -1,0 +1,158 @@
+"""What the inline instructions of triton_kernels/ptx.py do, in NumPy, for Triton's interpreter.
+
+A copy lands only when it is waited for, and shared memory starts out as NaN, so a kernel that reads
+too early gives a wrong result.
+"""
+
+import ctypes
+import re
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+_START = 1024
+_memory = np.zeros(0, np.uint8)
+_batches = [[]]
+
+
+def _halves(text):
+    return ml_dtypes.bfloat16 if "bf16" in text else np.float16
+
+
+def _unpacked(text, pairs):
+    """With a new last axis of two."""
+    return np.ascontiguousarray(pairs)[..., None].view(_halves(text)).astype(np.float64)
+
+
+def _packed(text, values):
+    return np.ascontiguousarray(values.astype(_halves(text))).view(np.uint32)[..., 0]
+
+
+def _prmt(text, first, second, selector):
+    assert not (selector & 0x8888).any()
+    both = first.astype(np.uint64) | second.astype(np.uint64) << np.uint64(32)
+    picked = (both >> 8 * (selector >> 4 * at & 7) & 255 for at in range(4))
+    return sum(byte << 8 * at for at, byte in enumerate(picked))
+
+
+def _funnel(text, low, high, shift):
+    return (low.astype(np.uint64) | high.astype(np.uint64) << np.uint64(32)) >> shift % 32
+
+
+def _fma(text, *pairs):
+    a, b, c = (_unpacked(text, own) for own in pairs)
+    return _packed(text, a * b + c)
+
+
+def _mma(text, *operands):
+    *warps, threads = operands[0].shape
+    quads = [own.reshape(*warps, threads // 32, 8, 4) for own in operands]
+    lines = [_unpacked(text, own).reshape(*own.shape[:-1], 8) for own in quads[:6]]
+    right = np.concatenate(lines[4:], -1).swapaxes(-1, -2)
+    upper, lower = (np.concatenate(lines[half:4:2], -1) @ right for half in range(2))
+    sums = upper[..., ::2], upper[..., 1::2], lower[..., ::2], lower[..., 1::2]
+    return [(own + c).reshape(operands[0].shape) for own, c in zip(sums, quads[6:], strict=True)]
+
+
+def _shuffle(text, value, thread):
+    if value.size == 1:
+        return value
+    return value.reshape(-1, 4)[:, thread.flat[0]].repeat(4).reshape(value.shape)
+
+
+def _read(address, size):
+    return np.frombuffer(ctypes.string_at(int(address), int(size)), np.uint8)
+
+
+def _load_global(text, address, wanted):
+    size = 4 * int(re.search(r"\.v(\d)", text)[1])
+    words = np.zeros((*address.shape, size // 4), np.uint32)
+    assert not (address[wanted != 0] % size).any()
+    unique, places = np.unique(address[wanted != 0], return_inverse=True)
+    if len(unique):
+        words[wanted != 0] = np.stack([_read(own, size).view(np.uint32) for own in unique])[places]
+    return list(np.moveaxis(words, -1, 0))
+
+
+def _start_program(text):
+    global _memory
+    _memory = np.full(shared_bytes, 0xFF, np.uint8)
+    _batches[:] = [[]]
+    return np.array([_START - 16])
+
+
+def _places(address, size):
+    assert not (address % size).any() and (address >= _START).all()
+    return (address - _START)[..., None] + np.arange(size)
+
+
+def _load_shared(text, address):
+    size = int(re.search(r"\.u(\d+)", text)[1]) // 8
+    return _memory[_places(address, size)].view(f"u{size}")[..., 0]
+
+
+def _store_shared(text, address, value):
+    _memory[_places(address, 4)] = np.ascontiguousarray(value)[..., None].view(np.uint8)
+    return address
+
+
+def _copy(text, target, source, size, wanted):
+    sizes = 16 * size if "q;" in text else size
+    data = np.zeros((np.count_nonzero(wanted), 16), np.uint8)
+    for row, address, count in zip(data, source[wanted != 0], sizes[wanted != 0], strict=True):
+        assert address % 16 == 0
+        row[:count] = _read(address, count)
+    places = _places(target[wanted != 0], 16)
+    _memory[places] = 0xFF
+    _batches[-1].append((places, data))
+    return target
+
+
+def _end_batch(text, address):
+    _batches.append([])
+    return address
+
+
+def _wait(text, address):
+    while len(_batches) > 2:
+        for places, data in _batches.pop(0):
+            _memory[places] = data
+    return address
+
+
+_TWINS = {
+    "prmt": _prmt,
+    "lop3": lambda text, word, mask, bits: word & mask | bits,
+    "shf.r": _funnel,
+    "fma.rn": _fma,
+    "cvt.rn": lambda text, low, high: _packed(text, np.stack([low, high], -1)),
+    "mma.sync": _mma,
+    "shfl": _shuffle,
+    "ld.global": _load_global,
+    ".shared .align": _start_program,
+    "ld.shared": _load_shared,
+    "st.shared": _store_shared,
+    "cp.async.cg": _copy,
+    "commit_group": _end_batch,
+    "wait_group": _wait,
+    "bar.sync": lambda text, address: address,
+    "exit": lambda text, is_done: is_done,
+}
+shared_bytes = 0  # of the launch that is being interpreted
+
+
+def inline_asm_elementwise(text, constraints, args, dtype, is_pure, pack, **_):
+    (twin,) = (twin for name, twin in _TWINS.items() if name in text)
+    results = twin(text, *np.broadcast_arrays(*(own.handle.data for own in args)))
+    is_scalar = not any(own.type.is_block() for own in args)
+
+    def tensor(values, element):
+        data = np.asarray(values).astype(interpreter._get_np_dtype(element))
+        kind = element if is_scalar else tl.block_type(element, list(data.shape))
+        return tl.tensor(interpreter.TensorHandle(data, element), kind)
+
+    return (
+        tuple(map(tensor, results, dtype)) if isinstance(dtype, tuple) else tensor(results, dtype)
+    )

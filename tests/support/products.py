@@ -1,0 +1,101 @@
+"""The rules of a product's numerics as checks, and which weights a GPU multiplies by directly."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import weights
+from backends import move
+from torch.utils._pytree import tree_map
+
+import fusedops
+
+HALVES = [torch.bfloat16, torch.float16]
+DTYPES = [*HALVES, torch.float32]
+# A GPU dequantizes these first.
+UNFUSED = {"F32", "F16", "BF16", "gptq4_g_idx", "packed4_g_idx", "mxfp8_e5m2"}
+
+
+def on(device, weight):
+    return tree_map(lambda own: move(own, device) if own.dim() else own.to(device), weight)
+
+
+def is_fused(ran):
+    return bool(ran.kernels) and ran.kernels[-1][1].startswith("linear-")
+
+
+def call(backend, function, x, weight, *args, fused=None, **options):
+    """`fused` says whether the kernel that never makes a dense weight must run, or must not."""
+    x, *args = (move(own, backend.device) for own in (x, *args))
+    with backend.forced():
+        ran = fusedops.explain(function, x, on(backend.device, weight), *args, **options)
+    if fused is not None and backend.path != "reference":
+        assert is_fused(ran) == fused, ran.kernels
+    if is_fused(ran) or backend.path == "reference":
+        assert {path for path, _ in ran.kernels} <= (
+            {"precompiled", "jit"} if backend.path == "auto" else {backend.path}
+        )
+    return ran.result.cpu()
+
+
+def linear(backend, *args, **options):
+    return call(backend, fusedops.linear, *args, **options)
+
+
+def fuses(backend, name, dtype):
+    return not backend.runs_triton or (name not in UNFUSED and dtype in HALVES)
+
+
+def some_dtypes(backend, name):
+    """The interpreter is slow: there the formats take turns with the two 16-bit dtypes."""
+    return [HALVES[sum(name.encode()) % 2]] if backend.path == "interpreter" else DTYPES
+
+
+def skip_in_interpreter(backend):
+    if backend.path == "interpreter":
+        pytest.skip("too slow for the interpreter")
+
+
+def activations(shape, dense, dtype, outliers=False):
+    """Seeded, not centred, and so small that the product fits float16."""
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))) + 0.3
+    if outliers:
+        x[..., 5::97] *= 200
+    size = (x.square().mean() * dense.double().square().mean() * shape[-1]).sqrt()
+    return (x * min(1, 300 / size)).to(dtype)
+
+
+def assert_within_ulps(result, expected):
+    """Rule 1: one ULP, or two in float32."""
+    info = torch.finfo(expected.dtype)
+    exact = expected.double()
+    ulp = info.eps * 2 ** exact.abs().clamp(min=info.tiny).log2().floor()
+    allowed = ulp * (2 if expected.dtype == torch.float32 else 1)
+    assert result.dtype == expected.dtype and result.shape == expected.shape
+    assert (((result.double() - exact).abs() <= allowed) | (result == expected)).all()
+
+
+def assert_accurate(result, x, dense, bias=None):
+    """Rule 2. `dense` is float32, and may have a matrix for each row of x."""
+
+    def product(dtype):
+        if dense.dim() == 2:
+            return F.linear(
+                x.double(), dense.to(dtype).double(), None if bias is None else bias.double()
+            )
+        sums = (dense.to(dtype).double() @ x.double()[..., None])[..., 0]
+        return sums if bias is None else sums + bias
+
+    # What F.linear gives at best: rounded weights, an exact sum, and one rounding of that.
+    exact, best_dense = product(torch.float32), product(x.dtype).to(x.dtype)
+    assert result.dtype == x.dtype and result.shape == exact.shape
+    error, dense_error = ((own - exact).norm() / exact.norm() for own in (result, best_dense))
+    assert error <= max(1.25 * dense_error, 1e-5)
+
+
+def check_linear(backend, weight, tokens, dtype, fused, outliers=False, **options):
+    dense = weights.dense(weight)
+    x = activations((tokens, dense.shape[1]), dense, dtype, outliers)
+    bias = activations((len(dense),), dense, dtype)
+    result = linear(backend, x, weight, bias, fused=fused, **options)
+    assert_accurate(result, x, dense, bias)
+    return x, bias, result

@@ -1,0 +1,1 @@
+"""Products with a packed weight, on tensor cores."""

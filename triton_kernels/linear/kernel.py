@@ -1,0 +1,299 @@
+"""The kernel that multiplies by every packed format, as it is stored.
+
+A warp takes a tile of rows, 16 at a time, as the left operand of its tensor core, and 8 tokens at a
+time as the right. It goes along K in steps. The codes enter exactly, and each group's sum is
+scaled in float32. Several warps may share a tile's steps; their sums are added in a fixed order.
+
+Tensors broadcast to [eights of tokens, sixteens of rows, threads]. Four neighbouring threads are a
+quad. Of each sixteen rows a quad has two, its upper and its lower one. A span is the 16 or 32
+columns that a quad decodes at once.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import ptx
+from ..conversions import code_of, decode, encode, from_bits
+from ..decode.blocks import Block
+from ..decode.operands import address_of, is_given, load_bits, load_if, row_of, store_bits
+from ..decode.pairs import twice
+from ..decode.terms import Codes, Place
+from ..facts.arguments import Dense, Divisor, PackedWeight, Tokens
+from ..indexing import quotient
+from .staging import row_in_tile, staged_row, start_copies
+
+
+@triton.jit
+def _matrix_of(tokens: Tokens, slot: tl.tensor) -> tl.tensor:
+    matrix = tl.full((), 0, tl.int64)
+    if tokens.experts_dtype == code_of("int64"):
+        matrix = tl.load(tokens.experts.to(tl.pointer_type(tl.int64)) + slot)
+    elif tokens.experts_dtype == code_of("int32"):
+        matrix = tl.load(tokens.experts.to(tl.pointer_type(tl.int32)) + slot).to(tl.int64)
+    return matrix
+
+
+@triton.jit
+def _token(tokens: Tokens, slot: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """The row of the result that a place of a slot stands for, or -1."""
+    token = (slot * tokens.per_slot + place).to(tl.int32)
+    if tokens.order.to(tl.uint64) != 0:
+        token = load_bits(tokens.order + 4 * token.to(tl.int64), 4).to(tl.int32, bitcast=True)
+    return tl.where((place < tokens.per_slot) & (token < tokens.count), token, -1)
+
+
+@triton.jit
+def _own_group(t: tl.tensor, TURN: tl.constexpr) -> tl.tensor:
+    """A quad shares the work of finding scales: in each turn, those of two groups of two rows."""
+    return 2 * TURN + t // 2
+
+
+@triton.jit
+def _fetch_scales(
+    weight: PackedWeight,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    step: tl.tensor,
+    t: tl.tensor,
+    FETCH: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    last, fetched = (weight.columns.to(tl.uint32) - 1) // FORM.group, ()
+    for turn in tl.static_range(FORM.groups // 2):
+        unit = tl.minimum(step * FORM.groups + _own_group(t, turn), last)
+        fetched += (t if FETCH is None else FETCH(weight, Place(matrix, row, unit), FORM),)
+    return fetched
+
+
+@triton.jit
+def _load_x(
+    x: tl.tensor,
+    step: tl.tensor,
+    columns: tl.tensor,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """A thread's part of each span of some groups of a step, with zeros past the row's end."""
+    groups, column = (), step * FORM.step
+    left = (columns - column).to(tl.int32, bitcast=True)
+    for group in tl.static_range(FIRST, END):
+        spans = ()
+        for at in tl.static_range(group * FORM.group, (group + 1) * FORM.group, 4 * FORM.width):
+            spans += (ptx.load_words(x + 2 * column + 2 * at, at < left, FORM.width // 2),)
+        groups += (spans,)
+    return groups
+
+
+@triton.jit
+def _decode_block(
+    weight: PackedWeight,
+    address: tl.tensor,
+    e: tl.tensor,
+    DECODE: tl.constexpr,
+    FIELDS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """The levels, the scale and any offset. The compiler drops what the caller leaves unused."""
+    start = e // FORM.block_elements * FORM.block_bytes
+    return DECODE(Block(address, start, 1, weight.books, FIELDS, FORM), e % FORM.block_elements)
+
+
+@triton.jit
+def _add_group(
+    sums: tl.tuple,
+    weight: PackedWeight,
+    addresses: tl.tuple,
+    rows: tl.tuple,
+    scales: tl.tuple,
+    constants: tl.tuple,
+    xs: tl.tuple,
+    t: tl.tensor,
+    GROUP: tl.constexpr,
+    LEVELS: tl.constexpr,
+    FIELDS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """`addresses`, `rows` and `scales` are those of the upper and the lower row."""
+    SPANS: tl.constexpr = FORM.group // (4 * FORM.width)
+    HAS_OFFSET: tl.constexpr = FIELDS is not None and len(scales[0]) > 1
+    zero, ones = tl.zeros(t.shape, tl.float32), ptx.constant(twice(1, FORM.x))
+    dots, x_sums = (zero, zero, zero, zero), (zero, zero, zero, zero)
+    for span in tl.static_range(GROUP * SPANS, (GROUP + 1) * SPANS):
+        e, levels = (4 * span + t) * FORM.width, ()
+        for half in tl.static_range(2):
+            if FIELDS is None:
+                added = scales[half][len(scales[half]) - 1]
+                codes = Codes(addresses[half], rows[half], constants, added)
+                levels += (LEVELS(weight, codes, e, FORM),)
+            else:
+                levels += (_decode_block(weight, addresses[half], e, LEVELS, FIELDS, FORM)[0],)
+        for at in tl.static_range(0, len(levels[0]), 2):
+            left = levels[0][at], levels[1][at], levels[0][at + 1], levels[1][at + 1]
+            right = xs[span % SPANS][at], xs[span % SPANS][at + 1]
+            dots = ptx.mma(left, right, dots, FORM.x)
+            if HAS_OFFSET:
+                x_sums = ptx.mma((ones, ones, ones, ones), right, x_sums, FORM.x)
+    added_up = ()
+    for at in tl.static_range(4):
+        total = _fma(dots[at], scales[at // 2][0], sums[at])
+        if HAS_OFFSET:
+            total = _fma(x_sums[at], scales[at // 2][1], total)
+        added_up += (total,)
+    return added_up
+
+
+@triton.jit
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return tl.fma(tl.broadcast_to(a, c.shape), tl.broadcast_to(b, c.shape), c)
+
+
+@triton.jit
+def _sum_of_warps(
+    sums: tl.tuple, own: tl.tensor, first: tl.tensor, parts: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """`own` and `first` are the shared memory of this warp, and of its tile's first."""
+    tiles = tl.arange(0, FORM.eights)[:, None, None] * FORM.sixteens
+    place = (tiles + tl.arange(0, FORM.sixteens)[None, :, None]).to(tl.uint32) * 512
+    for at in tl.static_range(4):
+        ptx.store_shared(own + place + 128 * at, sums[at])
+    address, totals = ptx.after_stores(first) + place, ()
+    ptx.leave_if(own != first)
+    for _ in tl.static_range(4):
+        totals += (tl.zeros(sums[0].shape, tl.float32),)
+    while parts > 0:
+        added = ()
+        for at in tl.static_range(4):
+            added += (totals[at] + from_bits(ptx.load_shared(address + 128 * at, 4)),)
+        totals, address, parts = added, address + FORM.warp_bytes, parts - 1
+    return totals
+
+
+@triton.jit
+def _bias(
+    bias: Dense,
+    is_known: tl.tensor,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    bits = load_if(is_given(bias) & is_known & (row < rows), row_of(bias, matrix, row), 2)
+    return decode(bits, FORM.x, 80).to(tl.float32)
+
+
+@triton.jit
+def linear(
+    out: Dense,
+    bias: Dense,
+    tokens: Tokens,
+    weight: PackedWeight,
+    programs_per_slot: Divisor,
+    halvings: tl.tensor,
+    CONSTANTS: tl.constexpr,
+    FETCH: tl.constexpr,
+    SCALE: tl.constexpr,
+    LEVELS: tl.constexpr,
+    FIELDS: tl.constexpr,
+    FORM: tl.constexpr,
+    VECTORS: tl.constexpr,
+    LANES: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """A slot is some tokens that share a matrix. 2 ** `halvings` warps share a tile."""
+    slot = quotient(tl.program_id(0), programs_per_slot).to(tl.uint32)
+    chosen = _matrix_of(tokens, slot)
+    if (chosen < 0) & (tokens.order.to(tl.uint64) != 0):  # routing left this slot empty
+        return
+    is_known = (chosen >= 0) & (chosen < tokens.matrices)
+    matrix = tl.where(is_known, chosen, 0)
+
+    thread = tl.arange(0, FORM.warps * 32).to(tl.uint32)[None, None, :]
+    warp, lane, g, t = thread // 32, thread % 32, thread % 32 // 4, thread % 4
+    program = tl.program_id(0).to(tl.uint32) - slot * programs_per_slot.value
+    parts, step = 1 << halvings, warp & (1 << halvings) - 1
+    first_row = (program * FORM.warps + warp >> halvings) * (16 * FORM.sixteens)
+    eights = 8 * tl.arange(0, FORM.eights).to(tl.uint32)[:, None, None]
+    upper = 2 * tl.arange(0, FORM.sixteens).to(tl.uint32)[None, :, None]
+    rows = row_in_tile(g, upper, FORM), row_in_tile(g, upper + 1, FORM)
+    own_row = row_in_tile(g, upper + t % 2, FORM)  # whose scales this thread finds
+    scales_row = tl.minimum(first_row + own_row, weight.rows - 1)
+
+    source = (weight.codes.address + matrix * weight.codes.stack_stride).to(tl.uint64)
+    memory = ptx.shared_start() + warp * FORM.warp_bytes
+    start_copies(memory, source, weight, first_row, step, lane, FORM)
+    ptx.end_batch(memory)
+    fetched = _fetch_scales(weight, matrix, scales_row, step, t, FETCH, FORM)
+    constants = CONSTANTS(weight, matrix, FORM)
+    token = tl.maximum(_token(tokens, slot, eights + g), 0)
+    x = tokens.x + quotient(token, tokens.per_row) * tokens.x_stride + t * (2 * FORM.width)
+
+    columns = weight.columns.to(tl.uint32)
+    rounds = tl.where(is_known, (columns - 1) // FORM.step + parts >> halvings, 0)
+    zero = tl.zeros((FORM.eights, FORM.sixteens, 32 * FORM.warps), tl.float32)
+    sums, side = (zero, zero, zero, zero), ptx.constant(0)
+    xs_ahead = _load_x(x, step, columns, 0, FORM.groups_ahead, FORM)
+    while rounds > 0:
+        xs = xs_ahead + _load_x(x, step, columns, FORM.groups_ahead, FORM.groups, FORM)
+        following, other_side, next_xs = fetched, FORM.stage_bytes - side, ()
+        if rounds > 1:
+            following = _fetch_scales(weight, matrix, scales_row, step + parts, t, FETCH, FORM)
+            start_copies(memory + other_side, source, weight, first_row, step + parts, lane, FORM)
+        ptx.end_batch(memory)
+
+        stage = ptx.after_copies(memory + side)
+        addresses = [staged_row(stage, source, weight, first_row, row, step, FORM) for row in rows]
+        for group in tl.static_range(FORM.groups):
+            if group % 2 == 0:
+                own = _own_group(t, group // 2)
+                if FIELDS is None:
+                    place = Place(matrix, scales_row, own)
+                    found = SCALE(weight, place, fetched[group // 2], constants, FORM)
+                else:
+                    address = staged_row(stage, source, weight, first_row, own_row, step, FORM)
+                    found = _decode_block(weight, address, own * FORM.group, LEVELS, FIELDS, FORM)[
+                        1
+                    ]
+                    if FORM.skewed:  # what was copied from past the row's end may be NaN
+                        exists = step * FORM.step + own * FORM.group < columns
+                        found = [tl.where(exists, value, 0.0) for value in found]
+            scales = (
+                [ptx.from_quad(value, group % 2 * 2) for value in found],
+                [ptx.from_quad(value, group % 2 * 2 + 1) for value in found],
+            )
+            sums = _add_group(
+                sums,
+                weight,
+                addresses,
+                rows,
+                scales,
+                constants,
+                xs[group],
+                t,
+                group,
+                LEVELS,
+                FIELDS,
+                FORM,
+            )
+            if group < FORM.groups_ahead:  # into the registers that have just become free
+                next_xs += _load_x(x, step + parts, columns, group, group + 1, FORM)
+        fetched, xs_ahead, side, step, rounds = (
+            following,
+            next_xs,
+            other_side,
+            step + parts,
+            rounds - 1,
+        )
+
+    is_first = warp & parts - 1 == 0
+    if parts > 1:
+        first = memory - (warp & parts - 1) * FORM.warp_bytes
+        sums = _sum_of_warps(sums, memory + 4 * lane, first + 4 * lane, parts, FORM)
+    own_tokens = _token(tokens, slot, eights + 2 * t), _token(tokens, slot, eights + 2 * t + 1)
+    rows = first_row + rows[0], first_row + rows[1]
+    biases = [_bias(bias, is_known, matrix, row, weight.rows, FORM) for row in rows]
+    for at in tl.static_range(4):
+        row, token = rows[at // 2], own_tokens[at % 2]
+        bits = encode(sums[at] + biases[at // 2], FORM.x, ARCH)
+        is_inside = is_first & (row < weight.rows) & (token >= 0)
+        store_bits(address_of(out, 0, token.to(tl.uint32), row), bits, is_inside)

@@ -1,0 +1,89 @@
+"""How a variant of the product lays out its work and its shared memory. Needs no Triton."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..facts.formats import row_with
+from ..facts.rows import up
+from ..facts.variants import Linear
+
+MOST_SHARED_BYTES = 99 * 1024  # of a program, on every GPU from sm_80 on
+_STEP = 256  # for every tile, so that all variants add in one order
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The fields of its variant, and what follows from them and the tile."""
+
+    x: str
+    group: int
+    bits: int
+    down: bool
+    nested: bool
+    fp8: bool
+    packs_rows: bool
+    alignment: int
+    block_elements: int
+    block_bytes: int
+
+    warps: int
+    eights: int  # of tokens, for each warp
+    sixteens: int  # of rows
+    width: int  # the neighbouring elements that a thread decodes at once
+    step: int  # columns
+    groups: int  # in a step
+    groups_ahead: int  # of those, the ones whose x is loaded a step ahead
+    step_bytes: int  # of a row; 0 if the weight's bits decide
+    skewed: bool  # a step may start anywhere, so its copy starts up to 15 bytes earlier
+    lines: int  # that are copied for a step
+    pieces: int  # of 16 bytes, in each
+    pitch: int  # between the lines' copies; with `packs_rows`, between eights of them
+    word_step: int  # between the words of a row
+    stage_bytes: int
+    warp_bytes: int  # two stages, and later its sums
+    for_product: bool = True
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.warps * self.warp_bytes + 2 * self.pitch  # decoders may read a little ahead
+
+
+def layout_of(variant: Linear, warps: int, halves_ahead: int, sixteens: int) -> Layout:
+    row = row_with(variant.decoder)
+    elements, size = (row.block.elements, row.block.size) if row.block else (8, variant.bits or 8)
+    skewed = bool(row.block) and size % 16 != 0
+    step_bytes = _STEP // elements * size
+    # Pitches are such that the threads of a warp read different banks.
+    if row.packs_rows:
+        lines, pieces, pitch = _STEP, 1, 144
+    elif variant.down:
+        lines, pieces, pitch = step_bytes // 4, 4 * sixteens, 64 * sixteens + 32
+    else:
+        lines, pieces = 16 * sixteens, up(step_bytes + skewed * (16 - row.alignment), 16)
+        pitch = 16 * (pieces | 1)
+    stage_bytes = pitch * (lines // 8 if row.packs_rows else lines)
+    return Layout(
+        **{
+            name: getattr(variant, name) for name in ("x", "group", "bits", "down", "nested", "fp8")
+        },
+        packs_rows=row.packs_rows,
+        alignment=row.alignment,
+        block_elements=elements,
+        block_bytes=size,
+        warps=warps,
+        eights=variant.tokens // 8,
+        sixteens=sixteens,
+        width=min(variant.group, 32) // 4,
+        step=_STEP,
+        groups=_STEP // variant.group,
+        groups_ahead=_STEP // variant.group * halves_ahead // 2,
+        step_bytes=step_bytes if row.block or variant.bits else 0,
+        skewed=skewed,
+        lines=lines,
+        pieces=pieces,
+        pitch=pitch,
+        word_step=pitch if variant.down else 4,
+        stage_bytes=stage_bytes,
+        warp_bytes=max(2 * stage_bytes, 64 * variant.tokens * sixteens),
+    )

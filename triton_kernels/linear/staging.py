@@ -1,0 +1,119 @@
+"""A warp copies the codes of its rows for one step to shared memory, where any thread can read any.
+
+So memory is read in whole lines, whatever the format, and while the step before is worked on.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import ptx
+from ..facts.arguments import PackedWeight
+
+
+@triton.constexpr_function
+def _lanes_per_line(pieces: int) -> int:
+    return min(8, 1 << (pieces - 1).bit_length())
+
+
+@triton.jit
+def _step_bytes(weight: PackedWeight, FORM: tl.constexpr) -> tl.tensor:
+    return ptx.constant(FORM.step_bytes) if FORM.step_bytes else FORM.step // 8 * weight.bits
+
+
+@triton.jit
+def _start_copies(
+    target: tl.tensor,
+    matrix: tl.tensor,
+    weight: PackedWeight,
+    first_row: tl.tensor,
+    step: tl.tensor,
+    lane: tl.tensor,
+    FORM: tl.constexpr,
+    TO_THE_BYTE: tl.constexpr,
+) -> None:
+    """A line is a row, or if the form runs `down`, a word of each row. Past the ends come zeros."""
+    codes, size = weight.codes, _step_bytes(weight, FORM)
+    if FORM.packs_rows:
+        stride, first_line, lines = codes.column_stride, step * FORM.step, weight.columns
+        first_byte, length = first_row // 2, weight.rows // 2
+    elif FORM.down:
+        stride, first_line = codes.column_stride, step * (size // 4)
+        lines = tl.minimum(weight.row_bytes // 4, first_line + size // 4)
+        first_byte, length = first_row * 4, weight.rows * 4
+    else:
+        stride, first_line, lines = codes.row_stride, first_row, weight.rows
+        first_byte = step * size
+        length = (
+            weight.row_bytes if FORM.step_bytes else tl.minimum(weight.row_bytes, first_byte + size)
+        )
+    stride, lines = stride.to(tl.uint32), lines.to(tl.uint32)
+
+    for first in tl.static_range(0, FORM.pieces, 8):
+        piece = first + lane % _lanes_per_line(FORM.pieces - first)
+        own = lane // _lanes_per_line(FORM.pieces - first)
+        byte = first_byte + 16 * piece
+        start = matrix + ((first_line + own) * stride + byte)
+        for top in tl.static_range(0, FORM.lines, 32 // _lanes_per_line(FORM.pieces - first)):
+            line, source = top + own, start + top * stride
+            wanted = (piece < FORM.pieces) & (line < FORM.lines)
+            exists = first_line + line < lines
+            if FORM.packs_rows:
+                place = target + line // 8 * FORM.pitch + line % 8 * 16
+            else:
+                place = target + line * FORM.pitch + 16 * piece
+            left = (length - byte).to(tl.int32, bitcast=True)
+            if FORM.skewed:
+                left += (source % 16).to(tl.int32)
+                source = source // 16 * 16
+            if TO_THE_BYTE:
+                some = tl.where(exists, tl.minimum(tl.maximum(left, 0), 16), 0)
+                ptx.start_copy(place, source, some, wanted)
+            else:
+                ptx.start_whole_copy(place, source, exists & (left > 0), wanted)
+
+
+@triton.jit
+def start_copies(
+    target: tl.tensor,
+    matrix: tl.tensor,
+    weight: PackedWeight,
+    first_row: tl.tensor,
+    step: tl.tensor,
+    lane: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """A skewed row's last piece may take in the next row's start. Nothing follows the last row."""
+    last = (weight.rows - 1) * weight.codes.row_stride.to(tl.uint32)
+    if FORM.skewed and (matrix.to(tl.uint32) + last + weight.row_bytes) % 16 != 0:
+        _start_copies(target, matrix, weight, first_row, step, lane, FORM, True)
+    else:
+        _start_copies(target, matrix, weight, first_row, step, lane, FORM, False)
+
+
+@triton.jit
+def row_in_tile(g: tl.tensor, index: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Of the rows that quad `g` works on. With AWQ they are the four that share half a word."""
+    return g // 2 * 8 + 2 * index + g % 2 if FORM.packs_rows else 8 * index + g
+
+
+@triton.jit
+def staged_row(
+    stage: tl.tensor,
+    matrix: tl.tensor,
+    weight: PackedWeight,
+    first_row: tl.tensor,
+    row: tl.tensor,
+    step: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """Where the copy of a tile's row starts."""
+    if FORM.packs_rows:
+        address = stage + row // 8 * 4 + row % 2 * 2
+    elif FORM.down:
+        address = stage + row * 4
+    else:
+        address = stage + row * FORM.pitch
+    if FORM.skewed:
+        start = matrix.to(tl.uint32) + (first_row + row) * weight.codes.row_stride.to(tl.uint32)
+        address += (start + step * (FORM.step_bytes % 16)) % 16
+    return address
