@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kFloat32 = code_of(DType::Float32);
 constexpr int64_t kMostTokens = 64;               // that share one decoding
+constexpr size_t kFewTokens = 3;                  // that are quicker one by one
 constexpr int64_t kStrip = Panel::kSumsPerToken;  // the rows whose sums are kept at a time
 constexpr int64_t kRowPanelLength = 1024;
 constexpr int64_t kColumnPanelLines = 16;
@@ -59,7 +60,18 @@ std::vector<Batch> batches_of(const Product& product, const float* x, int64_t st
     batches.back().tokens.push_back(token);
     batches.back().xs.push_back(x + token / product.per_row * stride);
   }
-  return batches;
+  if (product.batch_invariant || product.ids.data) return batches;  // an expert is read once
+  std::vector<Batch> split;
+  for (Batch& batch : batches) {
+    if (batch.tokens.size() > kFewTokens) {
+      split.push_back(std::move(batch));
+      continue;
+    }
+    for (size_t at = 0; at < batch.tokens.size(); ++at) {
+      split.push_back({batch.matrix, {batch.tokens[at]}, {batch.xs[at]}});
+    }
+  }
+  return split;
 }
 
 bool has_lines_along_n(const Weight& weight) {

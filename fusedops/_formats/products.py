@@ -42,10 +42,11 @@ def by_expert(x: Tensor, matrices: Tensor, ids: Tensor, bias: Tensor | None = No
     rows = x.new_zeros(slots, size, inner).index_put((slot, place), x.reshape(count, inner)[order])
     owners = chosen.new_zeros(slots).scatter(0, slot, chosen)
     parts = [
-        part @ matrices[own] if bias is None else bias[own, None].baddbmm(part, matrices[own])
+        part @ matrices[own].to(x.dtype)
         for part, own in zip(rows.tensor_split(_CHUNKS), owners.tensor_split(_CHUNKS), strict=True)
     ]
-    sums = torch.cat(parts)[slot, place][order.argsort()].view(*ids.shape, outer)
+    sums = torch.cat(parts)[slot, place]
+    sums = (sums if bias is None else sums + bias[chosen])[order.argsort()].view(*ids.shape, outer)
     return torch.where(is_known[..., None], sums, 0)
 
 

@@ -90,7 +90,8 @@ def _linear(*args: Any) -> Tensor:
 def _experts(*args: Any) -> Tensor:
     x, stored, (ids, bias) = split(args)
     with torch.autocast(x.device.type, enabled=False):
-        return products.by_expert(x, products.dense(stored, x.dtype).mT, ids, bias)
+        matrices = products.dense(stored, x.dtype).mT
+        return products.by_expert(x.float(), matrices, ids, bias).to(x.dtype)
 
 
 def _embedding(*args: Any) -> Tensor:

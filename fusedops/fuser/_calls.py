@@ -71,7 +71,8 @@ def _clamp(
 
 
 def _clamp_eagerly(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    """Eager takes two numbers or two tensors, and a changing number has become a tensor."""
+    """Eager takes two numbers, or two tensors on one device. A changing number is a CPU tensor."""
+    min, max = (own.to(input.device) if isinstance(own, Tensor) else own for own in (min, max))
     if min is None or max is None or isinstance(min, Tensor) == isinstance(max, Tensor):
         return torch.clamp(input, min, max)
     return input.clamp(min=min).clamp(max=max)
@@ -253,8 +254,11 @@ CALLS: dict[str, Call] = {
     "min": Call(partial(_extreme, "minimum"), torch.min),
     "max": Call(partial(_extreme, "maximum"), torch.max),
     "clamp": Call(_clamp, _clamp_eagerly),
-    "clamp_min": Call(lambda graph, input, min: _clamp(graph, input, min), torch.clamp_min),
-    "clamp_max": Call(lambda graph, input, max: _clamp(graph, input, None, max), torch.clamp_max),
+    "clamp_min": Call(lambda graph, input, min: _clamp(graph, input, min), _clamp_eagerly),
+    "clamp_max": Call(
+        lambda graph, input, max: _clamp(graph, input, None, max),
+        lambda input, max: _clamp_eagerly(input, None, max),
+    ),
     "where": Call(
         lambda graph, condition, input, other: graph.apply("where", condition, input, other),
         torch.where,

@@ -18,7 +18,12 @@ from strategies import tensors, whole_storage
 import fusedops
 from fusedops._triton_kernels.facts import variants
 
-VARIANTS = [variant for variant in variants.PRECOMPILED if isinstance(variant, variants.Decode)]
+# Only `embedding` takes the kernel for affine weights.
+VARIANTS = [
+    own
+    for own in variants.PRECOMPILED
+    if isinstance(own, variants.Decode) and own.decoder != "affine"
+]
 
 
 def check(backend, name, *args, **options):

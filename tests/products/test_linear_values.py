@@ -220,6 +220,7 @@ def test_any_layout(backend, tokens):
     dense = weights.dense(weight)
     whole = activations((2, tokens, 129), dense, torch.bfloat16)
     bias = activations((48,), dense, torch.bfloat16)[::2]
+    dense_on = backend.device if tokens > 2 or backend.path == "reference" else None
     turned = whole[..., :64].transpose(0, 1).contiguous().transpose(0, 1)
     for x in (
         whole[..., 1:65],
@@ -227,7 +228,7 @@ def test_any_layout(backend, tokens):
         turned,
         whole[:1, :1, :64].expand(2, tokens, 64),
     ):
-        assert_accurate(linear(backend, x, weight, bias), x, dense, bias)
+        assert_accurate(linear(backend, x, weight, bias), x, dense, bias, dense_on)
     for view in (
         lambda own: own[..., :24],
         lambda own: own[..., ::2],
@@ -235,8 +236,10 @@ def test_any_layout(backend, tokens):
     ):
         around = torch.full((2, tokens, 48), 7, dtype=torch.bfloat16, device=backend.device)
         out = view(around)
-        assert_accurate(linear(backend, turned, weight, bias, out=out), turned, dense, bias)
-        assert_accurate(out.cpu(), turned, dense, bias)
+        assert_accurate(
+            linear(backend, turned, weight, bias, out=out), turned, dense, bias, dense_on
+        )
+        assert_accurate(out.cpu(), turned, dense, bias, dense_on)
         out.fill_(7)
         assert (around == 7).all()
 

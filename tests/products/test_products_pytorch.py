@@ -84,7 +84,7 @@ def test_vmap(device, kind):
     ours, theirs, (x, bias) = problem(kind, device)
     xs, biases = torch.stack([x, -2 * x], 1), torch.stack([bias, bias + 1])
     ran = fusedops.explain(torch.vmap(ours, (1, None)), xs, bias)
-    assert len(ran.kernels) == 1
+    assert ran.kernels == fusedops.explain(ours, x, bias).kernels  # one call, not one per sample
     assert_alike(ran.result, torch.vmap(theirs, (1, None))(xs, bias))
     assert_alike(*(torch.vmap(own, (1, 0))(xs, biases) for own in (ours, theirs)))
 

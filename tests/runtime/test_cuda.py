@@ -16,7 +16,14 @@ from fusedops._triton_kernels.facts import variants
 
 pytestmark = needs_gpu
 
-TESTED_ELSEWHERE = (variants.Decode, variants.Resident, variants.Looping, variants.Settle)
+TESTED_ELSEWHERE = (
+    variants.Linear,
+    variants.Route,
+    variants.Decode,
+    variants.Resident,
+    variants.Looping,
+    variants.Settle,
+)
 PRELUDE = """
 import sys, threading, warnings, torch, fusedops
 x = torch.arange(4096., device="cuda")

@@ -74,8 +74,12 @@ def assert_within_ulps(result, expected):
     assert (((result.double() - exact).abs() <= allowed) | (result == expected)).all()
 
 
-def assert_accurate(result, x, dense, bias=None):
-    """Rule 2. `dense` is float32, and may have a matrix for each row of x."""
+def assert_accurate(result, x, dense, bias=None, dense_on=None):
+    """Rule 2. `dense` is float32, and may have a matrix for each row of x.
+
+    Our kernels are held to an ideal F.linear. A call of the real one is held to that `dense_on` its
+    device, since cuBLAS may add in 16 bits.
+    """
 
     def product(dtype):
         if dense.dim() == 2:
@@ -87,6 +91,12 @@ def assert_accurate(result, x, dense, bias=None):
 
     # What F.linear gives at best: rounded weights, an exact sum, and one rounding of that.
     exact, best_dense = product(torch.float32), product(x.dtype).to(x.dtype)
+    if dense_on == "cuda":
+        moved = [
+            None if own is None else move(own, "cuda")
+            for own in (x.contiguous(), dense.to(x.dtype), bias)
+        ]
+        best_dense = F.linear(*moved).cpu()
     assert result.dtype == x.dtype and result.shape == exact.shape
     error, dense_error = ((own - exact).norm() / exact.norm() for own in (result, best_dense))
     assert error <= max(1.25 * dense_error, 1e-5)
@@ -97,5 +107,7 @@ def check_linear(backend, weight, tokens, dtype, fused, outliers=False, **option
     x = activations((tokens, dense.shape[1]), dense, dtype, outliers)
     bias = activations((len(dense),), dense, dtype)
     result = linear(backend, x, weight, bias, fused=fused, **options)
-    assert_accurate(result, x, dense, bias)
+    assert_accurate(
+        result, x, dense, bias, None if fused and backend.path != "reference" else backend.device
+    )
     return x, bias, result
