@@ -116,7 +116,7 @@ def cold_time(calls: list[Callable[..., Tensor]], *args: Tensor) -> timing.Measu
         measure = timing.graph_time(each_once, -(-16 // len(calls)))
     else:
         measure = timing.wall_time(each_once, "cpu", 1)
-    return lambda: measure() / len(calls)
+    return lambda kept=each_once: measure() / len(calls)  # a CUDA graph keeps no tensor alive
 
 
 def activations(tokens: int, weight: PackedWeight) -> Tensor:

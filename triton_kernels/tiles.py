@@ -64,7 +64,9 @@ def tuning_key(variant: Variant) -> str:
     """Variants that move the same bytes with about the same arithmetic share a tile."""
     fields = variant._asdict()
     fields |= {name: 8 * WIDTHS[fields[name]] for name in ("x", "out") if name in fields}
-    ignored = ["rank", "slots", "zero", "result"] + ["scale"] * (not fields.get("quantizes"))
+    ignored = ["rank", "slots", "zero", "result", "looks_up"] + ["scale"] * (
+        not fields.get("quantizes")
+    )
     fields |= {name: own for name, own in variant._field_defaults.items() if name in ignored}
     return name_of(type(variant)(**fields))
 

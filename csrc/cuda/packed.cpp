@@ -159,8 +159,8 @@ bool takes(const RowLookup& lookup, int) {
 
 bool run(const RowLookup& lookup, int device) {
   const Weight& weight = lookup.weight;
-  const Decode variant =
-      has_aligned_rows(lookup) ? aligned_by_row(weight) : unaligned_variant(weight);
+  Decode variant = has_aligned_rows(lookup) ? aligned_by_row(weight) : unaligned_variant(weight);
+  variant.looks_up = true;
   return run_with(variant, weight, {lookup.count, lookup.ids}, device);
 }
 

@@ -18,11 +18,9 @@ from strategies import tensors, whole_storage
 import fusedops
 from fusedops._triton_kernels.facts import variants
 
-# Only `embedding` takes the kernel for affine weights.
+# Those that look rows up are tested with `embedding`.
 VARIANTS = [
-    own
-    for own in variants.PRECOMPILED
-    if isinstance(own, variants.Decode) and own.decoder != "affine"
+    own for own in variants.PRECOMPILED if isinstance(own, variants.Decode) and not own.looks_up
 ]
 
 

@@ -59,7 +59,8 @@ def bnb4(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.constexp
         byte = load_bits(weight.codes.address + (columns_of(octet, weight) >> 1), 1)
         levels = (byte.to(tl.uint32) >> (lanes() ^ 1) % 2 * 4 & 15) * weight.table.column_stride
     else:
-        octet += row * (weight.codes.row_stride // 4)  # blocks run on from row to row
+        if FORM.looks_up:  # blocks run on from row to row
+            octet += row * (weight.codes.row_stride // 4)
         levels = (load_bits(weight.codes.address + octet * 4, 4) >> (lanes() ^ 1) * 4 & 15) * 4
     block = quotient(octet, weight.group)
     absmax = weight.scales.address + block * weight.scales.column_stride

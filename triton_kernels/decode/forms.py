@@ -21,6 +21,7 @@ class Form:
     bits: int = 0
     indexed: bool = False
     nested: bool = False
+    looks_up: bool = False
     packs_rows: bool = False
     alignment: int = 1
     block_elements: int = 0

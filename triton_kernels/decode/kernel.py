@@ -20,7 +20,6 @@ from .operands import (
     Cell,
     address_of,
     as_offset,
-    is_given,
     lanes,
     load_bits,
     pointers_to,
@@ -128,14 +127,14 @@ def dequantize(
     else:
         cell = Cell(matrix, major, major, minor)
     source, is_known = cell, inside
-    if FORM.rows == 1 and is_given(ids):
+    if FORM.looks_up:
         row, is_known = _look_up(ids, major, weight.rows)
         source = Cell(matrix, row, row, minor)
     if FIELDS is None:
         values = DECODE(weight, source, FORM, ARCH)
     else:
         values = _decode_block(weight, source, DECODE, FIELDS, FORM)
-    if FORM.rows == 1 and is_given(ids):
+    if FORM.looks_up:
         values = tl.where(is_known, values, float("nan"))
 
     for choice in tl.static_range(len(RESULTS)):

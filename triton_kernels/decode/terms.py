@@ -21,7 +21,7 @@ from ..facts.arguments import Matrices, PackedWeight
 from ..indexing import quotient
 from . import pairs
 from .decoders import place_in_word, swizzled_place
-from .operands import has_flag, is_given, load_bits, load_if, load_scalar, row_of
+from .operands import has_flag, is_given, join_halves, load_bits, load_if, load_scalar, row_of
 
 _FLOATS = tl.constexpr(("float16", "bfloat16", "float32"))
 _ANY_SCALES = tl.constexpr(("float16", "bfloat16", "float32", "float64", "float8_e8m0fnu"))
@@ -133,6 +133,9 @@ def stream_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.con
         levels = [
             _nibbles_less_zero(own, codes, FORM.x) for own in pairs.of_nibbles(word, word >> 4, 4)
         ]
+    elif FORM.bits == 8:
+        word = join_halves(_word(codes, e // 4, FORM), _word(codes, e // 4 + 1, FORM))
+        levels = [pairs.plus(own, codes.added, FORM.x) for own in pairs.less(word, 128, FORM.x)]
     else:
         bits, levels = weight.bits, ()
         for quartet in tl.static_range(2):

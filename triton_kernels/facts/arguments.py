@@ -177,7 +177,7 @@ class PackedWeight(NamedTuple):
 class DecodeArguments(NamedTuple):
     result: Any = Dense()
     weight: Any = PackedWeight()
-    ids: Any = Dense()  # if given, the weight's row for each of the result's
+    ids: Any = Dense()  # to look up: the weight's row for each of the result's
     cells: Any = "u32"
     minors: Any = "u32"
     majors: Any = "u32"

@@ -247,7 +247,12 @@ _GPTQ = Row(
     ),
     cells=("one", "across", "down"),
     read_by_eight=(CODES, SCALES),
-    products=(Product(128, 4, True, is_common=True), Product(32, 4, True), Product(32, down=True)),
+    products=(
+        Product(128, 4, True, is_common=True),
+        Product(32, 4, True),
+        Product(128, 8, True),
+        Product(32, down=True),
+    ),
 )
 
 _PACK_QUANTIZED = _GPTQ._replace(
@@ -282,7 +287,7 @@ _PACK_QUANTIZED = _GPTQ._replace(
         ),
         _G_IDX,
     ),
-    products=(Product(128, 4, is_common=True), Product(32, 4), Product(32)),
+    products=(Product(128, 4, is_common=True), Product(32, 4), Product(128, 8), Product(32)),
 )
 
 _AWQ = Row(

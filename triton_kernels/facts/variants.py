@@ -96,6 +96,7 @@ class Decode(NamedTuple):
     bits: int = 0  # per code, if the kernel serves one width alone
     indexed: bool = False  # a table gives each column's group
     nested: bool = False  # the scales are codes too
+    looks_up: bool = False  # ids say which rows
     result: str = "common"  # one dtype, or any of FLOATS
 
 
@@ -194,13 +195,13 @@ def _dynamic(x: str) -> list[Variant]:
     ]
 
 
-def _decode(row: Row) -> list[Variant]:
+def _decode(row: Row) -> list[Decode]:
     optional = [part.slot for part in row.parts if part.optional]
     choices = {
         "indexed": (False, True) if TABLE in optional else (False,),
         "nested": (False, True) if SCALE_TABLE in optional else (False,),
     }
-    variants: list[Variant] = []
+    variants: list[Decode] = []
     for indexed, nested in product(*choices.values()):
         plain = Decode(row.decoder, indexed=indexed, nested=nested)
         for cell, bits in product(row.cells, (0, 4) if "bits" in row.options else (0,)):
@@ -209,7 +210,8 @@ def _decode(row: Row) -> list[Variant]:
             )
         if not row.block:  # a file's blocks are aligned
             variants.append(plain._replace(aligned=False))
-    return variants
+    lookups = [own._replace(looks_up=True) for own in variants if own.rows == 1]
+    return variants + lookups if row.cells else lookups
 
 
 def _linear(row: Row) -> list[Variant]:
