@@ -77,7 +77,7 @@ def test_narrow_anywhere_is_right_or_refused(name):
         except RuntimeError as refusal:
             assert str(refusal).startswith("PackedWeight.narrow: ")
             has_one_scale = name in ("int8", "packed3_per_row", "packed4_g_idx")
-            assert not has_one_scale and (dim == 1 or name in ("awq", "fp8"))
+            assert not has_one_scale and (dim == 1 or name in ("awq", "awq_by_64", "fp8"))
         else:
             assert_same_bits(part.dequantize(), expected.narrow(dim, start, length))
 
