@@ -67,10 +67,16 @@ def test_the_binary_needs_only_the_stable_abi():
     assert [name for name in unversioned if not re.match("(aoti_)?torch_", name)] == []
 
 
+def variants_for(folder):
+    """Products need sm_80."""
+    listed = variants.PRECOMPILED
+    return [own for own in listed if folder.name != "sm_75" or not isinstance(own, variants.Linear)]
+
+
 @pytest.mark.parametrize("folder", sorted(native.KERNEL_FOLDER.iterdir()), ids=lambda own: own.name)
 def test_every_listed_variant_ships(folder):
     assert {path.name for path in folder.iterdir()} == set(
-        map(variants.name_of, variants.PRECOMPILED)
+        map(variants.name_of, variants_for(folder))
     )
 
 
@@ -110,7 +116,7 @@ def test_info(capsys):
     for fact in (fusedops.__version__, torch.__version__, paths.best_cpu_path()):
         assert fact in printed
     for folder in native.KERNEL_FOLDER.iterdir():
-        assert f"{folder.name} ({len(variants.PRECOMPILED)})" in printed
+        assert f"{folder.name} ({len(variants_for(folder))})" in printed
         assert variants.name_of(variants.PRECOMPILED[0]) in printed
 
 

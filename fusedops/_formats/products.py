@@ -17,7 +17,9 @@ def dense(stored: Stored, dtype: torch.dtype) -> Tensor:
 
 def linear(x: Tensor, stored: Stored, bias: Tensor | None, batch_invariant: bool) -> Tensor:
     if not batch_invariant or x.numel() == 0:
-        return F.linear(x.contiguous(), dense(stored, x.dtype), bias)  # or it would round twice
+        # With gaps in either of these, F.linear would round before it adds the bias.
+        x, bias = x.contiguous(), None if bias is None else bias.contiguous()
+        return F.linear(x, dense(stored, x.dtype), bias)
     # Every row meets the same kernel, and in fresh memory, whose alignment is always the same.
     weight = dense(stored, torch.float32)
     rows = [weight.mv(row.to(torch.float32, copy=True)) for row in x.reshape(-1, x.shape[-1])]
