@@ -30,7 +30,7 @@ ROUNDS = 3
 
 
 class EagerLinear(torch.nn.Module):
-    """The same weights and the same bits, dequantized in plain PyTorch."""
+    """The same weights, dequantized in plain PyTorch."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
