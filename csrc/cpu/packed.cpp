@@ -22,7 +22,7 @@ struct Lines {
     width = width_of(result.dtype);
     direct = step == width || length == 1;
     // Short lines go several to a tile, and so do lines that share their scales.
-    const bool shares_scales = weight.format->packs_rows || reads_columns(weight);
+    const bool shares_scales = has_lines_along_n(weight);
     tile_length = std::min(length, direct ? kMostLineElements : kPanelElements);
     tile_lines =
         std::min(count, !direct || shares_scales ? kPanelLines : kMostLineElements / tile_length);
@@ -88,7 +88,7 @@ void run(const RowLookup& lookup) {
   const int64_t rows = weight.N, length = weight.K;
   const Matrix result = weight.parts[kResult];
   const int width = width_of(result.dtype);
-  const bool by_columns = weight.format->packs_rows || reads_columns(weight);
+  const bool by_columns = has_lines_along_n(weight);
   if (weight.format->packs_rows) weight.transpose();
   const Path path = chosen_path();
   if (is_recording()) record(path, concat("packed-", weight.format->decoder));

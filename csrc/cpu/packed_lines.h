@@ -12,6 +12,11 @@ inline constexpr int64_t kMostLineElements = 2048;
 // Whether lines run down the columns.
 bool reads_columns(const Weight& weight);
 
+// Whether a line holds neighbours along N, for either reason.
+inline bool has_lines_along_n(const Weight& weight) {
+  return weight.format->packs_rows || reads_columns(weight);
+}
+
 // Where decoded elements go: to memory, in the result's dtype; or times x into a sum.
 struct Sink {
   Sink(void* memory) : memory(static_cast<std::byte*>(memory)) {}

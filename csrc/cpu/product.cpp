@@ -74,10 +74,6 @@ std::vector<Batch> batches_of(const Product& product, const float* x, int64_t st
   return split;
 }
 
-bool has_lines_along_n(const Weight& weight) {
-  return weight.format->packs_rows || reads_columns(weight);
-}
-
 class Multiplier {
  public:
   // `by_lines` is the weight as a LineDecoder takes it.

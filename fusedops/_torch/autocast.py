@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops._core.dtypes import named
 from fusedops._ops.registry import Op
 from fusedops._runtime.frames import runs_uncompiled
+from fusedops._triton_kernels.facts.dtypes import FLOATS
 
-_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
+_CASTABLE = named(FLOATS)
 
 
 @runs_uncompiled

@@ -7,14 +7,11 @@ import gguf
 import oracle
 import torch
 from oracle import random_bits, random_values
+from packed_calls import up
 
 from fusedops import PackedWeight
 from fusedops._formats import samples
 from fusedops._formats.checking import Stored
-
-
-def up(size, step):
-    return -(-size // step)
 
 
 def dense(weight, dtype=torch.float32):
