@@ -4,6 +4,10 @@ The public interface is `torch.ops.fusedops.*` and the names in `__all__`. Other
 private.
 """
 
+# First, because it explains an unbuilt tree, in which the other imports would fail.
+from ._runtime import native as _native  # noqa: F401
+
+# isort: split
 from ._formats.names import formats
 from ._formats.weight import PackedWeight
 from ._ops.chain import cast_floordiv
