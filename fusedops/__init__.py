@@ -38,7 +38,7 @@ from ._version import __version__
 
 # isort: split
 # After the ops are installed, which these call.
-from . import fuser, integrations, nn
+from . import checkpoints, fuser, integrations, nn
 from .fuser._function import fuse
 
 _import_after("torch.distributed.tensor", "fusedops._torch.sharding")
@@ -50,6 +50,7 @@ __all__ = [
     "Rewrite",
     "__version__",
     "cast_floordiv",
+    "checkpoints",
     "dequantize_awq",
     "dequantize_bnb4",
     "dequantize_gguf",

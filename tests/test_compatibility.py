@@ -30,22 +30,36 @@ def signatures():
         plain = [each.replace(annotation=each.empty) for each in own.parameters.values()]
         return f"{name}{inspect.Signature(plain)}"
 
-    for module in (fusedops, fusedops.fuser, fusedops.integrations, fusedops.nn):
+    for module in (
+        fusedops,
+        fusedops.checkpoints,
+        fusedops.fuser,
+        fusedops.integrations,
+        fusedops.nn,
+    ):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             is_error = inspect.isclass(value) and issubclass(value, BaseException)
             yield described(path, value) if callable(value) and not is_error else path
             if inspect.isclass(value):
-                for member in (member for member in vars(value) if not member.startswith("_")):
+                ours = [own for own in value.__mro__ if own.__module__.startswith("fusedops")]
+                for member in {name for own in ours for name in vars(own) if name[0] != "_"}:
                     own = getattr(value, member)
                     is_method = inspect.isfunction(own) or inspect.ismethod(own)
                     yield described(f"{path}.{member}", own) if is_method else f"{path}.{member}"
 
 
+def grew_from(line, earlier):
+    """By arguments with defaults, at its end."""
+    added = line.removeprefix(earlier.removesuffix(")"))
+    return earlier.endswith(")") and bool(re.fullmatch(r"(, \*|, \w+=[^,]+)+\)", added))
+
+
 def test_every_schema_and_signature_is_pinned():
-    assert sorted([*schemas(), *signatures()]) == sorted(
-        line for file in RELEASED.glob("api*.txt") for line in file.read_text().splitlines()
-    )
+    lines = {*schemas(), *signatures()}
+    pinned = {line for file in RELEASED.glob("api*.txt") for line in file.read_text().splitlines()}
+    assert sorted(lines - pinned) == []
+    assert [old for old in pinned - lines if not any(grew_from(new, old) for new in lines)] == []
 
 
 def test_a_stored_program_gives_its_stored_results():

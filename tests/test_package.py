@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from backends import HAS_GPU, output_of, run_python, start_python
+from backends import HAS_GPU, errors_of, output_of, run_python, start_python
 from safetensors.torch import save_file
 
 import fusedops
@@ -20,12 +20,6 @@ from fusedops._triton_kernels.facts import variants
 
 ROOT = Path(__file__).parent.parent
 BEST_PATH = "precompiled" if HAS_GPU else paths.best_cpu_path()
-
-
-def errors_of(process):
-    _, errors = process.communicate(timeout=120)
-    assert process.returncode != 0
-    return errors
 
 
 def test_importing_loads_nothing_heavy():

@@ -14,7 +14,7 @@ from fusedops._ops.registry import OPS
 from fusedops._runtime import disk_cache, jit, native, paths
 from fusedops._version import __version__
 
-from . import demo
+from . import conversion, demo, inspection
 
 
 def _devices() -> Iterator[tuple[str, str]]:
@@ -64,9 +64,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
         print("fusedops: the output was closed before its end", file=sys.stderr)
-    except RuntimeError as error:  # such as a forced path that cannot run here
-        print(f"fusedops: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("fusedops: interrupted", file=sys.stderr)
+        return 130
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        print(f"fusedops: {inspection.printable(str(error))}", file=sys.stderr)
     return 1
+
+
+def _megabytes(text: str) -> int:
+    try:
+        if 0 < (size := float(text) * 1e6) < 2**63:
+            return int(size)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is no positive number of megabytes")
 
 
 def _run(arguments: Sequence[str] | None) -> int:
@@ -77,7 +89,27 @@ def _run(arguments: Sequence[str] | None) -> int:
     info.add_argument("--kernels", action="store_true", help="list every precompiled variant")
     show = commands.add_parser("demo", help="check and time the reference workloads against eager")
     show.add_argument("--device", choices=("cpu", "cuda"), help="default: the best one present")
+    path_help = "a GGUF or safetensors file, or a model's folder"
+    look = commands.add_parser("inspect", help="show a checkpoint's formats and sizes")
+    look.add_argument("path", help=path_help)
+    dense = commands.add_parser("convert", help="write a checkpoint as a dense transformers folder")
+    dense.add_argument("path", help=path_help)
+    dense.add_argument("out", help="the folder to write")
+    dense.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        help="of the dequantized weights; default: the config's, else bfloat16",
+    )
+    dense.add_argument(
+        "--shard-size", type=_megabytes, default="2000", metavar="MB", help="default: 2000"
+    )
+    dense.add_argument("--overwrite", action="store_true", help="replace the folder if it exists")
     options = parser.parse_args(arguments)
+    if options.command == "inspect":
+        return inspection.show(options.path)
+    if options.command == "convert":
+        settings = options.dtype, options.shard_size, options.overwrite
+        return conversion.convert(options.path, options.out, *settings)
     if options.command == "info":
         return _info(options.kernels)
     if options.device == "cuda" and not torch.cuda.is_available():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -218,6 +218,16 @@ def wrap(stored: Stored) -> PackedWeight:
     return weight
 
 
+def from_named(format: str, options: Sequence[int], tensors: Mapping[str, Any]) -> Stored:
+    """From tensors with the names of `PackedWeight.tensors`."""
+    slots = {part.slot: tensors.get(part.name) for part in find_row("format", format).parts}
+    return Stored.of(format, options, *(slots.get(slot) for slot in range(max(slots) + 1)))
+
+
+def options_of(weight: PackedWeight) -> list[int]:
+    return [*(weight._arguments[-1] or ())]
+
+
 def _mapped(weight: PackedWeight, change: Callable[[Tensor], Tensor]) -> PackedWeight:
     tensors, context = _flatten(weight)
     return _unflatten([change(tensor) for tensor in tensors], context)
@@ -226,14 +236,12 @@ def _mapped(weight: PackedWeight, change: Callable[[Tensor], Tensor]) -> PackedW
 def _flatten(weight: PackedWeight) -> tuple[list[Tensor], list[Any]]:
     """Exported programs store the context as JSON."""
     tensors = weight.tensors
-    return [*tensors.values()], [weight.format, [*tensors], [*(weight._arguments[-1] or ())]]
+    return [*tensors.values()], [weight.format, [*tensors], options_of(weight)]
 
 
 def _unflatten(tensors: Any, context: list[Any]) -> PackedWeight:
     format, names, options = context
-    given = dict(zip(names, tensors, strict=True))
-    slots = {part.slot: given.get(part.name) for part in ROWS[format].parts}
-    return wrap(Stored.of(format, options, *(slots.get(slot) for slot in range(max(slots) + 1))))
+    return wrap(from_named(format, options, dict(zip(names, tensors, strict=True))))
 
 
 _pytree.register_pytree_node(

@@ -1,4 +1,4 @@
-"""Makes other libraries dequantize with fusedops. A host is imported only when it is enabled."""
+"""Makes other libraries run on fusedops. A host is imported only when it is enabled."""
 
 from __future__ import annotations
 
@@ -6,18 +6,47 @@ import importlib
 import threading
 from types import TracebackType
 
-from ._patching import Applied, UnsupportedHostError, apply_all
+from ._patching import Applied, UnsupportedHostError, version_of
 
 __all__ = ["UnsupportedHostError", "disable", "enable", "is_enabled"]
 
-_HOSTS = ("diffusers", "transformers")
+# Each host's adapters, which build on one another. A host's level is how many are in effect.
+_ADAPTERS = {"diffusers": ["._diffusers"], "transformers": ["._transformers", "._packed"]}
 _lock = threading.RLock()
-_enabled: dict[str, list[Applied]] = {}
+_applied: dict[str, list[list[Applied]]] = {name: [] for name in _ADAPTERS}
 
 
-def _check_name(name: str) -> None:
-    if name not in _HOSTS:
-        raise ValueError(f"name is {name!r}, but must be one of {', '.join(_HOSTS)}")
+def _level_of(name: str) -> int:
+    if name not in _ADAPTERS:
+        raise ValueError(f"name is {name!r}, but must be one of {', '.join(_ADAPTERS)}")
+    return len(_applied[name])
+
+
+def _prepared(name: str, adapter: str) -> list[Applied]:
+    version = version_of(name)
+    try:
+        return importlib.import_module(adapter, __name__).prepare()
+    except (AttributeError, ImportError, KeyError, ValueError) as error:
+        raise UnsupportedHostError(
+            f"fusedops cannot keep weights packed in {name} {version}: {error}. That needs "
+            f"{name} 5.17 or later. Nothing was replaced."
+        ) from error
+
+
+def _set_level(name: str, level: int) -> None:
+    applied, before = _applied[name], _level_of(name)
+    try:
+        for adapter in _ADAPTERS[name][before:level]:
+            applied.append(_prepared(name, adapter))
+            for patch in applied[-1]:
+                patch.do()
+    except BaseException:
+        level = before
+        raise
+    finally:
+        while len(applied) > level:
+            for patch in applied.pop():
+                patch.undo()
 
 
 class enable:
@@ -26,19 +55,19 @@ class enable:
     It takes effect at once, also for models that are already loaded. As a context manager it
     restores the previous state.
 
+    Args:
+        packed: transformers' `from_pretrained` keeps a quantized checkpoint's weights packed, in
+            the layers of `fusedops.nn`. diffusers always keeps them packed.
+
     Raises:
         ImportError: the host is not installed.
         UnsupportedHostError: one of the host's functions has changed. Nothing is replaced.
     """
 
-    def __init__(self, name: str) -> None:
-        _check_name(name)
-        self._name = name
+    def __init__(self, name: str, *, packed: bool = False) -> None:
         with _lock:
-            self._was_enabled = name in _enabled
-            if not self._was_enabled:
-                adapter = importlib.import_module(f"._{name}", __name__)
-                _enabled[name] = apply_all(name, adapter.TESTED_VERSION, adapter.PATCHES)
+            self._name, self._previous = name, _level_of(name)
+            _set_level(name, max(self._previous, len(_ADAPTERS[name]) if packed else 1))
 
     def __enter__(self) -> None:
         pass
@@ -46,19 +75,17 @@ class enable:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if not self._was_enabled:
-            disable(self._name)
+        with _lock:
+            _set_level(self._name, self._previous)
 
 
 def disable(name: str) -> None:
-    """Give the host its own functions back. Does nothing if it is not enabled."""
-    _check_name(name)
+    """Give the host its own functions back. Models that were loaded packed keep working."""
     with _lock:
-        for patch in _enabled.pop(name, []):
-            patch.undo()
+        _level_of(name)
+        _set_level(name, 0)
 
 
 def is_enabled(name: str) -> bool:
     """Whether `enable(name)` is in effect."""
-    _check_name(name)
-    return name in _enabled
+    return _level_of(name) > 0

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,9 +17,9 @@ from fusedops._formats.names import GGUF_NAMES, QUANTIZED_GGUF_TYPES
 from fusedops._formats.products import dense
 from fusedops._ops.packed import dequantize_nvfp4
 
-from ._patching import Patch, has_kernels, sample_bytes
+from ._patching import Applied, Patch, has_kernels, prepare_all, sample_bytes
 
-TESTED_VERSION = "0.43"
+_TESTED_VERSION = "0.43"
 
 _dequantize_gguf = torch.ops.fusedops.dequantize_gguf.default
 _linear = torch.ops.fusedops.linear.default
@@ -30,10 +33,15 @@ def _blocks(weight: Any) -> tuple[Tensor, str] | None:
     return data if data.dtype == torch.uint8 else data.view(torch.uint8), GGUF_NAMES[number]
 
 
+def _in_usual_dtype(qtype: str, data: Tensor, *_: Any) -> Tensor:
+    """The host's own code gives float16 for these, and float32 for the IQ types."""
+    is_half = qtype[0] == "Q" and qtype not in ("Q1_0", "Q2_0")
+    return _dequantize_gguf(data, qtype, torch.float16 if is_half else torch.float32)
+
+
 def _gguf_tensor(host: Any, tensor: Any) -> Any:
     blocks = _blocks(tensor)
-    # Callers expect float16.
-    return NotImplemented if blocks is None else _dequantize_gguf(*blocks, torch.float16)
+    return NotImplemented if blocks is None else _in_usual_dtype(blocks[1], blocks[0])
 
 
 def _product(inputs: Tensor, stored: Stored, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -75,11 +83,14 @@ def _gguf_sample(host: Any) -> Any:
     return host.GGUFParameter(sample_bytes(4, 144), quant_type=host.gguf.GGMLQuantizationType.Q4_K)
 
 
+def _stand_in(**tensors: Tensor) -> Any:
+    """A real layer's parameters would be empty under accelerate's `init_empty_weights`."""
+    bias = torch.arange(4, dtype=torch.float32) * 50
+    return SimpleNamespace(**tensors, bias=bias, compute_dtype=torch.float32)
+
+
 def _probe_gguf_linear(host: Any, forward: Any) -> Tensor:
-    layer = host.GGUFLinear(256, 4, bias=True, compute_dtype=torch.float32)
-    layer.weight = _gguf_sample(host)
-    layer.bias.data = torch.arange(4, dtype=torch.float32) * 50
-    return forward(layer, torch.eye(256, dtype=torch.float32))
+    return forward(_stand_in(weight=_gguf_sample(host)), torch.eye(256, dtype=torch.float32))
 
 
 def _nvfp4_sample() -> tuple[Tensor, Tensor, Tensor]:
@@ -87,13 +98,12 @@ def _nvfp4_sample() -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _probe_nvfp4_linear(host: Any, forward: Any) -> Tensor:
-    layer = host.BFLNVFP4Linear(32, 4, compute_dtype=torch.float32)
-    layer.weight.data, layer.weight_scale, layer.weight_scale_2 = _nvfp4_sample()
-    layer.bias.data = torch.arange(4, dtype=torch.float32)
+    weight, scale, outer = _nvfp4_sample()
+    layer = _stand_in(weight=weight, weight_scale=scale, weight_scale_2=outer)
     return forward(layer, torch.eye(32, dtype=torch.float32))
 
 
-PATCHES = [
+_PATCHES = [
     Patch(
         "diffusers.quantizers.gguf.utils",
         "dequantize_gguf_tensor",
@@ -126,3 +136,21 @@ PATCHES = [
         _probe_nvfp4_linear,
     ),
 ]
+
+
+def _more_gguf_types() -> list[Applied]:
+    host = importlib.import_module("diffusers.quantizers.gguf.utils")
+    known = host.SUPPORTED_GGUF_QUANT_TYPES
+    kinds = host.gguf.GGMLQuantizationType
+    added = [kind for kind in kinds if kind in QUANTIZED_GGUF_TYPES and kind not in known]
+    readers = {kind: functools.partial(_in_usual_dtype, GGUF_NAMES[kind]) for kind in added}
+    return [
+        Applied(host, "SUPPORTED_GGUF_QUANT_TYPES", known, [*known, *added]),
+        *(Applied(host.dequantize_functions, kind, None, own) for kind, own in readers.items()),
+    ]
+
+
+def prepare() -> list[Applied]:
+    prepared = prepare_all("diffusers", _TESTED_VERSION, _PATCHES)
+    reads_gguf = any(patch.name == "dequantize_gguf_tensor" for patch in prepared)
+    return prepared + (_more_gguf_types() if reads_gguf else [])

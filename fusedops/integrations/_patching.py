@@ -1,13 +1,15 @@
-"""Checking a host's functions, and replacing all of them or none."""
+"""Checking a host's functions, and replacing them."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
 import re
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -35,15 +37,66 @@ class Patch(NamedTuple):
 
 
 class Applied(NamedTuple):
-    owner: Any
-    name: str
-    theirs: Any
+    owner: Any  # a module, a class or a dict
+    name: Any
+    theirs: Any  # None for a key that the dict lacked
     ours: Any
 
+    def _set(self, value: Any) -> None:
+        if not isinstance(self.owner, dict):
+            setattr(self.owner, self.name, value)
+        elif value is None:
+            del self.owner[self.name]
+        else:
+            self.owner[self.name] = value
+
+    def do(self) -> None:
+        self._set(self.ours)
+
     def undo(self) -> None:
-        if getattr(self.owner, self.name) is self.ours:  # or someone has wrapped it since
-            setattr(self.owner, self.name, self.theirs)
-        self.ours.is_serving = False
+        held = self.owner if isinstance(self.owner, dict) else vars(self.owner)
+        if held.get(self.name) is self.ours:  # or someone has wrapped it since
+            self._set(self.theirs)
+        function = getattr(self.ours, "__func__", self.ours)
+        if hasattr(function, "is_serving"):
+            function.is_serving = False
+
+
+def replacing(owner: Any, name: str, wrapper: Callable[..., Any]) -> Applied:
+    """`wrapper` takes the host's function, and then that function's first parameters."""
+    held, theirs = vars(owner)[name], getattr(owner, name)
+    wanted = [
+        own.name
+        for own in inspect.signature(wrapper).parameters.values()
+        if own.kind is own.POSITIONAL_OR_KEYWORD
+    ][1:]
+    if (found := [*inspect.signature(theirs).parameters])[: len(wanted)] != wanted:
+        raise ValueError(f"{name} takes ({', '.join(found)}), not ({', '.join(wanted)})")
+
+    @functools.wraps(theirs)
+    def ours(*args: Any, **kwargs: Any) -> Any:
+        is_serving = ours.is_serving  # type: ignore[attr-defined]
+        return wrapper(theirs, *args, **kwargs) if is_serving else theirs(*args, **kwargs)
+
+    ours.is_serving = True  # type: ignore[attr-defined]
+    return Applied(
+        owner, name, held, staticmethod(ours) if isinstance(held, staticmethod) else ours
+    )
+
+
+_swapping = threading.RLock()
+
+
+@contextlib.contextmanager
+def swapping(module: Any, name: str, ours: Any) -> Iterator[Any]:
+    """For a host that imports the name on each call. Its other users must get the same results."""
+    with _swapping:
+        theirs = getattr(module, name)
+        setattr(module, name, ours)
+        try:
+            yield theirs
+        finally:
+            setattr(module, name, theirs)
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -80,7 +133,8 @@ def _prepare(patch: Patch) -> list[Applied]:
     *classes, name = patch.path.split(".")
     owner = functools.reduce(getattr, classes, module)
     theirs = getattr(owner, name)
-    if (found := ", ".join(inspect.signature(theirs).parameters)) != patch.parameters:
+    found = ", ".join(inspect.signature(theirs).parameters)
+    if found != patch.parameters and not patch.around:  # which passes on whatever it is given
         raise ValueError(f"it takes ({found}), not ({patch.parameters})")
     ours = _replacement(patch, module, theirs)
     with (
@@ -105,37 +159,30 @@ def _release(version: str) -> list[int]:
     return list(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _is_absent(patch: Patch) -> bool:
+def version_of(host: str) -> str:
     try:
-        functools.reduce(getattr, patch.path.split("."), importlib.import_module(patch.module))
-    except (AttributeError, ModuleNotFoundError):
-        return True
-    return False
-
-
-def apply_all(host: str, tested: str, patches: Sequence[Patch]) -> list[Applied]:
-    try:
-        version = importlib.import_module(host).__version__
+        return importlib.import_module(host).__version__
     except ImportError as error:
         raise ImportError(f"{host} cannot be imported ({error}): pip install {host}") from error
-    prepared = []
+
+
+def prepare_all(host: str, tested: str, patches: Sequence[Patch]) -> list[Applied]:
+    """A release before the tested one gets the patches that fit it."""
+    version, prepared = version_of(host), []
     for patch in patches:
         if patch.needs and importlib.util.find_spec(patch.needs) is None:
-            continue
-        if _release(version) < _release(tested) and _is_absent(patch):  # a later feature
             continue
         try:
             prepared += _prepare(patch)
         except Exception as error:
-            raise UnsupportedHostError(
-                f"fusedops does not recognise {patch.module}.{patch.path} in {host} {version}: "
-                f"{error}. It is tested with {host} {tested}. Nothing was replaced."
-            ) from error
+            if _release(version) >= _release(tested):
+                raise UnsupportedHostError(
+                    f"fusedops does not recognise {patch.module}.{patch.path} in {host} {version}: "
+                    f"{error}. It is tested with {host} {tested}. Nothing was replaced."
+                ) from error
     if not prepared:
         raise UnsupportedHostError(
             f"{host} {version} has no function that fusedops replaces. It is tested with {host} "
             f"{tested} and the gguf package."
         )
-    for each in prepared:
-        setattr(each.owner, each.name, each.ours)
     return prepared

@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import inspect
 import io
-import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,16 +24,13 @@ from fusedops._ops.packed import dequantize_gguf, dequantize_mxfp4
 from fusedops._ops.parameters import block_counts
 from fusedops._triton_kernels.facts.formats import BLOCKS
 
-from ._patching import Patch, has_kernels, sample_bytes
+from ._patching import Applied, Patch, has_kernels, prepare_all, sample_bytes, swapping
 
-TESTED_VERSION = "5.27"
-
-_swapping = threading.RLock()
+_TESTED_VERSION = "5.27"
 
 
 @contextlib.contextmanager
 def _in_place_of_numpy() -> Iterator[None]:
-    """The loader imports `gguf.dequantize` on each call. Other users of it get the same bits."""
     gguf: Any = importlib.import_module("gguf")
     spare: list[Tensor] = []
 
@@ -56,13 +52,11 @@ def _in_place_of_numpy() -> Iterator[None]:
         weakref.finalize(values, spare.append, buffer)
         return values
 
-    with _swapping:
-        theirs, gguf.dequantize = gguf.dequantize, dequantize
-        try:
+    try:
+        with swapping(gguf, "dequantize", dequantize) as theirs:
             yield
-        finally:
-            gguf.dequantize = theirs
-            spare.clear()
+    finally:
+        spare.clear()
 
 
 def _write_sample_file(path: Path) -> None:
@@ -127,14 +121,18 @@ def _fp8_blocks(weight: Tensor, scales: Tensor, block: list[int], dtype: torch.d
 def _fp8_on_load(
     host: Any, self: Any, quantized: Tensor, scales: Tensor, output_dtype: torch.dtype | None = None
 ) -> Any:
-    """The host takes the block size from the scales' shape, and refuses ragged blocks."""
+    """The host takes the block size from the scales' shape, which is wrong for ragged blocks."""
     if min(quantized.dim(), scales.dim()) < 2 or 0 in (quantized.numel(), scales.numel()):
         return NotImplemented
+    config = getattr(self.hf_quantizer, "quantization_config", None)
+    block = [*(getattr(config, "weight_block_size", None) or ())]
     sizes = list(zip(quantized.shape[-2:], scales.shape[-2:], strict=True))
-    if any(size % count for size, count in sizes):
-        return NotImplemented
+    if len(block) != 2 or block_counts(quantized.shape[-2:], block) != [*scales.shape[-2:]]:
+        if any(size % count for size, count in sizes):
+            return NotImplemented
+        block = [size // count for size, count in sizes]
     dtype = output_dtype or (scales.dtype if scales.dtype in WIDE_FLOATS else torch.bfloat16)
-    return _fp8_blocks(quantized, scales, [size // count for size, count in sizes], dtype)
+    return _fp8_blocks(quantized, scales, block, dtype)
 
 
 def _fp8_in_backward(
@@ -153,7 +151,7 @@ def _fp8_sample() -> tuple[Tensor, Tensor]:
     return sample_bytes(4, 8).view(torch.float8_e4m3fn), torch.tensor([[1.0, 2.0], [3.0, 5.0]])
 
 
-PATCHES = [
+_PATCHES = [
     Patch(
         "transformers.modeling_gguf_pytorch_utils",
         "load_gguf_checkpoint",
@@ -195,3 +193,7 @@ PATCHES = [
         lambda host, function: function(*_fp8_sample(), [3, 5], torch.float32),
     ),
 ]
+
+
+def prepare() -> list[Applied]:
+    return prepare_all("transformers", _TESTED_VERSION, _PATCHES)

@@ -1,6 +1,18 @@
 """Layers that keep their weight packed."""
 
-from ._convert import quantize_model
+from fusedops._runtime.import_hook import import_after as _import_after
+
+from ._convert import dequantize_model, quantize_model
+from ._embedding import QuantizedEmbedding
+from ._experts import QuantizedExperts
 from ._linear import QuantizedLinear
 
-__all__ = ["QuantizedLinear", "quantize_model"]
+_import_after("transformers.integrations.moe", "fusedops.nn._mixture_hook")
+
+__all__ = [
+    "QuantizedEmbedding",
+    "QuantizedExperts",
+    "QuantizedLinear",
+    "dequantize_model",
+    "quantize_model",
+]

@@ -1,43 +1,71 @@
-"""Swapping a model's linear layers for quantized ones."""
+"""Swapping a model's layers for quantized ones, and back."""
 
 from __future__ import annotations
 
-from collections import Counter
+import contextlib
+import importlib
+import warnings
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
-from fusedops._core.checks import names_of
-from fusedops._core.dtypes import SYMMETRIC_TARGETS, WIDE_FLOATS
-from fusedops._ops.quantize import quantize_dynamic
-
-from ._linear import QuantizedLinear
-
-
-def _weight_of(layer: Any) -> Tensor | None:
-    """`[out, in]`, if this is a plain linear layer. A subclass may compute something else."""
-    kind = type(layer)
-    is_conv1d = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
-    if kind is not torch.nn.Linear and not is_conv1d:
-        return None
-    if type(layer.weight) is not torch.nn.Parameter or layer.weight.dtype not in WIDE_FLOATS:
-        return None
-    return layer.weight.T if is_conv1d else layer.weight
+from . import _mixture, _twins
+from ._experts import QuantizedExperts
+from ._holder import Holder
+from ._plan import Plan, refuse_offloaded
+from ._recipe import Recipe
 
 
-def _quantized(layer: Any, dtype: torch.dtype, group_size: int | None) -> QuantizedLinear:
-    weight = _weight_of(layer)
-    assert weight is not None
-    block = [1, group_size or max(weight.shape[1], 1)]
-    q, scales = quantize_dynamic(weight.detach(), block, dtype)
-    settings = {"bias": layer.bias, "dtype": weight.dtype}
-    return QuantizedLinear("dequantize_per_block", q, scales, None, block, **settings).train(
-        layer.training
-    )
+def _pretrained(model: Module) -> Any:
+    """Our side of transformers, if a part of this model is theirs."""
+    kinds = {
+        type(own) for module in model.modules() for own in (module, vars(module).get("config"))
+    }
+    packages = {base.__module__.partition(".")[0] for kind in kinds for base in kind.__mro__}
+    return "transformers" in packages and importlib.import_module("._pretrained", __package__)
+
+
+def _replace(model: Module, path: str, layer: Module) -> Module:
+    if path:
+        model.set_submodule(path, layer)
+    if path.endswith("base_layer"):  # PEFT notes how the weight lies, and merges by that
+        for part in model.get_submodule(path.rpartition(".")[0]).modules():
+            if hasattr(part, "fan_in_fan_out"):
+                vars(part)["fan_in_fan_out"] = _twins.is_transposed(type(layer))
+    return model if path else layer
+
+
+def carry_out(model: Module, plan: Plan, recipe: Recipe, weight_of: Any) -> Module:
+    """`weight_of` gives a parameter's values by its name. Each is freed once it is replaced."""
+    host = _pretrained(model)
+    with host.swapping_layers(model) if host else contextlib.nullcontext():
+        for paths in plan.groups:
+            model = _quantize_group(model, paths, recipe, weight_of)
+    if notes := plan.notes + recipe.notes:
+        warnings.warn("quantize_model: " + "; ".join(notes), stacklevel=3)
+    return model
+
+
+def _quantize_group(model: Module, paths: list[str], recipe: Recipe, weight_of: Any) -> Module:
+    first: Any = model.get_submodule(paths[0])
+    prefix = paths[0] and paths[0] + "."
+    if names := _mixture.stack_names(first):
+        stacks = {name: weight_of(prefix + name) for name in names}
+        turned = {name: own.mT if first.is_transposed else own for name, own in stacks.items()}
+        _mixture.pack(
+            first, {name: [recipe.pack(prefix + name, own)] for name, own in turned.items()}
+        )
+        return model
+    weight = weight_of(prefix + "weight")
+    packed = recipe.pack(paths[0], weight.T if _twins.is_transposed(type(first)) else weight)
+    layers = {path: model.get_submodule(path) for path in paths}
+    twins = {layer: recipe.twin(layer, packed) for layer in dict.fromkeys(layers.values())}
+    for path, layer in layers.items():
+        twins[layer]._share_weight(twins[first])
+        model = _replace(model, path, twins[layer])
+    return model
 
 
 def quantize_model(
@@ -46,36 +74,54 @@ def quantize_model(
     *,
     group_size: int | None = None,
     skip: Iterable[str] | str = (),
+    experts: bool = False,
+    embeddings: bool = False,
 ) -> Module:
     """Returns the model, with a QuantizedLinear for each `torch.nn.Linear` and GPT-2 `Conv1D`.
 
-    A layer whose weight another module also holds, such as an output layer tied to the embedding,
-    stays as it is: quantizing it would only add memory. Hooks on a replaced layer are dropped.
+    Adapters' own matrices stay dense. One warning names whatever else does, and says why.
 
     Args:
         model: changed in place. It may be on the meta device, to be loaded afterwards.
         dtype: int8, float8_e4m3fn or float8_e5m2.
         group_size: input features per scale. By default there is one scale per output feature.
         skip: names of layers to leave, with shell wildcards, such as "lm_head" or "*.gate".
+        experts: also transformers' stacks of experts.
+        embeddings: also embeddings, with any output layer that is tied to one.
     """
-    if dtype not in SYMMETRIC_TARGETS:
-        raise ValueError(f"dtype is {dtype}, but must be one of {names_of(SYMMETRIC_TARGETS)}")
-    if group_size is not None and group_size < 1:
-        raise ValueError(f"group_size is {group_size}, but must be positive or None")
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    holders = Counter(id(own) for layer in model.modules() for own in layer.parameters(False))
+    recipe = Recipe(dtype, group_size)
+    plan = Plan(model, skip, experts, embeddings)
+    return carry_out(model, plan, recipe, lambda name: model.get_parameter(name).detach())
 
-    # Names, not layers, so that each dense weight is freed as soon as it is replaced.
-    places: dict[int, list[str]] = {}
-    for name, layer in model.named_modules(remove_duplicate=False):
-        if _weight_of(layer) is not None and holders[id(layer.weight)] == 1:
-            places.setdefault(id(layer), []).append(name)
-    for names in places.values():
-        if any(fnmatchcase(name, pattern) for name in names for pattern in patterns):
-            continue
-        replacement = _quantized(model.get_submodule(names[0]), dtype, group_size)
-        if names == [""]:
-            return replacement
-        for name in names:
-            model.set_submodule(name, replacement)
+
+def dequantize_model(model: Module) -> Module:
+    """Returns the model, with the dense layers back in place of quantized ones. Ties are kept."""
+    refuse_offloaded(model)
+    if any(isinstance(module, Holder) and module._shard for module in model.modules()):
+        raise ValueError("model is sharded, but must be whole: dequantize it first")
+    in_mixtures = {
+        own for module in model.modules() if _mixture.is_packed(module) for own in module.modules()
+    }
+    for path, module in model.named_modules():
+        if isinstance(module, QuantizedExperts) and module not in in_mixtures:
+            raise ValueError(
+                f"{path or 'model'} is a QuantizedExperts, which torch has no layer for"
+            )
+    # Frozen, as the packed weights were, where only adapters are trained.
+    is_trained = not any(hasattr(module, "base_layer") for module in model.modules())
+
+    for module in [*filter(_mixture.is_packed, model.modules())]:
+        _mixture.unpack(module, is_trained)
+    weights: dict[int, Parameter] = {}
+    twins: dict[Module, Module] = {}
+    for path, layer in [*model.named_modules(remove_duplicate=False)]:
+        if isinstance(layer, Holder):
+            codes = id(next(iter(layer._tensors().values())))
+            if codes not in weights:
+                weights[codes] = Parameter(_twins.dense_weight(layer), is_trained)
+            if layer not in twins:
+                twins[layer] = _twins.dense_twin(layer, weights[codes])
+            model = _replace(model, path, twins[layer])
+    if host := _pretrained(model):
+        host.forget_packing(model)
     return model

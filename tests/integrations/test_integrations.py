@@ -3,6 +3,7 @@
 import runpy
 import sys
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import gguf
 import oracle
@@ -42,12 +43,37 @@ def test_diffusers_gguf_layers_get_the_weights_of_llama_cpp(device, qtype, dtype
     data, layer.weight = gguf_parameter(qtype, device)
     exact = torch.from_numpy(gguf.dequantize(data.cpu().numpy(), layer.weight.quant_type))
     x = random_values((3, 512), dtype).to(device)
+    usual = torch.float32 if qtype == "IQ2_XS" else utils.dequantize_gguf_tensor(layer.weight).dtype
     with enable("diffusers"):
         result, kernels = kernels_of(layer, x)
         for module in (utils, gguf_quantizer):
-            assert_same_bits(module.dequantize_gguf_tensor(layer.weight), exact.half())
+            assert_same_bits(module.dequantize_gguf_tensor(layer.weight), exact.to(usual))
     assert kernels == 1
     assert_accurate(result, x, exact.to(device), layer.bias.to(dtype))
+
+
+def test_diffusers_opens_a_file_with_every_type(tmp_path):
+    from diffusers.models.model_loading_utils import load_gguf_checkpoint
+    from diffusers.quantizers.gguf import utils
+
+    kinds = gguf.GGMLQuantizationType.__members__
+    names = [own.name for own in fusedops.formats() if own.name in kinds and own.bits < 16]
+    writer, tensors = gguf.GGUFWriter(tmp_path / "m.gguf", "flux"), {}
+    for name in names:
+        tensors[name] = samples.gguf((4, 256), "cpu", name)[0]
+        writer.add_tensor(name, tensors[name].numpy(), raw_dtype=kinds[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with enable("diffusers"):
+        for name, parameter in load_gguf_checkpoint(tmp_path / "m.gguf").items():
+            values = utils.dequantize_gguf_tensor(parameter)
+            assert_same_bits(values, oracle.dequantize_gguf(tensors.pop(name), name, values.dtype))
+            assert utils.dequantize_gguf_tensor(parameter.to("meta")).shape == values.shape
+    assert not tensors
+    with pytest.raises(ValueError, match="unsupported"):
+        load_gguf_checkpoint(tmp_path / "m.gguf")
 
 
 def test_diffusers_nvfp4(device):
@@ -136,6 +162,16 @@ def test_transformers_mxfp4_and_fp8(device):
         assert_same_bits(result, expected)
 
 
+def test_transformers_fp8_takes_a_ragged_block_from_the_config():
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    on_load = Fp8Dequantize(SimpleNamespace(quantization_config=FineGrainedFP8Config()))
+    q, scales = torch.ones(200, 128).to(torch.float8_e4m3fn), torch.tensor([[1.0], [2.0]])
+    with enable("transformers"):
+        assert on_load._dequantize_one(q, scales)[:, 0].tolist() == [1] * 128 + [2] * 72
+
+
 def test_what_we_do_not_cover_goes_to_the_host():
     from diffusers.quantizers.gguf import utils
 
@@ -201,6 +237,74 @@ def test_a_gguf_loader_that_would_get_other_values_is_refused(monkeypatch):
     monkeypatch.setattr(gguf, "dequantize", lambda data, qtype: theirs(data, qtype) * 2)
     with pytest.raises(UnsupportedHostError, match=r"load_gguf_checkpoint.*it gives other values"):
         enable("transformers")
+
+
+def test_an_older_host_gets_the_patches_that_fit(monkeypatch):
+    import transformers
+    from transformers.integrations import finegrained_fp8, mxfp4
+
+    monkeypatch.setattr(sys.modules[transformers.__name__], "__version__", "5.8.0")
+    monkeypatch.setattr(finegrained_fp8, "_dequantize_fp8_weight", changed := lambda weight: None)
+    theirs = mxfp4._convert_moe_packed_tensors
+    with enable("transformers"):
+        assert finegrained_fp8._dequantize_fp8_weight is changed
+        assert mxfp4._convert_moe_packed_tensors is not theirs
+
+
+def test_packed_is_refused_whole_by_a_changed_host(monkeypatch):
+    from transformers import modeling_utils
+
+    monkeypatch.setattr(modeling_utils, "accelerate_dispatch", lambda model: None)
+    with pytest.raises(UnsupportedHostError, match=r"accelerate_dispatch takes \(model\)"):
+        enable("transformers", packed=True)
+    assert not is_enabled("transformers")
+
+
+def test_a_block_restores_the_previous_state():
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+    with enable("transformers", packed=True):
+        with enable("transformers"):
+            disable("transformers")
+        assert "fusedops" in AUTO_QUANTIZER_MAPPING
+    with enable("transformers"):
+        with enable("transformers", packed=True):
+            pass
+        assert is_enabled("transformers") and "fusedops" not in AUTO_QUANTIZER_MAPPING
+
+
+@pytest.mark.parametrize("host", ["diffusers", "transformers"])
+def test_enable_among_empty_weights(host):
+    import accelerate
+
+    with accelerate.init_empty_weights(), torch.device("meta"), enable(host):
+        assert is_enabled(host)
+
+
+def test_the_comfyui_node(monkeypatch):
+    """On a stand-in for ComfyUI-GGUF's module, which is loaded after the node."""
+    handlers, host = [], ModuleType("stand_in")
+    server = SimpleNamespace(instance=SimpleNamespace(add_on_prompt_handler=handlers.append))
+    monkeypatch.setitem(sys.modules, "server", SimpleNamespace(PromptServer=server))
+    node = runpy.run_path(str(Path(__file__).parents[2] / "examples/comfyui_fusedops.py"))
+    host.GGMLTensor, host.dequantize_tensor = type("GGMLTensor", (torch.Tensor,), {}), lambda *_: 0
+    monkeypatch.setitem(sys.modules, "stand_in", host)
+    assert (node["NODE_CLASS_MAPPINGS"], handlers[0]("prompt")) == ({}, "prompt")
+
+    data = samples.gguf((4, 256), "cpu", "IQ2_XS")[0]
+    tensor = host.GGMLTensor(data)
+    tensor.tensor_type, tensor.tensor_shape = (
+        gguf.GGMLQuantizationType.IQ2_XS,
+        torch.Size([4, 16, 16]),
+    )
+    expected = oracle.dequantize_gguf(data, "IQ2_XS", torch.bfloat16).view(4, 16, 16)
+    torch.compiler.reset()
+    for call in (
+        host.dequantize_tensor,
+        torch.compile(host.dequantize_tensor, fullgraph=True, backend="eager"),
+    ):
+        assert_same_bits(call(tensor, torch.bfloat16), expected)
+    assert host.dequantize_tensor(torch.ones(2), torch.bfloat16) == 0
 
 
 def test_a_host_that_is_not_installed(monkeypatch):

@@ -111,5 +111,11 @@ def output_of(process):
     return output.strip()
 
 
+def errors_of(process):
+    _, errors = process.communicate(timeout=120)
+    assert process.returncode != 0
+    return errors
+
+
 def run_python(code, *arguments, **environment):
     return output_of(start_python(code, *arguments, **environment))

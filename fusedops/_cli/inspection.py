@@ -1,0 +1,60 @@
+"""`fusedops inspect`: what a checkpoint holds."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from torch import Tensor
+
+from fusedops._formats.checking import Checked, Stored
+from fusedops._formats.weight import PackedWeight
+from fusedops.checkpoints._locating import read
+
+_MOST_PROBLEMS = 20
+
+
+def _format_of(value: Tensor | PackedWeight) -> str:
+    if isinstance(value, Tensor):
+        return str(value.dtype).removeprefix("torch.")
+    w = Checked(Stored(*value._arguments))
+    if value.format == "affine":
+        return f"{_format_of(value.q)}, scaled"
+    if value.format == "bnb4":
+        return "nf4" if value.code[0] == -1 else "fp4"
+    if hasattr(w, "group_size"):
+        return f"{value.format}, {w.bits} bits, " + (
+            f"groups of {w.group}" if w.group < w.K else "per row"
+        )
+    return value.format
+
+
+def printable(text: str) -> str:
+    """A file's names must not reach the terminal as control codes."""
+    return "".join(own if own.isprintable() else ascii(own)[1:-1] for own in text)
+
+
+def show(path: str) -> int:
+    contents = read(path)
+    groups: dict[str, list[Tensor | PackedWeight]] = defaultdict(list)
+    values = [*{id(value): value for value in contents.entries.values()}.values()]
+    for value in values:
+        groups[_format_of(value)].append(value)
+    rows = sorted(groups.items(), key=lambda row: -sum(value.nbytes for value in row[1]))
+    width = max(len(name) for name in ("format", *groups))
+
+    kind = (
+        contents.kind
+        if any(isinstance(own, PackedWeight) for own in values) or contents.problems
+        else "not quantized"
+    )
+    files = len(set(contents.files.values()))
+    print(f"{printable(path)}: {kind}, {files} file{'s' * (files != 1)}\n")
+    print(f"{'format':<{width}}  tensors         weights  bits per weight          MB")
+    for name, group in [*rows, ("total", values)]:
+        count, size = sum(own.shape.numel() for own in group), sum(own.nbytes for own in group)
+        bits = 8 * size / max(count, 1)
+        print(f"{name:<{width}}  {len(group):7}  {count:14,}  {bits:15.2f}  {size / 1e6:10,.1f}")
+    if contents.problems:
+        print(f"\nNot readable ({len(contents.problems)}):")
+        print(*map(printable, contents.problems[:_MOST_PROBLEMS]), sep="\n")
+    return int(bool(contents.problems))

@@ -1,0 +1,52 @@
+"""Packed matrices of one format as one stack."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusedops._core.checks import BadArgument
+
+from .checking import Checked, Stored
+from .reference import block_scales, flat_bytes
+from .weight import PackedWeight, from_named, options_of, wrap
+
+
+def _of_flat(weights: Sequence[PackedWeight]) -> PackedWeight:
+    """bitsandbytes nests each matrix's scales on their own, so these become plain."""
+    checked = [Checked(Stored(*weight._arguments)) for weight in weights]
+    first = checked[0]
+    if first.count % first.group or any(not own.code.equal(weights[0].code) for own in weights):
+        raise BadArgument("their blocks or their codes differ")
+    packed = torch.cat([flat_bytes(weight.packed) for weight in weights])
+    absmax = torch.cat([block_scales(own) for own in checked])
+    return PackedWeight.bnb4(
+        packed, absmax, weights[0].code, first.group, [len(weights), *first.shape]
+    )
+
+
+def _tensors_of(weight: PackedWeight, needs_g_idx: bool) -> dict[str, Tensor]:
+    tensors = weight.tensors
+    if needs_g_idx and "g_idx" not in tensors:
+        w = Checked(Stored(*weight._arguments))
+        tensors["g_idx"] = (torch.arange(w.K, device=weight.device) // w.group).int()
+    return tensors
+
+
+def stack(weights: Sequence[PackedWeight]) -> PackedWeight:
+    kinds = {(weight.format, *options_of(weight), *weight.shape) for weight in weights}
+    if len(kinds) > 1:
+        raise BadArgument("their formats differ")
+    if weights[0].format == "bnb4":
+        return _of_flat(weights)
+    needs_g_idx = any("g_idx" in weight.tensors for weight in weights)
+    each = [_tensors_of(weight, needs_g_idx) for weight in weights]
+    if (
+        len({frozenset((name, own.dtype, own.shape) for name, own in one.items()) for one in each})
+        > 1
+    ):
+        raise BadArgument("their tensors differ")
+    tensors = {name: torch.stack([one[name] for one in each]) for name in each[0]}
+    return wrap(from_named(weights[0].format, options_of(weights[0]), tensors))

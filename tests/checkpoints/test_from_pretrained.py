@@ -1,0 +1,314 @@
+"""transformers' `from_pretrained`, with weights that stay packed."""
+
+import copy
+import warnings
+
+import pytest
+import tiny_models
+import torch
+import transformers
+import written
+from backends import errors_of, start_python
+from safetensors.torch import load_file
+from written import IDS, assert_same_model, edit_config, edit_tensors, logits
+
+import fusedops
+from fusedops.checkpoints import CheckpointError
+from fusedops.integrations import enable
+from fusedops.nn import QuantizedEmbedding, QuantizedExperts, QuantizedLinear, dequantize_model
+
+pytestmark = pytest.mark.xdist_group("hosts")
+LAYERS = (QuantizedEmbedding, QuantizedExperts, QuantizedLinear)
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+INT4 = {"format": "pack-quantized", "num_bits": 4, "strategy": "group", "group_size": 32}
+
+# The writer, its arguments, and how many packed weights the model then has.
+CASES = {
+    "nf4": (written.bitsandbytes, "llama", NF4, 14),
+    "fp4_gpt2": (written.bitsandbytes, "gpt2", {"load_in_4bit": True}, 8),
+    "awq_falcon": (written.awq, "falcon", {}, 4),
+    "llm_int8": (written.bitsandbytes, "gemma3_text", {"load_in_8bit": True}, 14),
+    "gptq": (written.gptq, "llama", {}, 14),
+    "gptq3": (written.gptq, "llama", {"bits": 3}, 14),
+    "gptq8_v2": (written.gptq, "llama", {"bits": 8, "checkpoint_format": "gptq_v2"}, 14),
+    "gptq_desc_act_experts": (written.gptq, "mixtral", {"desc_act": True}, 14),
+    "awq_experts": (written.awq, "qwen3_moe", {}, 14),
+    "fp8_experts": (written.fp8, "qwen3_moe", {}, 14),
+    "int4_experts": (written.compressed_tensors, "qwen3_moe", INT4 | {"symmetric": False}, 14),
+    "modelopt_experts": (written.modelopt, "mixtral", {}, 14),
+    "mxfp4": (written.mxfp4, "gpt_oss", {}, 4),
+    "gguf": (written.gguf_file, "llama", {}, 16),
+    "gguf_gpt2": (written.gguf_file, "gpt2", {}, 10),
+    "gguf_gemma": (written.gguf_file, "gemma2", {}, 16),
+    "gguf_experts": (written.gguf_file, "qwen3moe", {}, 16),
+}
+
+
+def load(folder, **options):
+    options |= {"gguf_file": "model.gguf"} if (folder / "model.gguf").exists() else {}
+    with enable("transformers", packed=True), warnings.catch_warnings():
+        warnings.filterwarnings("error", "fusedops")
+        return written.load(folder, **options)
+
+
+def packed_layers(model):
+    return [layer for layer in model.modules() if isinstance(layer, LAYERS)]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    found = {}
+
+    def of(case):
+        if case not in found:
+            folder, (write, architecture, options, _) = tmp_path_factory.mktemp(case), CASES[case]
+            found[case] = folder, write(folder, architecture, **options)
+        return found[case]
+
+    return of
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_stays_packed_and_survives_saving(checkpoint, tmp_path, device, case):
+    folder, dense = checkpoint(case)
+    model = load(folder, device_map=device)
+    ran = fusedops.explain(logits, model)
+    assert len(packed_layers(model)) == CASES[case][-1]
+    if device == "cpu":  # on a GPU, float32 dequantizes
+        assert (
+            sum(name.startswith(("linear", "embedding")) for _, name in ran.kernels)
+            >= CASES[case][-1] - 1
+        )
+    assert len(ran.kernels) >= CASES[case][-1] and "reference" not in dict(ran.kernels)
+    assert_same_model(model, dense)
+
+    model.save_pretrained(tmp_path / "packed", max_shard_size="30KB")
+    again = load(tmp_path / "packed", device_map=device)
+    assert torch.equal(logits(again), ran.result)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        written.load(tmp_path / "packed")
+    torch.save(model, tmp_path / "model.pt")
+    for twin in (copy.deepcopy(model), torch.load(tmp_path / "model.pt", weights_only=False)):
+        assert torch.equal(logits(twin), ran.result)
+
+    assert not packed_layers(dequantize_model(again))
+    again.save_pretrained(tmp_path / "dense")
+    assert_same_model(written.load(tmp_path / "dense"), dense)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_convert_writes_what_stock_transformers_opens(checkpoint, tmp_path, case):
+    from fusedops._cli.main import main
+
+    folder, dense = checkpoint(case)
+    load(folder).save_pretrained(tmp_path / "packed")
+    for source in (folder, tmp_path / "packed"):
+        arguments = ["--dtype=float32", "--shard-size=0.1", "--overwrite"]
+        assert main(["convert", str(source), str(tmp_path / "out"), *arguments]) == 0
+        assert len([*tmp_path.glob("out/*.safetensors")]) > 2
+        assert_same_model(written.load(tmp_path / "out"), dense)
+        if case == "gguf" and source == folder:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+            assert tokenizer.tokenize("abc") == ["ab", "c"]
+
+
+def test_transformers_newer_gguf_loader(tmp_path):
+    count = tiny_models.write_gguf(tmp_path / "model.gguf", "lfm2")
+    dequantized = transformers.GgufConfig(dequantize=True)
+    model, dense = load(tmp_path), load(tmp_path, quantization_config=dequantized)
+    assert (len(packed_layers(model)), packed_layers(dense)) == (count + 1, [])
+    assert_same_model(model, dense, 1e-3)
+
+
+def test_a_split_gguf_file_with_its_head_in_a_later_part(checkpoint, tmp_path):
+    written.write_gguf(tmp_path / "m.gguf", "qwen3moe", split_max_tensors=2)
+    model = load(tmp_path, gguf_file=sorted(tmp_path.iterdir())[0].name)
+    assert not model.config.tie_word_embeddings
+    assert_same_model(model, checkpoint("gguf_experts")[1])
+
+
+def test_a_tied_head_stays_tied(checkpoint, tmp_path):
+    model = load(checkpoint("gguf_gemma")[0])
+    model.save_pretrained(tmp_path)
+    assert "lm_head.weight_data" not in load_file(tmp_path / "model.safetensors")
+    for own in (model, load(tmp_path), load(tmp_path).to("meta")):
+        own.tie_weights()
+        assert own.lm_head.weight_data is own.model.embed_tokens.weight_data
+    dequantize_model(model)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert type(model.model.embed_tokens) is type(checkpoint("gguf_gemma")[1].model.embed_tokens)
+
+
+def test_saving_over_the_mapped_files(checkpoint, tmp_path):
+    folder, dense = checkpoint("gptq")
+    load(folder).save_pretrained(tmp_path)
+    model = load(tmp_path)
+    model.save_pretrained(tmp_path)
+    for own in (model, load(tmp_path)):
+        assert_same_model(own, dense)
+
+
+@pytest.mark.parametrize("case", ["nf4", "fp8_experts", "gguf_gemma"])
+def test_offloading(checkpoint, tmp_path, device, case):
+    folder, dense = checkpoint(case)
+    names = ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"]
+    places = dict.fromkeys(names, 0 if device == "cuda" else "cpu") | {"model.layers.1": "disk"}
+    model = load(folder, device_map=places, offload_folder=tmp_path / "off")
+    for _ in range(2):
+        assert_same_model(model, dense)
+        assert all(
+            layer.packed_weight.device.type == "meta"
+            for layer in packed_layers(model.model.layers[1])
+        )
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_model(load(tmp_path / "saved"), dense)
+
+
+def test_a_device_map_counts_packed_sizes(checkpoint, tmp_path):
+    folder, dense = checkpoint("gguf")
+    half = sum(own.nbytes for own in dense.parameters()) // 2
+    model = load(folder, device_map="auto", max_memory={"cpu": half}, offload_folder=tmp_path)
+    assert not any(buffer.is_meta for buffer in model.buffers())
+
+
+@pytest.mark.parametrize("case", ["nf4", "awq_experts", "gguf"])
+def test_sixteen_bits(checkpoint, device, case):
+    folder, dense = checkpoint(case)
+    model, wide = load(folder, dtype=torch.bfloat16, device_map=device), load(folder)
+    assert {own.dtype for own in model.parameters()} == {model.dtype} == {torch.bfloat16}
+    for layer, other in zip(packed_layers(model), packed_layers(wide), strict=True):
+        assert torch.equal(layer.weight.cpu(), other.weight.bfloat16())
+    assert_same_model(model, dense, 0.1)
+
+
+@pytest.mark.parametrize("case", ["gguf_gemma", "int4_experts"])
+def test_generate_compiled_with_a_static_cache(checkpoint, device, case):
+    folder, dense = checkpoint(case)
+    options = {"max_new_tokens": 4, "do_sample": False, "cache_implementation": "static"}
+    model = load(folder, device_map=device)
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    ran = fusedops.explain(model.generate, IDS.to(device), disable_compile=True, **options)
+    assert len(ran.kernels) >= 4 * CASES[case][-1]
+    assert ran.result.tolist() == dense.generate(IDS, **options).tolist()
+
+
+def test_pipeline(checkpoint):
+    folder, dense = checkpoint("gguf")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, gguf_file="model.gguf")
+    texts = [
+        transformers.pipeline("text-generation", own, tokenizer=tokenizer, device="cpu")(
+            "abc", max_new_tokens=4, do_sample=False
+        )
+        for own in (load(folder), dense)
+    ]
+    assert texts[0] == texts[1]
+
+
+def test_a_process_without_fusedops_gets_an_error(tmp_path):
+    fusedops.nn.quantize_model(written.model_of("llama")).save_pretrained(tmp_path)
+    program = "import sys, transformers as t; t.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
+    errors = errors_of(start_python(program, tmp_path))
+    assert "got fusedops" in errors and "RuntimeError" in errors
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma3_text", "qwen3_moe", "gpt_oss"])
+def test_quantize_model_round_trips(tmp_path, architecture):
+    dense, model = written.model_of(architecture), written.model_of(architecture)
+    fusedops.nn.quantize_model(model, group_size=32, experts=True, embeddings=True)
+    assert sum(own.nbytes for own in model.state_dict().values()) < 0.45 * sum(
+        own.nbytes for own in dense.state_dict().values()
+    )
+    assert_same_model(model, dense, 0.1)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+def test_a_folder_that_the_first_release_saved(tmp_path):
+    """It had a plain state dict, and no word of fusedops in its config."""
+    model = fusedops.nn.quantize_model(written.model_of("llama"))
+    model.save_pretrained(tmp_path)
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    edit_tensors(tmp_path, lambda own: (own.clear(), own.update(model.state_dict())))
+    edit_config(tmp_path, quantization_config=None)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+def test_a_new_head_is_initialised(checkpoint):
+    with enable("transformers", packed=True):
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            checkpoint("gptq")[0]
+        )
+    assert len(packed_layers(model)) == 14
+    assert model(IDS).logits.isfinite().all()
+
+
+def test_a_weight_that_cannot_stay_packed_is_reported(tmp_path):
+    def pack_router(tensors):
+        key = "model.layers.0.mlp.gate.weight"
+        tensors[key], tensors[key + "_scale_inv"] = (
+            tensors[key].to(torch.float8_e4m3fn),
+            torch.full((1, 2), 2.0),
+        )
+        dense.get_parameter(key).data = 2 * tensors[key].float()
+
+    dense = written.fp8(tmp_path, "qwen3_moe")
+    edit_tensors(tmp_path, pack_router)
+    with (
+        enable("transformers", packed=True),
+        pytest.warns(UserWarning, match="0.mlp.gate.weight had to be dequantized"),
+    ):
+        assert_same_model(written.load(tmp_path), dense)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"num_hidden_layers": 3},
+            r"model\.safetensors: model\.layers\.2\..*the checkpoint lacks it",
+        ),
+        (
+            {"intermediate_size": 96},
+            r"down_proj\.weight: its shape is \[64, 128\], but the config needs \[64, 96\]",
+        ),
+        (
+            {"quantization_config": {"quant_method": "unheard_of"}},
+            'quant_method: it is "unheard_of"',
+        ),
+        ({"quantization_config": None}, "no quantization_config"),
+    ],
+)
+def test_a_config_that_contradicts_the_tensors(tmp_path, changes, message):
+    written.awq(tmp_path, "llama")
+    edit_config(tmp_path, **changes)
+    with pytest.raises(CheckpointError, match=message):
+        load(tmp_path)
+
+
+def test_a_method_in_capitals(tmp_path):
+    dense = written.awq(tmp_path, "llama")
+    edit_config(tmp_path, quantization_config={"quant_method": "AWQ", "group_size": 32, "new": 1})
+    assert_same_model(load(tmp_path), dense)
+
+
+def test_an_index_that_points_outside_its_folder(checkpoint, tmp_path):
+    folder, index = tmp_path / "model", tmp_path / "model/model.safetensors.index.json"
+    load(checkpoint("gptq")[0]).save_pretrained(folder, max_shard_size="50KB")
+    index.write_text(index.read_text().replace('"model-00002', '"../model/model-00002'))
+    with pytest.raises(ValueError, match=r"index\.json.*\.\./model/model-00002"):
+        load(folder)
+
+
+def test_other_loads_are_left_to_transformers(tmp_path):
+    from transformers.quantizers import auto
+
+    before = dict(auto.AUTO_QUANTIZER_MAPPING), dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING)
+    dense = written.model_of("llama")
+    dense.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(dense))
+    model = load(
+        tmp_path, quantization_config=transformers.BitsAndBytesConfig(**NF4), device_map="cpu"
+    )
+    assert model.quantization_method == "bitsandbytes"
+    assert before == (auto.AUTO_QUANTIZER_MAPPING, auto.AUTO_QUANTIZATION_CONFIG_MAPPING)
