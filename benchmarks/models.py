@@ -7,6 +7,7 @@ python benchmarks/models.py --random=Q4_K --compile   # Llama-3-8B's shape, with
 
 import argparse
 import contextlib
+import importlib
 import re
 import time
 from pathlib import Path
@@ -38,12 +39,16 @@ def random_model(format: str, dtype: torch.dtype, device: str) -> Any:
     for name, layer in [*model.model.named_modules()] if format != "dense" else ():
         if isinstance(layer, torch.nn.Linear):
             weight = samples.WEIGHTS[format](layer.weight.shape, device)
-            model.model.set_submodule(name, fusedops.nn.QuantizedLinear.from_weight(weight, dtype=dtype))
+            model.model.set_submodule(
+                name, fusedops.nn.QuantizedLinear.from_weight(weight, dtype=dtype)
+            )
     return model
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("path", type=Path, nargs="?")
     parser.add_argument("--random", choices=["dense", *samples.WEIGHTS], metavar="FORMAT")
     parser.add_argument("--stock", action="store_true")
@@ -52,8 +57,17 @@ def main() -> None:
     options = parser.parse_args()
     device, dtype = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, options.dtype)
 
-    host = contextlib.nullcontext() if options.stock else fusedops.integrations.enable("transformers", packed=True)
-    assert transformers.LlamaForCausalLM and transformers.AutoModelForCausalLM  # imported lazily
+    host = (
+        contextlib.nullcontext()
+        if options.stock
+        else fusedops.integrations.enable("transformers", packed=True)
+    )
+    for module in (
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.auto.modeling_auto",
+        "gguf",
+    ):
+        importlib.import_module(module)  # so that they do not count
     before, start = megabytes("VmRSS"), time.perf_counter()
     with host:
         if options.random:
@@ -64,7 +78,9 @@ def main() -> None:
             model = transformers.AutoModelForCausalLM.from_pretrained(
                 path.parent if place else path, dtype=dtype, device_map=device, **place
             )
-    print(f"loading: {time.perf_counter() - start:.2f} s, peak {megabytes('VmHWM') - before:.0f} MB")
+    print(
+        f"loading: {time.perf_counter() - start:.2f} s, peak {megabytes('VmHWM') - before:.0f} MB"
+    )
 
     settings = {"do_sample": False, "min_new_tokens": 64, "max_new_tokens": 64, "pad_token_id": 0}
     if options.compile:
@@ -76,7 +92,9 @@ def main() -> None:
         start = time.perf_counter()
         model.generate(torch.ones(1, 1, dtype=torch.long, device=device), **settings).tolist()
         rates.append(64 / (time.perf_counter() - start))
-    print(f"generating: {max(rates):.1f} tokens a second, peak {megabytes('VmHWM') - before:.0f} MB")
+    print(
+        f"generating: {max(rates):.1f} tokens a second, peak {megabytes('VmHWM') - before:.0f} MB"
+    )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -10,8 +11,11 @@ import torch
 from torch import Tensor
 from transformers import modeling_gguf_pytorch_utils as by_numpy
 
+from fusedops.checkpoints._contents import needed
 from fusedops.checkpoints._rows import Rows, Source
 from fusedops.nn import _mixture
+
+from ._patching import swapping
 
 
 def _conversions(architecture: str, config: Any) -> list[Any] | None:
@@ -63,10 +67,12 @@ def renamed(
     """The tensors, and the conversions that they still need."""
     if (own := _conversions(architecture, model.config)) is not None:
         return tensors, own
-    found = _take_experts(tensors, model)
+    gguf, found = needed("gguf"), _take_experts(tensors, model)
     kind = by_numpy.TENSOR_PROCESSORS.get(architecture, by_numpy.TensorProcessor)
     processor = kind(config=model.config.to_dict())
-    names = by_numpy.get_gguf_hf_weights_map(model, processor)
+    # The host builds this table anew for each module, which takes seconds.
+    with swapping(gguf, "get_tensor_name_map", functools.cache(gguf.get_tensor_name_map)):
+        names = by_numpy.get_gguf_hf_weights_map(model, processor)
     for name, tensor in tensors.items():
         # The processors are written for NumPy, but they only reshape and transpose most matrices.
         if tensor.dim() == 2 and not isinstance(tensor, Rows):

@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import (
     BitsAndBytesConfig,
     PreTrainedModel,
+    configuration_utils,
     modeling_gguf_pytorch_utils,
     modeling_utils,
 )
@@ -28,7 +29,7 @@ from fusedops.nn._holder import Holder
 from fusedops.nn._pretrained import METHOD, UNMARKED, SavedConfig, Saver
 
 from . import _placing
-from ._patching import Applied, replacing, swapping
+from ._patching import Applied, release_of, replacing, swapping, version_of
 
 
 class PackedConfig(SavedConfig):
@@ -204,6 +205,8 @@ def _gguf_config(
 
 
 def prepare() -> list[Applied]:
+    if release_of(version_of("transformers")) < [5, 17]:
+        raise ValueError("it loads in another way")
     configs, quantizers = auto.AUTO_QUANTIZATION_CONFIG_MAPPING, auto.AUTO_QUANTIZER_MAPPING
     methods = [*_safetensors.METHODS, "bitsandbytes_4bit", "bitsandbytes_8bit"]
     return [
@@ -218,5 +221,9 @@ def prepare() -> list[Applied]:
         replacing(PreTrainedModel, "_load_pretrained_model", _load),
         replacing(modeling_utils, "get_hf_quantizer", _choose),
         replacing(modeling_utils, "accelerate_dispatch", _dispatch),
-        replacing(modeling_gguf_pytorch_utils, "load_gguf_checkpoint", _gguf_config),
+        *(
+            replacing(module, "load_gguf_checkpoint", _gguf_config)
+            for module in (modeling_gguf_pytorch_utils, configuration_utils)
+            if "load_gguf_checkpoint" in vars(module)
+        ),
     ]

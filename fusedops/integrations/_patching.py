@@ -155,7 +155,7 @@ def _prepare(patch: Patch) -> list[Applied]:
     return [Applied(each, name, theirs, ours) for each in owners]
 
 
-def _release(version: str) -> list[int]:
+def release_of(version: str) -> list[int]:
     return list(map(int, re.findall(r"\d+", version)[:2]))
 
 
@@ -175,7 +175,7 @@ def prepare_all(host: str, tested: str, patches: Sequence[Patch]) -> list[Applie
         try:
             prepared += _prepare(patch)
         except Exception as error:
-            if _release(version) >= _release(tested):
+            if release_of(version) >= release_of(tested):
                 raise UnsupportedHostError(
                     f"fusedops does not recognise {patch.module}.{patch.path} in {host} {version}: "
                     f"{error}. It is tested with {host} {tested}. Nothing was replaced."

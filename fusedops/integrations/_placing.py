@@ -55,12 +55,12 @@ class Arranged:
             name: own.detach() for name, own in loaded.items() if name not in report.missing_keys
         }
         self.unexpected: set[str] = report.unexpected_keys
-        for name, shape, wanted in sorted(report.mismatched_keys):
-            if self._is_in_base(name):
-                raise self._error(
-                    name, f"its shape is {[*shape]}, but the config needs {[*wanted]}"
-                )
-            self.tensors[name] = torch.empty((), device="cpu").expand(shape)  # the host decides
+        for name, shape, _ in report.mismatched_keys:
+            self.tensors[name] = torch.empty((), device="cpu").expand(shape)
+        for name, blank in model.state_dict().items():
+            if (shape := self.tensors.get(name, blank).shape) != blank.shape:
+                cause = f"its shape is {[*shape]}, but the config needs {[*blank.shape]}"
+                raise self._error(name, cause)
         self.ties = self._tie()
         self._check_missing(report.missing_keys - self.tensors.keys())
 

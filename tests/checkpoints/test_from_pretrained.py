@@ -270,7 +270,7 @@ def test_a_weight_that_cannot_stay_packed_is_reported(tmp_path):
         ),
         (
             {"intermediate_size": 96},
-            r"down_proj\.weight: its shape is \[64, 128\], but the config needs \[64, 96\]",
+            r"gate_proj\.weight: its shape is \[128, 64\], but the config needs \[96, 64\]",
         ),
         (
             {"quantization_config": {"quant_method": "unheard_of"}},

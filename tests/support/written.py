@@ -307,9 +307,10 @@ def write_gguf(path, architecture, **options):
         (writer.add_expert_used_count, 2),
         (writer.add_layer_norm_rms_eps, 1e-5),
         (writer.add_tokenizer_model, "gpt2"),
-        (writer.add_token_list, [*map(chr, range(33, 127)), "ab", "<s>"]),
+        (writer.add_token_list, [*map(chr, range(33, 126)), "ab", "de", "<s>"]),
+        (writer.add_token_scores, [0.0] * 96),
         (writer.add_token_types, [1] * 95 + [3]),
-        (writer.add_token_merges, ["a b"]),
+        (writer.add_token_merges, ["a b", "d e"]),
         (writer.add_bos_token_id, 95),
         (writer.add_eos_token_id, 95),
     ]:
