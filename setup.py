@@ -39,7 +39,7 @@ INSTRUCTION_SETS = {
     "-Wno-uninitialized -Wno-maybe-uninitialized",  # g++ 12 finds these in its own intrinsics
 }
 # A product promises no exact bits, so it may fuse a multiplication with an addition.
-SIMD_TABLES = {"kernels": "", "products": "-ffp-contract=fast"}
+SIMD_TABLES = {"kernels": "", "encoders": "", "products": "-ffp-contract=fast"}
 
 
 def package_folder(name: str) -> Path:

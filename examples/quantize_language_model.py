@@ -1,7 +1,7 @@
-"""Quantize a language model's linear layers; compare memory, speed and perplexity; generate text.
+"""Quantize a language model to each format; compare size, perplexity and speed; generate text.
 
-python examples/quantize_language_model.py                       # SmolLM2-135M-Instruct, int8
-python examples/quantize_language_model.py openai-community/gpt2 --dtype float8_e4m3fn
+python examples/quantize_language_model.py                # SmolLM2-135M-Instruct, every format
+python examples/quantize_language_model.py openai-community/gpt2 --formats nf4 Q4_K
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ import math
 import statistics
 import sys
 import time
+import warnings
+from collections import Counter
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -27,27 +28,24 @@ from fusedops.nn import QuantizedLinear
 
 WINDOW = 256
 ROUNDS = 3
-
-
-class EagerLinear(torch.nn.Module):
-    """The same weights, dequantized in plain PyTorch."""
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.q = torch.nn.Buffer(layer.weight_q)
-        self.scales = torch.nn.Buffer(layer.weight_scales)
-        self.bias = layer.bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, (self.q.float() * self.scales).to(x.dtype), self.bias)
-
-
-def in_eager(model: Any) -> Any:
-    model = copy.deepcopy(model)
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, QuantizedLinear):
-            model.set_submodule(name, EagerLinear(layer))
-    return model
+FORMATS = [
+    "Q8_0",
+    "int8",
+    "fp8",
+    "mxfp8",
+    "Q6_K",
+    "Q5_K",
+    "Q5_1",
+    "Q5_0",
+    "Q4_K",
+    "Q4_1",
+    "Q4_0",
+    "nf4",
+    "fp4",
+    "int4",
+    "nvfp4",
+    "mxfp4",
+]
 
 
 def perplexity(model: Any, tokens: Tensor, label: str) -> float:
@@ -67,10 +65,22 @@ def generate(model: Any, prompt: Any, count: int) -> tuple[list[int], float]:
     return new, count / (time.perf_counter() - start)
 
 
+def other_formats(model: Any, label: str) -> str:
+    """GGUF's K types need widths in multiples of 256, and other layers fall back."""
+    formats = [
+        own.packed_weight.format for own in model.modules() if isinstance(own, QuantizedLinear)
+    ]
+    others = Counter(own for own in formats if label.startswith("Q") and own != label)
+    return ", ".join(f"{count} of {len(formats)} layers in {own}" for own, count in others.items())
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="int8", choices=("int8", "float8_e4m3fn", "float8_e5m2"))
+    parser.add_argument("--formats", nargs="+", default=FORMATS, choices=FORMATS, metavar="NAME")
+    parser.add_argument(
+        "--dtype", choices=("int8", "float8_e4m3fn", "float8_e5m2"), help="this one alone"
+    )
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("--text", type=Path, help="for perplexity; by default Python's own manual")
@@ -85,6 +95,7 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float)
+    warnings.filterwarnings("ignore", "quantize_model")  # the table says which formats were used
     try:
         text = options.text.read_text() if options.text else topics["execmodel"]
         tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
@@ -93,7 +104,6 @@ def main() -> None:
         sys.exit(f"cannot load the model or the text: {error}")
     dense = dense.to(device)
     dense.generation_config.pad_token_id = tokenizer.eos_token_id
-    fused = fusedops.nn.quantize_model(copy.deepcopy(dense), getattr(torch, options.dtype))
 
     question = options.prompt
     if tokenizer.chat_template:
@@ -105,24 +115,26 @@ def main() -> None:
     if tokens.shape[1] < 2:
         sys.exit("the text is too short for a perplexity")
 
-    models = {"dense": dense, "eager": in_eager(fused), "fusedops": fused}
-    speeds: dict[str, list[float]] = {label: [] for label in models}
-    rows, answers = [], {}
-    for label in tqdm([*models] * ROUNDS, "generating", leave=False):  # in turn, to share the noise
-        answers[label], speed = generate(models[label], prompt, options.new_tokens)
-        speeds[label].append(speed)
-    for label, model in models.items():
-        speed = statistics.median(speeds[label])
+    formats = {name: name for name in options.formats}
+    formats = {options.dtype: getattr(torch, options.dtype)} if options.dtype else formats
+    rows, answers = [], []
+    for label, format in {"dense": None, **formats}.items():
+        model = fusedops.nn.quantize_model(copy.deepcopy(dense), format) if format else dense
+        runs = [generate(model, prompt, options.new_tokens) for _ in range(ROUNDS)]
+        speed = statistics.median(speed for _, speed in runs)
         size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 1e6
-        rows.append(
-            f"{label:<10}{size:>12.0f}{speed:>12.1f}{perplexity(model, tokens, label):>12.3f}"
-        )
+        figures = f"{size:>12.0f}{perplexity(model, tokens, label):>12.3f}{speed:>12.1f}"
+        rows.append(f"{label:<14}{figures}  {other_formats(model, label)}".rstrip())
+        answers.append(f"{label}: {tokenizer.decode(runs[0][0], skip_special_tokens=True)!r}")
 
-    print(f"\n{options.model}, {options.dtype} weights, computing in {dtype} on {device}")
-    print(f"{'':<10}{'weights MB':>12}{'tokens/s':>12}{'perplexity':>12}", *rows, sep="\n")
-    print(f"\nSame tokens as eager: {answers['eager'] == answers['fusedops']}")
-    for label in ("dense", "fusedops"):
-        print(f"\n{label}: {tokenizer.decode(answers[label], skip_special_tokens=True)}")
+    print(f"\n{options.model}, computing in {dtype} on {device}")
+    print(
+        f"{'':<14}{'weights MB':>12}{'perplexity':>12}{'tokens/s':>12}",
+        *rows,
+        "",
+        *answers,
+        sep="\n",
+    )
 
 
 if __name__ == "__main__":

@@ -10,8 +10,10 @@ from ._runtime import native as _native  # noqa: F401
 # isort: split
 from ._formats.names import formats
 from ._formats.weight import PackedWeight
+from ._ops.asymmetric import quantize_dynamic_asymmetric
 from ._ops.chain import cast_floordiv
 from ._ops.dequantize import dequantize_per_block, dequantize_per_channel, dequantize_per_tensor
+from ._ops.pack import pack
 from ._ops.packed import (
     dequantize_awq,
     dequantize_bnb4,
@@ -71,7 +73,9 @@ __all__ = [
     "linear",
     "linear_experts",
     "nn",
+    "pack",
     "quantize_dynamic",
+    "quantize_dynamic_asymmetric",
     "quantize_per_block",
     "quantize_per_channel",
     "quantize_per_tensor",

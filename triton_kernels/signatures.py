@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .decode import forms, kernel
 from .elementwise import affine, chain, dynamic
+from .encode import kernel as encode_kernel
 from .facts import dtypes
 from .facts.arguments import types_of
 from .facts.variants import (
@@ -14,6 +15,7 @@ from .facts.variants import (
     Chain,
     Columns,
     Decode,
+    Encode,
     Linear,
     Looping,
     Paired,
@@ -118,6 +120,10 @@ def _linear(variant: Linear, tile: Tile) -> Parts:
     return product_kernel.linear, constants, {"index": "u32", "offset": "i64"}
 
 
+def _encode(variant: Encode, tile: Tile) -> Parts:
+    return encode_kernel.pack, encode_kernel.constants_of(variant), {}
+
+
 _PARTS: dict[type, Any] = {
     Runs: _affine,
     Columns: _affine,
@@ -128,6 +134,7 @@ _PARTS: dict[type, Any] = {
     Settle: lambda variant, tile: (dynamic.settle, {}, {}),
     Decode: _decode,
     Linear: _linear,
+    Encode: _encode,
     Route: lambda variant, tile: (routing.route, {}, {}),
 }
 
@@ -142,7 +149,7 @@ def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
     }
     if isinstance(variant, Paired):
         vectors |= {"out": variant.x, "scale": variant.scale}
-    elif isinstance(variant, Resident | Looping):
+    elif isinstance(variant, Resident | Looping | Encode):
         vectors["out"] = "uint8"
     widths = {name: dtypes.WIDTHS[dtype] for name, dtype in vectors.items()}
     alignments = {name: min(16, lanes * width) for name, width in widths.items()}

@@ -12,6 +12,7 @@ from .facts.variants import (
     Chain,
     Columns,
     Decode,
+    Encode,
     Linear,
     Looping,
     Paired,
@@ -95,6 +96,8 @@ def candidates_of(variant: Variant) -> list[Tile]:
 def _untuned(variant: Variant) -> Tile:
     if isinstance(variant, Decode):
         return Tile(4, 2 if variant.aligned and variant.rows == 1 else 1, min(variant.rows, 4))
+    if isinstance(variant, Encode):
+        return Tile(4, 2)
     if isinstance(variant, Linear):
         depth, repeats = 2 if variant.tokens == 8 else 1, 2 if variant.tokens > 16 else 1
         return max(

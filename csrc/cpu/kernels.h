@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "core/dtype.h"
+#include "core/encoding.h"
 
 namespace fusedops::cpu {
 
@@ -60,6 +61,9 @@ struct Panel {
   int64_t first_column;  // of the weight, and so of x
 };
 
+// Encodes `count` groups from number `first` on. `values` has them in float32, and may be changed.
+using Encode = void (*)(const Encoding& encoding, int64_t first, int64_t count, float* values);
+
 struct Products;
 
 // Combinations that no caller needs are null.
@@ -78,6 +82,7 @@ struct Kernels {
   const Operation* operations;
   int operation_count;
   const Products* products;
+  const Encode* encoders;  // by their number
 
   // See simd/gguf.h, simd/unpack.h and simd/transpose.h. Strides are in bytes.
   const Convert* decode_blocks;  // by the format's number: whole blocks to float32
@@ -109,6 +114,7 @@ struct Products {
   namespace isa {                  \
   const Kernels& kernels();        \
   extern const Products kProducts; \
+  extern const Encode kEncodes[];  \
   }
 DECLARE_TABLES(portable)
 DECLARE_TABLES(avx2)

@@ -3,6 +3,7 @@
 
 #include "core/affine.h"
 #include "core/chain.h"
+#include "core/encoding.h"
 #include "core/fused.h"
 #include "core/product.h"
 #include "cpu/kernels.h"
@@ -16,6 +17,7 @@ void run(const FusedProblem& problem);
 void run(const Weight& weight);  // dequantizes it
 void run(const RowLookup& lookup);
 void run(const Product& product);
+void run(const Encoding& encoding);
 
 // Whether `run` takes the problem, and is the quickest way to its result.
 inline bool takes(const RowLookup&) { return true; }

@@ -3,6 +3,7 @@
 
 #include "core/affine.h"
 #include "core/chain.h"
+#include "core/encoding.h"
 #include "core/fused.h"
 #include "core/product.h"
 
@@ -16,6 +17,7 @@ bool run(const FusedProblem& problem, int device);
 bool run(const Weight& weight, int device);  // dequantizes it
 bool run(const RowLookup& lookup, int device);
 bool run(const Product& product, int device);
+bool run(const Encoding& encoding, int device);
 
 // Whether `run` takes the problem, and is the quickest way to its result.
 bool takes(const RowLookup& lookup, int device);

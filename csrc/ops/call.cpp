@@ -9,6 +9,7 @@ namespace fusedops {
 void Call::inspect_outs() {
   if (outs_[0]) outs_[0]->inspect("out");
   if (outs_[1]) outs_[1]->inspect("out_scales");
+  if (outs_[2]) outs_[2]->inspect("out_zero_points");
 }
 
 void Call::input(Tensor& tensor, std::string_view name, DTypeSet dtypes) {
@@ -55,7 +56,7 @@ void Call::claim(Tensor& out, Ints shape, DType dtype) {
   out.data = static_cast<std::byte*>(data);
   check_no_self_overlap(out);
   for (size_t index = 0; index < input_count_; ++index) check_no_overlap(out, *inputs_[index]);
-  if (prepared_ > 1) check_no_overlap(out, *outs_[0]);
+  for (size_t index = 0; index + 1 < prepared_; ++index) check_no_overlap(out, *outs_[index]);
   // Copying the same memory moves no data. It tells autograd that a constant overwrote `out`, which
   // ends its gradient and its tangent.
   if (aoti_torch_copy_(out.handle(), out.detached().handle(), 0) != AOTI_TORCH_SUCCESS) {

@@ -85,7 +85,7 @@ class Call {
  private:
   void claim(Tensor& out, Ints shape, DType dtype);
 
-  std::array<std::optional<Tensor>, 2> outs_;
+  std::array<std::optional<Tensor>, 3> outs_;
   size_t prepared_ = 0;
   std::array<const Tensor*, kSlotCount + 3> inputs_{};
   size_t input_count_ = 0;

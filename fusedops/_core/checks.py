@@ -22,11 +22,11 @@ class Result(NamedTuple):
     dtype: torch.dtype
     leaders: tuple[Tensor, ...]  # the inputs whose strides it follows; with none it is contiguous
     is_flat: bool = False  # whether `out` has to be contiguous
-    scales: Result | None = None  # a second result
+    others: tuple[Result, ...] = ()  # the op's further results
 
     @property
     def parts(self) -> tuple[Result, ...]:
-        return (self,) if self.scales is None else (self, self.scales)
+        return (self, *self.others)
 
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:

@@ -75,7 +75,7 @@ def _check_dynamic(x: Tensor, block_size: list[int], *target: Any) -> Result:
     check_tensor("x", x, dtypes.WIDE_FLOATS)
     counts = parameters.check_block_size("x", x, block_size)
     _check_target(target[0], target[1], target[2], dynamic=True)
-    return Result(x.shape, target[0], (x,), scales=Result(counts, torch.float32, ()))
+    return Result(x.shape, target[0], (x,), others=(Result(counts, torch.float32, ()),))
 
 
 def _dynamic_reference(

@@ -92,7 +92,7 @@ class Op:
         return defaults | dict(zip(defaults, args, strict=False))
 
     def checked(
-        self, args: tuple[Any, ...], out: Tensor | None, out_scales: Tensor | None = None
+        self, args: tuple[Any, ...], out: Tensor | None, **other_outs: Any
     ) -> tuple[Result, list[Any]]:
         """The result's description, and the arguments with `out_dtype` filled in."""
         named = self.named(args)
@@ -106,10 +106,11 @@ class Op:
             if out is not None:
                 tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
                 check_out("out", out, result, tensors)
-                if result.scales:
-                    check_tensor("out_scales", out_scales, REAL)
-                    assert out_scales is not None
-                    check_out("out_scales", out_scales, result.scales, tensors | {"out": out})
+                tensors["out"] = out
+                for name, part in zip(self.outs[1:], result.others, strict=True):
+                    check_tensor(name, other_outs[name], REAL)
+                    check_out(name, other_outs[name], part, tensors)
+                    tensors[name] = other_outs[name]
         except BadArgument as error:
             raise RuntimeError(f"{self.name}: {error}") from None
         if "out_dtype" in named:
@@ -131,7 +132,7 @@ class Op:
 
     def results(self, args: tuple[Any, ...], outs: dict[str, Tensor]) -> list[Tensor]:
         """The tensors to write to, after all checks."""
-        result, _ = self.checked(args, outs.get("out"), outs.get("out_scales"))
+        result, _ = self.checked(args, **{"out": None, **outs})
         if outs:
             self.refuse_tracked(outs)
             return [outs[name] for name in self.outs]
@@ -162,7 +163,7 @@ class Op:
 
     def functionalized(self, *args: Any, **outs: Tensor) -> Any:
         """`out=` as a copy, which compilers can trace and `torch.func` can differentiate."""
-        _, values = self.checked(args, outs["out"], outs.get("out_scales"))
+        _, values = self.checked(args, **outs)
         return _copy([outs[name] for name in self.outs], self.overloads.default(*values))
 
 

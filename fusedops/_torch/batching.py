@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedops._core.affine import WHOLE_AXIS
-from fusedops._ops.registry import Op
+from fusedops._ops.registry import Op, as_tuple, returned
 
 
 def run_per_sample(
@@ -34,7 +34,8 @@ def run_per_sample(
 
 def _per_sample(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
     single = op.overloads.default
-    return run_per_sample(lambda own: [single(*own)], info.batch_size, args, in_dims)[0], 0
+    stacks = run_per_sample(lambda own: as_tuple(single(*own)), info.batch_size, args, in_dims)
+    return returned(stacks), 0
 
 
 def _batch_first(op: Op, in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> tuple[Any, Any, Any]:

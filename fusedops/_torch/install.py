@@ -18,7 +18,7 @@ library = torch.library.Library("fusedops", "DEF")
 
 def _schemas(op: Op) -> dict[str, str]:
     """The default comes first: a call that must try a second overload costs several times more."""
-    written = [f"Tensor({alias}!)" for alias in "ab"[: len(op.outs)]]
+    written = [f"Tensor({alias}!)" for alias in "abc"[: len(op.outs)]]
     outs = ", ".join(f"{kind} {name}" for kind, name in zip(written, op.outs, strict=True))
     return {
         op.name: f"({op.arguments}) -> ({', '.join(['Tensor'] * len(op.outs))})",

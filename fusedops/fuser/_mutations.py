@@ -39,7 +39,7 @@ def _written_by_schema(function: Any, args: tuple[Any, ...]) -> list[Any]:
 
 
 def written_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    targets = [kwargs.get("out"), kwargs.get("out_scales")]
+    targets = [kwargs.get(name) for name in ("out", "out_scales", "out_zero_points")]
     if IN_PLACE.get(function.__name__) or kwargs.get("inplace"):
         targets.append(args[0] if args else kwargs.get("tensor"))
     elif not torch.compiler.is_compiling():

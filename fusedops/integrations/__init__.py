@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import importlib
 import threading
+from collections.abc import Iterable
 from types import TracebackType
+from typing import Any
+
+from fusedops.nn._recipe import Recipe
 
 from ._patching import Applied, UnsupportedHostError, version_of
 
-__all__ = ["UnsupportedHostError", "disable", "enable", "is_enabled"]
+__all__ = ["UnsupportedHostError", "disable", "enable", "is_enabled", "quantization_config"]
 
 # Each host's adapters, which build on one another. A host's level is how many are in effect.
 _ADAPTERS = {"diffusers": ["._diffusers"], "transformers": ["._transformers", "._packed"]}
@@ -89,3 +93,24 @@ def disable(name: str) -> None:
 def is_enabled(name: str) -> bool:
     """Whether `enable(name)` is in effect."""
     return _level_of(name) > 0
+
+
+def quantization_config(
+    format: str,
+    *,
+    group_size: int | None = None,
+    skip: Iterable[str] | str = (),
+    experts: bool = True,
+    embeddings: bool = False,
+    symmetric: bool = True,
+    nested: bool = False,
+) -> dict[str, Any]:
+    """For transformers' `from_pretrained`: `nn.quantize_model`, while a dense checkpoint loads.
+
+    It needs `enable("transformers", packed=True)`. The dense model never has to fit in memory.
+    """
+    Recipe(str(format), group_size, symmetric, nested)
+    skip = [skip] if isinstance(skip, str) else list(skip)
+    layers = {"skip": skip, "experts": experts, "embeddings": embeddings}
+    options = {"group_size": group_size, "symmetric": symmetric, "nested": nested}
+    return {"quant_method": "fusedops", "quantize": {"format": format, **options, **layers}}

@@ -57,9 +57,11 @@ class Loader(Saver):
     _state: dict[str, Tensor] | None = None
     _packed: frozenset[int] = frozenset()  # the ids of the state's packed tensors
 
-    def __init__(self, quantization_config: Any, **_: Any) -> None:
+    def __init__(self, quantization_config: Any, pre_quantized: bool = True) -> None:
         super().__init__(SavedConfig(), pre_quantized=True)
         self._stated = getattr(quantization_config, "stated", None)
+        self._was_quantized = pre_quantized
+        self._recipe = (self._stated or {}).get("quantize") if not pre_quantized else None
 
     def get_state_dict(self, gguf_file: str, model: Any) -> dict[str, Tensor]:
         return {}
@@ -84,8 +86,16 @@ class Loader(Saver):
         if self._contents is None:
             return conversions
         model, self._model = self._model, None
-        arranged, self._contents = _placing.Arranged(self._contents, model, conversions), None
+        contents, self._contents = self._contents, None
+        arranged = _placing.Arranged(contents, model, conversions, is_lazy=bool(self._recipe))
+        if not self._was_quantized and not self._recipe and not arranged.sources:
+            raise ValueError(
+                "the checkpoint is dense, so quantization_config must come from "
+                "fusedops.integrations.quantization_config"
+            )
         _placing.keep_packed(model, arranged)
+        if self._recipe:
+            _placing.quantize(model, arranged, self._recipe)
         self._ties, self._state = arranged.ties, _placing.state_dict_for(model, arranged)
         layers = {
             path
@@ -122,6 +132,10 @@ def _choose(theirs: Any, config: Any, quantization_config: Any, *rest: Any, **op
             method = str(stated.get("quant_method") or implied).lower()
             if method in _safetensors.METHODS:
                 owner.quantization_config = stated | {"quant_method": method}
+                if isinstance(quantization_config, dict) and "quantize" in quantization_config:
+                    raise ValueError(
+                        f"quantization_config is for a dense checkpoint, but this one is {method}"
+                    )
                 # Scripts pass the one that they would quantize a dense model with.
                 if isinstance(quantization_config, BitsAndBytesConfig):
                     quantization_config = None
@@ -135,6 +149,7 @@ def _gguf_quantizer(theirs: Any, config: Any, **options: Any) -> Any:
 class _GgufLoader(Loader):
     def __init__(self, quantization_config: Any, **options: Any) -> None:
         super().__init__(quantization_config, **options)
+        self._was_quantized = True
         self.quantization_config = quantization_config  # the host checks its method first
 
     def read_header(self, gguf_file: str) -> None:

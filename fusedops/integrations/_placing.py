@@ -17,8 +17,10 @@ from fusedops.checkpoints._contents import CheckpointError, Contents
 from fusedops.checkpoints._gguf_header import open_header
 from fusedops.checkpoints._rows import Rows, as_dense_checkpoint
 from fusedops.nn import _mixture, _pretrained, _twins
+from fusedops.nn._convert import carry_out
 from fusedops.nn._holder import Holder
-from fusedops.nn._plan import listed
+from fusedops.nn._plan import Plan, listed
+from fusedops.nn._recipe import Recipe
 
 from . import _gguf_names
 
@@ -129,6 +131,23 @@ def keep_packed(model: Any, arranged: Arranged) -> None:
                     twin._share_weight(twins.setdefault(id(rows), twin))
                     model.set_submodule(path, twin)
                     del tensors[f"{path}.weight"]
+
+
+def quantize(model: Any, arranged: Arranged, settings: dict[str, Any]) -> None:
+    """Packs a dense checkpoint a layer at a time, straight from its mapped files."""
+    tensors, blanks = arranged.tensors, model.state_dict()
+    recipe = Recipe(*(settings[key] for key in ("format", "group_size", "symmetric", "nested")))
+    plan = Plan(model, settings["skip"], settings["experts"], settings["embeddings"], arranged.ties)
+    is_new = {name.rpartition(".")[0] for name in blanks.keys() - tensors.keys()}
+    plan.groups = [paths for paths in plan.groups if paths[0] not in is_new]
+
+    def weight_of(name: str) -> Tensor:
+        own, dtype = tensors[name], blanks[name].dtype
+        return own.dense(dtype) if isinstance(own, Rows) else own.to(dtype)
+
+    carry_out(model, plan, recipe, weight_of)
+    for name in tensors.keys() - model.state_dict().keys():
+        del tensors[name]
 
 
 def state_dict_for(model: Any, arranged: Arranged) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.hub import tqdm  # with a stand-in, where tqdm is not installed
 from torch.nn import Module, Parameter
 
 from . import _mixture, _twins
@@ -40,9 +41,11 @@ def _replace(model: Module, path: str, layer: Module) -> Module:
 def carry_out(model: Module, plan: Plan, recipe: Recipe, weight_of: Any) -> Module:
     """`weight_of` gives a parameter's values by its name. Each is freed once it is replaced."""
     host = _pretrained(model)
-    with host.swapping_layers(model) if host else contextlib.nullcontext():
+    bar = tqdm(total=len(plan.groups), desc="Quantizing", unit="layer", disable=not recipe.is_named)
+    with bar, host.swapping_layers(model) if host else contextlib.nullcontext():
         for paths in plan.groups:
             model = _quantize_group(model, paths, recipe, weight_of)
+            bar.update(1)
     if notes := plan.notes + recipe.notes:
         warnings.warn("quantize_model: " + "; ".join(notes), stacklevel=3)
     return model
@@ -70,12 +73,14 @@ def _quantize_group(model: Module, paths: list[str], recipe: Recipe, weight_of: 
 
 def quantize_model(
     model: Module,
-    dtype: torch.dtype = torch.int8,
+    dtype: torch.dtype | str = torch.int8,
     *,
     group_size: int | None = None,
     skip: Iterable[str] | str = (),
     experts: bool = False,
     embeddings: bool = False,
+    symmetric: bool = True,
+    nested: bool = False,
 ) -> Module:
     """Returns the model, with a QuantizedLinear for each `torch.nn.Linear` and GPT-2 `Conv1D`.
 
@@ -83,13 +88,16 @@ def quantize_model(
 
     Args:
         model: changed in place. It may be on the meta device, to be loaded afterwards.
-        dtype: int8, float8_e4m3fn or float8_e5m2.
-        group_size: input features per scale. By default there is one scale per output feature.
+        dtype: a format of `fusedops.pack`, such as "nf4" or "Q4_K"; or int8, float8_e4m3fn or
+            float8_e5m2. Where a block does not divide a width, Q4_K becomes Q5_0, Q5_K becomes
+            Q5_1, Q6_K becomes Q8_0, and any other becomes int8 per row.
+        group_size: input features per scale. With a dtype, by default a whole row.
+        symmetric: as in `fusedops.pack`, and so is `nested`.
         skip: names of layers to leave, with shell wildcards, such as "lm_head" or "*.gate".
         experts: also transformers' stacks of experts.
         embeddings: also embeddings, with any output layer that is tied to one.
     """
-    recipe = Recipe(dtype, group_size)
+    recipe = Recipe(dtype, group_size, symmetric, nested)
     plan = Plan(model, skip, experts, embeddings)
     return carry_out(model, plan, recipe, lambda name: model.get_parameter(name).detach())
 

@@ -316,12 +316,14 @@ def test_a_host_that_is_not_installed(monkeypatch):
 def test_the_language_model_example(tmp_path, monkeypatch, capsys):
     tiny_models.write_language_model(tmp_path)
     script = str(Path(__file__).parents[2] / "examples/quantize_language_model.py")
-    monkeypatch.setattr(sys, "argv", [script, str(tmp_path), "--new-tokens=4", "--text-tokens=300"])
+    options = ["--new-tokens=4", "--text-tokens=300", "--formats", "Q8_0", "Q4_K"]
+    monkeypatch.setattr(sys, "argv", [script, str(tmp_path), *options])
     _, kernels = kernels_of(runpy.run_path, script, run_name="__main__")
-    printed = capsys.readouterr().out
-    rows = {line.split()[0]: line.split()[1:] for line in printed.splitlines()[3:6]}
-    assert kernels > 8
-    assert "Same tokens as eager: True" in printed
-    assert rows["fusedops"][2] == rows["eager"][2]
-    assert float(rows["fusedops"][2]) == pytest.approx(float(rows["dense"][2]), rel=0.02)
-    assert int(rows["fusedops"][0]) < int(rows["dense"][0])
+    lines = capsys.readouterr().out.splitlines()
+    sizes, perplexities, speeds = zip(
+        *(map(float, line.split()[1:]) for line in lines[3:6]), strict=True
+    )
+    assert [line.split()[0] for line in lines[3:6]] == ["dense", "Q8_0", "Q4_K"]
+    assert kernels > 16 and min(speeds) > 0
+    assert sizes[0] > sizes[1] > sizes[2]
+    assert perplexities[1] == pytest.approx(perplexities[0], rel=0.02)

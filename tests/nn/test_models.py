@@ -1,5 +1,6 @@
 """`quantize_model` on transformers' models, and PEFT on the result."""
 
+import copy
 import warnings
 
 import pytest
@@ -149,3 +150,50 @@ def test_trainer(tmp_path):
     ).train()
     assert not torch.equal(logits(model.eval()), before)
     assert (tmp_path / "run/checkpoint-2/adapter_model.safetensors").exists()
+
+
+def test_formats_by_name_and_their_fallbacks(capsys):
+    dense = nn.Sequential(*(nn.Linear(width, 8) for width in (256, 96, 20)))
+    for format, options, expected in [
+        ("Q4_K", {}, ["Q4_K", "Q5_0", "int8"]),
+        ("q6_k", {}, ["Q6_K", "Q8_0", "int8"]),
+        ("nf4", {"nested": True}, ["nf4"] * 3),
+        ("int4", {"symmetric": False}, ["int4"] * 3),
+        ("int4", {"group_size": 64}, ["int4", "int8", "int8"]),
+    ]:
+        model = copy.deepcopy(dense)
+        warning = only_warning_of(model, dtype=format, **options)
+        assert ("2 got int8 per row" in warning) == (expected[2] == "int8")
+        assert "3/3" in capsys.readouterr().err
+        for layer, plain, own in zip(model, dense, expected, strict=True):
+            weight = fusedops.pack(plain.weight, own, **options if own == expected[0] else {})
+            assert torch.equal(layer.weight, weight.dequantize())
+    for format, options in [
+        ("Q3_K", {}),
+        ("int4", {"group_size": 12}),
+        (torch.int8, {"nested": True}),
+    ]:
+        with pytest.raises(ValueError, match=r"must be one of|multiple of 8|name of a format"):
+            quantize_model(dense, format, **options)
+    assert all(type(layer) is nn.Linear for layer in dense)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format"),
+    [("qwen3_moe", "nf4"), ("gemma3_text", "Q8_0"), ("gpt2", "int4"), ("gpt_oss", "mxfp4")],
+)
+def test_quantizing_while_loading(tmp_path, architecture, format):
+    model_of(architecture).save_pretrained(tmp_path)
+    options = {"experts": True, "embeddings": True, "skip": "*.0.*.*o*_proj"}
+    expected = quantize_model(written.load(tmp_path, dtype=torch.bfloat16), format, **options)
+    config = fusedops.integrations.quantization_config(format, **options)
+    with enable("transformers", packed=True):
+        model = written.load(tmp_path, quantization_config=config, dtype=torch.bfloat16)
+        assert model.state_dict().keys() == expected.state_dict().keys()
+        assert torch.equal(logits(model), logits(expected))
+        model.save_pretrained(tmp_path / "packed")
+        assert torch.equal(logits(written.load(tmp_path / "packed", dtype="auto")), logits(model))
+        with pytest.raises(ValueError, match="is for a dense checkpoint"):
+            written.load(tmp_path / "packed", quantization_config=config)
+        with pytest.raises(ValueError, match="the checkpoint is dense"):
+            written.load(tmp_path, quantization_config={"quant_method": "fp8"})

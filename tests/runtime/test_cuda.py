@@ -16,7 +16,7 @@ from fusedops._triton_kernels.facts import variants
 
 pytestmark = needs_gpu
 
-TESTED_ELSEWHERE = (
+TESTED_ELSEWHERE = variants.Encode | (
     variants.Linear,
     variants.Route,
     variants.Decode,

@@ -4,7 +4,7 @@ from fusedops._ops import registry
 from fusedops._triton_kernels.facts import variants
 from fusedops._triton_kernels.facts.formats import BLOCKS
 
-# Those that take a weight of any format have tests of their own. Each other one has a function
+# Those that take a format have tests of their own. Each other one has a function
 # with the arguments of its schema, and an oracle of the same name.
 WEIGHT_OPS = {name: op for name, op in registry.OPS.items() if ("str", "format") in op.parameters}
 OPS = {name: op for name, op in registry.OPS.items() if name not in WEIGHT_OPS}

@@ -8,6 +8,7 @@ import oracle
 import torch
 from oracle import random_bits, random_values
 from packed_calls import up
+from safetensors.torch import load_file
 
 from fusedops import PackedWeight
 from fusedops._formats import samples
@@ -160,3 +161,8 @@ REAL_GGUF_TYPES = list(_real_tensors())
 
 def real_gguf(qtype):
     return PackedWeight.gguf(_real_tensors()[qtype], qtype)
+
+
+def real_dense():
+    """What those were encoded from."""
+    return load_file(Path(__file__).parent.parent / "data/distilgpt2-slice.safetensors")["weight"]

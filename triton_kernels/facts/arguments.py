@@ -218,6 +218,19 @@ class RouteArguments(NamedTuple):
     per_slot: Any = "i32"
 
 
+class EncodeArguments(NamedTuple):
+    out: Any = "*u8"
+    x: Any = "*{x}"
+    scales: Any = "*u8"
+    zero_points: Any = "*u8"
+    global_scales: Any = "*fp32"
+    groups: Any = "i64"
+    groups_per_matrix: Any = "i64"
+    group: Any = "i32"
+    dtype: Any = "i32"
+    symmetric: Any = "i32"
+
+
 def types_of(fields: Any, repeats: dict[str, int], **choices: str) -> Any:
     """With every choice made, and each list as a tuple of as many as `repeats` says."""
     if isinstance(fields, str):

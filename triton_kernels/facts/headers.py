@@ -9,7 +9,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from . import arguments, codes, dtypes, formats, variants
+from . import arguments, codes, dtypes, encoders, formats, variants
 from .rows import MOST_ELEMENTS, Let, Part, Row, Written
 
 _WEIGHT_FIELDS = ("N", "K", "bits", "group", "groups", "row_group", "flags")
@@ -62,6 +62,24 @@ def _blocks() -> Iterator[str]:
     )
     families = dict.fromkeys(row.family for row in formats.ROWS.values())
     yield f"#define FUSEDOPS_FOR_EACH_FAMILY(X) {' '.join(f'X({own})' for own in families)}"
+
+
+def _encoders() -> Iterator[str]:
+    yield "inline constexpr Encoder kEncoders[] = {"
+    for number, (name, own) in enumerate(encoders.ENCODERS.items()):
+        scales = dtypes.TABLE.get(own.scales, ["Unsupported"])[0]
+        fields = [f'"{name}"', number, own.bits, own.group, own.block_bytes, f"DType::{scales}"]
+        fields += [own.offset, encoders.RANKED.get(name, 0)]
+        yield f"  {{{', '.join(map(_text, fields))}u}},"
+    yield "};"
+    pairs = (f"X({own.family}, {at})" for at, own in enumerate(encoders.ENCODERS.values()))
+    yield f"#define FUSEDOPS_FOR_EACH_ENCODER(X) {' '.join(pairs)}"
+    for kind, tables in (("bounds", encoders.BOUNDS), ("trials", encoders.TRIALS)):
+        for name, values in tables.items():
+            listed = ", ".join(map(str, values))
+            yield f"inline constexpr float {_constant(f'{name}_{kind}')}[] = {{{listed}}};"
+    yield f"inline constexpr float kGrid = {encoders.GRID};"
+    yield f"inline constexpr float kLargestSearched = {encoders.LARGEST_SEARCHED};"
 
 
 class _Expression(Written):
@@ -219,7 +237,7 @@ def _kernels() -> Iterator[str]:
 def write_headers(folder: Path) -> None:
     """Each is included where the C++ types that it uses are known."""
     (folder / "facts").mkdir(parents=True, exist_ok=True)
-    for lines in (_dtypes, _codes, _blocks, _formats, _kernels):
+    for lines in (_dtypes, _codes, _blocks, _encoders, _formats, _kernels):
         path = folder / f"facts/{lines.__name__[1:]}.h"
         text = "\n".join(
             ["// Written by triton_kernels/facts/headers.py.", "#pragma once", *lines(), ""]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, get_args
 
 from . import arguments
 from .dtypes import BYTES, FLOATS, WIDTHS
+from .encoders import ENCODERS
 from .formats import ROWS, SCALE_TABLE, TABLE
 from .rows import Row
 
@@ -119,7 +120,18 @@ class Route(NamedTuple):
     lanes: int = 1
 
 
-Variant = Runs | Columns | Paired | Chain | Resident | Looping | Settle | Decode | Linear | Route
+class Encode(NamedTuple):
+    """Packs a dense weight."""
+
+    encoder: str
+    x: str  # only the width counts
+    span: int  # the elements of one group that a program holds at a time
+    lanes: int = 8
+
+
+Variant = (
+    Runs | Columns | Paired | Chain | Resident | Looping | Settle | Decode | Linear | Route | Encode
+)
 ARGUMENTS: dict[type, Any] = {
     Runs: arguments.RunsArguments(),
     Columns: arguments.ColumnsArguments(),
@@ -131,6 +143,7 @@ ARGUMENTS: dict[type, Any] = {
     Decode: arguments.DecodeArguments(),
     Linear: arguments.LinearArguments(),
     Route: arguments.RouteArguments(),
+    Encode: arguments.EncodeArguments(),
 }
 _KERNELS: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Variant)}
 
@@ -223,6 +236,12 @@ def _linear(row: Row) -> list[Variant]:
     ]
 
 
+def _encode(name: str) -> list[Variant]:
+    own = ENCODERS[name]
+    spans = [own.group] if own.group else [64] if own.family == "table" else [32, 64, 128, 1024]
+    return [Encode(name, "uint16", span) for span in spans]
+
+
 _CHAINS = [
     *((8, out, "any32") for out in (8, 16, 32)),
     *product((16, 32), (8, 16, 32), ("int32", "any32")),
@@ -243,6 +262,7 @@ _GROUPS: list[Any] = [
     *map(_decode, ROWS.values()),
     *map(_linear, ROWS.values()),
     [Route()],
+    *map(_encode, ENCODERS),
 ]
 # By name, since tuples of two classes may compare equal.
 PRECOMPILED = list({name_of(variant): variant for group in _GROUPS for variant in group}.values())

@@ -69,6 +69,7 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.operations = kOperations;
   table.operation_count = std::size(kOperations);
   table.products = &FUSEDOPS_ISA::kProducts;
+  table.encoders = FUSEDOPS_ISA::kEncodes;
   table.decode_blocks = kBlockDecoders;
   table.unpack_nibbles = unpack_nibbles;
   table.look_up_nibbles = look_up_nibbles;

@@ -1,0 +1,1 @@
+"""Dense weights to packed ones. facts/encoders.py explains the steps."""
