@@ -1,12 +1,14 @@
-"""`fusedops.fuse` on the reference workloads and two longer graphs."""
+"""`fusedops.fuse` on the reference workloads, two longer graphs, and functions of real models."""
 
 from functools import partial
 
 import cases
+import model_functions
 import pytest
 import timing
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 import fusedops
 from fusedops._cli import workloads
@@ -79,3 +81,26 @@ def test_bandwidth(report, device, name, contender):
 def test_call_cost(report, device, contender):
     call, moved = prepare(workloads.graph((6, 14, 20, 2), device), contender)
     report("fuse graph call cost", contender, timing.wall_time(call, device, 1000), moved)
+
+
+def of_a_model(name, tokens, device, contender):
+    function, args = model_functions.make(name, tokens, 4096, torch.bfloat16, device)
+    ran = fusedops.explain(fused := fusedops.fuse(function), *args)
+    assert [path != "reference" for path, _ in ran.kernels] == [True]
+    model_functions.assert_like_eager(ran.result, function(*args))
+    torch.compiler.reset()
+    call = {"fusedops": fused, "eager": function, "compile": torch.compile(function)}[contender]
+    return partial(call, *args), bytes_moved(tree_leaves(args), ran.result)
+
+
+@pytest.mark.parametrize("contender", ["fusedops", "eager", "compile"])
+@pytest.mark.parametrize("name", model_functions.FUNCTIONS)
+def test_model_functions(report, device, name, contender):
+    call, moved = of_a_model(name, 8192 if device == "cuda" else 1024, device, contender)
+    report(f"fuse model {name}", contender, timing.kernel_time(call, device), moved)
+
+
+@pytest.mark.parametrize("contender", ["fusedops", "eager", "compile"])
+def test_call_cost_of_a_norm(report, device, contender):
+    call, moved = of_a_model("add_norm_fp8", 1, device, contender)
+    report("fuse norm call cost", contender, timing.wall_time(call, device, 1000), moved)

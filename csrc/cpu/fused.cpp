@@ -10,13 +10,16 @@
 namespace fusedops::cpu {
 namespace {
 
+constexpr int64_t kLongRun = 16;  // of a tile's first axis: moved whole, and not by elements
+
 struct Step {
   int64_t opcode;
   int64_t target;
-  int64_t sources[3];
+  int64_t sources[3];  // to reduce: the register, the operation, and whether to accumulate
   int64_t dtype;
-  int64_t detail;  // a scalar, an access, the dtype to convert from, or an operation
-  int64_t into;    // the access that the result is next stored to, or -1
+  int64_t detail;   // a scalar, an access, the dtype to convert from, or an operation
+  int64_t into;     // the access that the result is next stored to, or -1
+  int64_t per_run;  // it has one element for each run along the tile's first axis
 };
 
 std::span<const Step> read_steps(WordReader& plan) {
@@ -38,11 +41,15 @@ struct Access {
 // and the steps that do not depend on it run for the first only.
 struct Loop {
   Loop(WordReader& plan, const FusedProblem& problem)
-      : sizes(plan.list()), extents(plan.take(sizes.size())), repeated(plan.word()) {
+      : sizes(plan.list()),
+        extents(plan.take(sizes.size())),
+        repeated(plan.word()),
+        reduced(plan.word()) {
     for (size_t axis = 0; axis < sizes.size(); ++axis) {
       tiles *= ceil_div(sizes[axis], extents[axis]);
       elements *= sizes[axis];
       if (axis != repeated) capacity *= extents[axis];
+      if (axis < reduced) tiles_per_row = tiles, row_in_tile = capacity;
     }
     for (int64_t left = plan.word(); left > 0; --left) {
       std::byte* const tensor = problem.tensors.at(plan.word());
@@ -72,6 +79,8 @@ struct Loop {
 
   Ints sizes, extents;
   size_t repeated;  // the rank if there is none
+  size_t reduced;   // the first axes, along which a row is reduced
+  int64_t tiles_per_row = 1, row_in_tile = 1;
   int64_t tiles = 1, elements = 1, capacity = 1, registers;
   std::vector<Access> accesses;
   std::span<const Step> per_thread, per_tile, per_repeat;
@@ -83,7 +92,7 @@ class Interpreter {
       : loop_(loop),
         problem_(problem),
         kernels_(kernels),
-        lines_(ceil_div(loop.capacity * 8, sizeof(Line))),
+        lines_(ceil_div(loop.capacity * 8, sizeof(Line)) + 1),
         memory_(new Line[loop.registers * lines_]),
         values_(loop.registers),
         position_(loop.sizes.size()) {}
@@ -144,12 +153,34 @@ class Interpreter {
       kernels_.fill[access.width](source, staging, count);
       return staging;
     }
+    if (const int64_t run = std::min(loop_.extents[0], count); run >= kLongRun) {
+      for (int64_t at = 0; at < count; at += run) {
+        const std::byte* from = source + access.pattern[at] * access.width;
+        std::byte* to = staging + at * access.width;
+        if (access.strides[0] == 1) {
+          std::memcpy(to, from, run * access.width);
+        } else {
+          kernels_.gather[access.width](from, access.strides[0], to, run);
+        }
+      }
+      return staging;
+    }
     with_width(access.width, [&, pattern = access.pattern.data()](auto width) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < count; ++i) {
         std::memcpy(staging + i * width, source + pattern[i] * width, width);
       }
     });
+    return staging;
+  }
+
+  const std::byte* load_firsts(const Access& access, std::byte* staging, int64_t runs) const {
+    const std::byte* const source = address(access);
+    if (runs == 1) return source;
+    for (int64_t at = 0; at < runs; ++at) {
+      const int64_t offset = access.uniform ? 0 : access.pattern[at * loop_.extents[0]];
+      std::memcpy(staging + at * access.width, source + offset * access.width, access.width);
+    }
     return staging;
   }
 
@@ -160,6 +191,13 @@ class Interpreter {
       std::memcpy(target, values, (access.contiguous ? count : 1) * access.width);
       return;
     }
+    if (const int64_t run = std::min(loop_.extents[0], count); run >= kLongRun) {
+      for (int64_t at = 0; at < count; at += run) {
+        scatter(values + at * access.width, target + access.pattern[at] * access.width,
+                access.strides[0] * access.width, access.width, run);
+      }
+      return;
+    }
     with_width(access.width, [&, pattern = access.pattern.data()](auto width) {
       for (int64_t i = 0; i < count; ++i) {
         std::memcpy(target + pattern[i] * width, values + i * width, width);
@@ -167,8 +205,33 @@ class Interpreter {
     });
   }
 
-  void execute(std::span<const Step> steps, int64_t count) {
+  // Joins each row of the tile by halves, which keeps a sum's error small, and then with the
+  // row's earlier tiles.
+  void reduce(const Step& step, const std::byte* values, std::byte* scratch, int64_t count) const {
+    const Access& access = loop_.accesses[step.detail];
+    const Apply join = kernels_.operations[step.sources[1]].apply[step.dtype];
+    const int64_t length = std::min(loop_.row_in_tile, count), width = access.width;
+    const bool is_first = !step.sources[2] && is_first_visit(access);
+    std::byte* const first_target = address(access);
+    for (int64_t start = 0; start < count; start += length) {
+      const std::byte* row = values + start * width;
+      std::byte *next = scratch, *spare = scratch + ceil_div(length, 2) * width;
+      for (int64_t left = length; left > 1; left -= left / 2, row = next, std::swap(next, spare)) {
+        const int64_t half = left / 2;
+        join(row, row + half * width, nullptr, next, half);
+        if (left % 2) std::memcpy(next + half * width, row + 2 * half * width, width);
+      }
+      const int64_t offset = access.contiguous ? start : access.uniform ? 0 : access.pattern[start];
+      std::byte *target = first_target + offset * width, joined[8];
+      if (!is_first) join(target, row, nullptr, joined, 1);
+      std::memcpy(target, is_first ? row : joined, width);
+    }
+  }
+
+  void execute(std::span<const Step> steps, int64_t elements) {
+    const int64_t run = std::min(loop_.extents[0], elements), runs = elements / run;
     for (const Step& step : steps) {
+      const int64_t count = step.per_run ? runs : elements;
       const std::byte* const first = values_[step.sources[0]];
       if (step.opcode == kStore) {
         store(loop_.accesses[step.detail], first, count);
@@ -181,7 +244,17 @@ class Interpreter {
           kernels_.fill[width_of(DType(step.dtype))](&problem_.scalars[step.detail], target, count);
           break;
         case kLoad:
-          values_[step.target] = load(loop_.accesses[step.detail], target, count);
+          values_[step.target] = step.per_run
+                                     ? load_firsts(loop_.accesses[step.detail], target, runs)
+                                     : load(loop_.accesses[step.detail], target, count);
+          break;
+        case kSpread:
+          for (int64_t at = 0, width = width_of(DType(step.dtype)); at < runs; ++at) {
+            kernels_.fill[width](first + at * width, target + at * run * width, run);
+          }
+          break;
+        case kReduce:
+          reduce(step, first, target, count);
           break;
         case kConvert:
           kernels_.convert[step.detail][step.dtype](first, target, count);
@@ -213,8 +286,9 @@ void run(const FusedProblem& problem) {
   WordReader plan = problem.plan;
   for (int64_t left = plan.word(); left > 0; --left) {
     const Loop loop(plan, problem);
-    share_among_threads(loop.tiles, loop.elements, [&](int64_t begin, int64_t end) {
-      Interpreter(loop, problem, kernels_of(path)).run(begin, end);
+    const int64_t unit = loop.tiles_per_row;  // so that a row's order does not depend on threads
+    share_among_threads(loop.tiles / unit, loop.elements, [&](int64_t begin, int64_t end) {
+      Interpreter(loop, problem, kernels_of(path)).run(begin * unit, end * unit);
     });
   }
 }

@@ -102,7 +102,8 @@ void with_width(int width, Body body) {
 inline void scatter(const std::byte* source, std::byte* target, int64_t step, int width,
                     int64_t count) {
   if (step == width) return void(std::memcpy(target, source, count * width));
-  with_width(width, [&](auto size) {
+  with_width(width, [=](auto size) {
+#pragma GCC unroll 8
     for (int64_t at = 0; at < count; ++at)
       std::memcpy(target + at * step, source + at * size, size);
   });

@@ -38,9 +38,9 @@ def literals_of(function: Any) -> dict[int, Any]:
 
 
 def _is_fixed(value: Any) -> bool:
-    ours = (
-        getattr(value, "__module__", "").startswith("fusedops.")
-        and value.__name__ in ELEMENTWISE_OPS
+    ours = getattr(value, "__module__", "").startswith("fusedops.") and value.__name__ in (
+        *ELEMENTWISE_OPS,
+        "quantize_dynamic",
     )
     return isinstance(value, torch.dtype) or ours or (callable(value) and value in FUNCTIONS)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from operator import getitem
 from typing import Any, NamedTuple
@@ -11,15 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops._core.affine import LARGEST_ZERO, Affine
-from fusedops._core.symbolic import surely
-from fusedops._ops.chain import DTYPE_BY_NAME
-from fusedops._ops.registry import ELEMENTWISE_OPS, Op
+from fusedops._ops.registry import ELEMENTWISE_OPS
 from fusedops._ops.scale import scale_mul
 
+from . import _own_ops as own_ops
+from . import _views as views
 from ._errors import FuseError
-from ._graph import AS_NUMBER, Graph, Node, Operand, Pick, is_number, normalize_axis
+from ._formulas import FORMULAS, TO_DECIMALS, TRUNCATED_QUOTIENT, WITH_ALPHA, power
+from ._graph import AS_NUMBER, Graph, Node, Operand, is_number, promote
 from ._operations import OPERATIONS
+from ._own_ops import clamp
+from ._reductions import REDUCING
 
 
 class Call(NamedTuple):
@@ -27,6 +29,15 @@ class Call(NamedTuple):
     eager: Callable[..., Tensor]  # gives the gradient
     structural: bool = False  # its integers are sizes and axes, not operands
     differentiable: bool = True  # a float result passes a gradient on
+    aliases: bool = False  # in eager, its result may share the memory of its first argument
+
+
+def _view(build: Callable[..., Node], eager: Callable[..., Tensor]) -> Call:
+    return Call(build, eager, structural=True, aliases=True)
+
+
+def _from_torch(name: str) -> Callable[..., Tensor]:
+    return next(getattr(owner, name) for owner in (F, torch, torch.special) if hasattr(owner, name))
 
 
 def _unary(name: str, graph: Graph, input: Node) -> Node:
@@ -49,25 +60,39 @@ def _gelu(graph: Graph, input: Node, approximate: str = "none") -> Node:
     return graph.apply("gelu" if approximate == "none" else "gelu_tanh", input)
 
 
+def _with_alpha(
+    name: str, graph: Graph, input: Operand, other: Operand, *, alpha: Any = None
+) -> Node:
+    if alpha is None:
+        return graph.apply(name, input, other)
+    plain = graph.apply(name, input, other)
+    if graph._node(alpha).dtype.is_floating_point and not plain.dtype.is_floating_point:
+        raise FuseError("alpha is a float, but the tensors are integers")
+    return WITH_ALPHA[name].build(graph, input, other, alpha)
+
+
 def _div(graph: Graph, input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Node:
-    if rounding_mode not in (None, "floor"):
-        raise FuseError(f"rounding_mode={rounding_mode!r} is not supported")
+    if rounding_mode not in (None, "floor", "trunc"):
+        raise FuseError(f"rounding_mode is {rounding_mode!r}, but must be 'floor', 'trunc' or None")
+    if rounding_mode == "trunc":
+        if promote([graph._node(input), graph._node(other)]).is_floating_point:
+            return graph.apply("trunc", graph.apply("div", input, other))
+        return TRUNCATED_QUOTIENT.build(graph, input, other)
     return graph.apply("div" if rounding_mode is None else "floor_divide", input, other)
 
 
-def _pow(graph: Graph, input: Node, exponent: Any) -> Node:
-    if type(exponent) is not int or exponent != 2:
-        raise FuseError("only the integer 2 is supported as an exponent")
-    return graph.apply("square", input)
+def _round(graph: Graph, input: Node, *, decimals: Any = 0) -> Node:
+    if not isinstance(decimals, int | torch.SymInt) or abs(int(decimals)) > 38:
+        raise FuseError("decimals must be an integer from -38 to 38")
+    if decimals == 0:
+        return graph.apply("round", input)
+    return TO_DECIMALS[bool(decimals < 0)].build(graph, input, 10.0 ** abs(int(decimals)))
 
 
-def _clamp(
-    graph: Graph, input: Node, min: Operand | None = None, max: Operand | None = None
-) -> Node:
-    if min is None and max is None:
-        raise FuseError("min and max are both None")
-    raised = input if min is None else graph.apply("maximum", input, min)
-    return raised if max is None else graph.apply("minimum", raised, max)
+def _masked_fill(graph: Graph, input: Node, mask: Node, value: Operand) -> Node:
+    is_bound = not (graph._node(value).dtype.is_floating_point or input.dtype == torch.bool)
+    value = value if is_bound and is_number(graph._node(value)) else graph.cast(value, input.dtype)
+    return graph.apply("where", mask, value, input)
 
 
 def _clamp_eagerly(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
@@ -78,9 +103,13 @@ def _clamp_eagerly(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return input.clamp(min=min).clamp(max=max)
 
 
+def _softmax_eagerly(name: str, input: Tensor, dim: Any = None, dtype: Any = None) -> Tensor:
+    return getattr(torch, name)(input, -1, dtype)
+
+
 def _extreme(name: str, graph: Graph, input: Node, other: Any = None, **reducing: Any) -> Node:
     if reducing or not isinstance(other, Node) or is_number(other):
-        raise FuseError("a reduction is not elementwise")
+        raise FuseError("only its form for two tensors can be fused; use amax or amin")
     return graph.apply(name, input, other)
 
 
@@ -96,150 +125,6 @@ def _bitwise_not(graph: Graph, input: Node) -> Node:
     )
 
 
-def _to(graph: Graph, input: Node, dtype: Any) -> Node:
-    if not isinstance(dtype, torch.dtype):
-        raise FuseError("only a change of dtype is supported")
-    return graph.cast(input, dtype)
-
-
-def _listed(values: Sequence[Any]) -> list[Any]:
-    """Sizes and axes come spread out or as one sequence."""
-    listed = list(values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values)
-    if not all(isinstance(value, int | torch.SymInt) for value in listed):
-        raise FuseError("sizes and axes must be integers")
-    return listed
-
-
-def _expand(graph: Graph, input: Node, *sizes: Any, size: Sequence[int] = ()) -> Node:
-    wanted = _listed(sizes or [size])
-    own = [-1] * (len(wanted) - len(input.sizes)) + list(input.sizes)
-    return graph.broadcast(
-        input, [old if surely(new == -1) else new for new, old in zip(wanted, own, strict=False)]
-    )
-
-
-def _permute(graph: Graph, input: Node, *axes: Any, dims: Sequence[int] = ()) -> Node:
-    return graph.permute(input, _listed(axes or [dims]))
-
-
-def _transpose(graph: Graph, input: Node, dim0: int, dim1: int) -> Node:
-    axes = list(range(len(input.sizes)))
-    first, second = (normalize_axis(dim, max(len(axes), 1)) for dim in (dim0, dim1))
-    return graph.permute(input, [{first: second, second: first}.get(axis, axis) for axis in axes])
-
-
-def _unsqueeze(graph: Graph, input: Node, dim: int) -> Node:
-    axes: list[int | None] = list(range(len(input.sizes)))
-    axes.insert(normalize_axis(dim, len(axes) + 1), None)
-    return graph.permute(input, axes)
-
-
-def _bound(bound: Any, default: int, size: int) -> int:
-    if bound is None:
-        return default
-    if surely(bound < 0):
-        return 0 if surely(bound + size < 0) else torch.sym_max(bound + size, 0)
-    return bound if surely(bound <= size) else torch.sym_min(bound, size)
-
-
-def _index(graph: Graph, input: Node, index: Any) -> Node:
-    """Basic indexing: integers, slices, None and an ellipsis."""
-    parts = list(index) if isinstance(index, tuple) else [index]
-    spare = len(input.sizes) - sum(part is not None and part is not ... for part in parts)
-    if spare < 0 or parts.count(...) > 1:
-        raise FuseError(f"there are too many indices for shape {list(input.sizes)}")
-    at = parts.index(...) if ... in parts else len(parts)
-    parts[at : at + 1] = [slice(None)] * spare
-    sizes: list[int] = []
-    picks: list[Pick] = []
-    for part in parts:
-        fields = (part.start, part.stop, part.step) if isinstance(part, slice) else (part,)
-        if not all(field is None or type(field) in (int, torch.SymInt) for field in fields):
-            raise FuseError("only integers, slices, None and ... are supported as indices")
-        size = 1 if part is None else input.sizes[len(picks)]
-        if part is None:
-            sizes.append(1)
-        elif isinstance(part, slice):
-            step = 1 if part.step is None else part.step
-            if step < 1:
-                raise FuseError(f"a step is {step}, but must be positive")
-            start, stop = _bound(part.start, 0, size), _bound(part.stop, size, size)
-            picks.append(Pick(len(sizes), start, step))
-            count = (stop - start + step - 1) // step
-            sizes.append(count if surely(count >= 0) else torch.sym_max(count, 0))
-        elif not (surely(part < -size) or surely(part >= size)):
-            picks.append(Pick(None, part + size if part < 0 else part))
-        else:
-            raise FuseError(f"index {part} is out of range for size {size}")
-    return graph._view(graph._node(input), sizes, picks)
-
-
-def _checked(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, list[Any], list[Any]]:
-    """Runs the op's own checks on tensors without data. Returns their result, and both forms."""
-
-    def stand_in(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return list(map(stand_in, value))
-        if not isinstance(value, Node):
-            return int(value) if isinstance(value, torch.SymInt) else value
-        return 1 if is_number(value) else torch.empty(value.sizes, dtype=value.dtype, device="meta")
-
-    values = list((op.named(args) | kwargs).values())
-    try:
-        return *op.checked(tuple(map(stand_in, values)), None), values
-    except RuntimeError as error:
-        raise FuseError(str(error).removeprefix(f"{op.name}: ")) from None
-
-
-def _quantized(graph: Graph, value: Node, zero: Node | None, call: Affine) -> Node:
-    def nan_to_zero(node: Node) -> Node:
-        return graph.apply("where", graph.apply("eq", node, node), node, 0.0)
-
-    is_integer = not call.out_dtype.is_floating_point
-    if is_integer:
-        value = graph.apply("round", nan_to_zero(value))
-    if zero is not None:
-        zero = _clamp(graph, nan_to_zero(zero), -LARGEST_ZERO, LARGEST_ZERO)
-        zero = graph.apply("round", zero) if is_integer else zero
-        value = graph.apply("sub", value, graph.apply("sub", 0.0, zero))  # keeps a -0.0
-    return graph.cast(_clamp(graph, value, *map(float, call.limits or ())), call.out_dtype)
-
-
-def _affine(op: Op, graph: Graph, *args: Any, **kwargs: Any) -> Node:
-    if op.with_tensor_scale and isinstance(args[1], Node) and not is_number(args[1]):
-        op = ELEMENTWISE_OPS[op.with_tensor_scale]
-    result, stand_ins, values = _checked(op, args, kwargs)
-    call, shape = op.as_affine(tuple(stand_ins), result.dtype), tuple(result.shape)
-
-    def operand(position: int) -> Node:
-        node = graph.cast(values[position], call.compute)
-        if not node.sizes:
-            return node
-        picks = [Pick(None)] * len(node.sizes)
-        for axis, (dim, block) in call.axes(position, len(shape)).items():
-            picks[dim] = Pick(axis, block=block)
-        return graph._view(node, shape, picks)
-
-    if call.limits:
-        zero = None if call.zero is None else operand(2)
-        return _quantized(graph, graph.apply("div", operand(0), operand(1)), zero, call)
-    centred = operand(0) if call.zero is None else graph.apply("sub", operand(0), operand(2))
-    return graph._cast(graph.apply("mul", centred, operand(1)), result.dtype, "once")
-
-
-def _cast_floordiv(graph: Graph, *args: Any, **kwargs: Any) -> Node:
-    x, divisors, names = _checked(ELEMENTWISE_OPS["cast_floordiv"], args, kwargs)[2]
-    for divisor, name in zip(divisors, names, strict=True):
-        is_float8 = x.dtype.is_floating_point and x.dtype.itemsize == 1
-        quotient = graph.apply(
-            "floor_divide", graph.cast(x, torch.float32) if is_float8 else x, divisor
-        )
-        x = graph.cast(graph.cast(quotient, x.dtype), DTYPE_BY_NAME[name])
-    return x
-
-
 CALLS: dict[str, Call] = {
     **{
         name: Call(partial(_unary if row.arity == 1 else _binary, name), getattr(torch, name))
@@ -250,13 +135,23 @@ CALLS: dict[str, Call] = {
     "silu": Call(partial(_activation, "silu"), F.silu),
     "gelu": Call(_gelu, F.gelu),
     "div": Call(_div, torch.div),
-    "pow": Call(_pow, torch.pow, structural=True),
+    **{name: Call(partial(_with_alpha, name), getattr(torch, name)) for name in WITH_ALPHA},
+    **{name: Call(row.build, _from_torch(name)) for name, row in FORMULAS.items()},
+    **{name: Call(build, _from_torch(name), structural=True) for name, build in REDUCING.items()},
+    **{
+        name: Call(REDUCING[name], partial(_softmax_eagerly, name), structural=True)
+        for name in ("softmax", "log_softmax")
+    },
+    "pow": Call(power, torch.pow, structural=True),
+    "round": Call(_round, torch.round, structural=True),
+    "masked_fill": Call(_masked_fill, torch.masked_fill),
+    "full_like": Call(views.full_like, torch.full_like, differentiable=False),
     "min": Call(partial(_extreme, "minimum"), torch.min),
     "max": Call(partial(_extreme, "maximum"), torch.max),
-    "clamp": Call(_clamp, _clamp_eagerly),
-    "clamp_min": Call(lambda graph, input, min: _clamp(graph, input, min), _clamp_eagerly),
+    "clamp": Call(clamp, _clamp_eagerly),
+    "clamp_min": Call(lambda graph, input, min: clamp(graph, input, min), _clamp_eagerly),
     "clamp_max": Call(
-        lambda graph, input, max: _clamp(graph, input, None, max),
+        lambda graph, input, max: clamp(graph, input, None, max),
         lambda input, max: _clamp_eagerly(input, None, max),
     ),
     "where": Call(
@@ -274,24 +169,53 @@ CALLS: dict[str, Call] = {
         )
         for name in ("and", "or", "xor")
     },
-    "to": Call(_to, Tensor.to),
-    "expand": Call(_expand, Tensor.expand, structural=True),
-    "permute": Call(_permute, Tensor.permute, structural=True),
-    "transpose": Call(_transpose, torch.transpose, structural=True),
-    "unsqueeze": Call(_unsqueeze, torch.unsqueeze, structural=True),
+    "to": Call(views.to, lambda input, dtype=None, **rest: input.to(dtype=dtype, **rest)),
+    "clone": Call(views.clone, torch.clone),
     "contiguous": Call(
-        lambda graph, input: graph._contiguous(graph._node(input)), Tensor.contiguous
+        views.contiguous,
+        lambda input, memory_format=torch.contiguous_format: input.contiguous(
+            memory_format=memory_format
+        ),
+        aliases=True,
     ),
-    "getitem": Call(_index, getitem, structural=True),
+    "detach": Call(
+        lambda graph, input: graph._laid_out(input, input.strides),
+        torch.detach,
+        differentiable=False,
+        aliases=True,
+    ),
+    "assign": Call(views.assign, lambda target, value: value.to(target.dtype)),
+    "expand": _view(views.expand, Tensor.expand),
+    "permute": _view(views.permute, Tensor.permute),
+    "transpose": _view(views.transpose, torch.transpose),
+    "unsqueeze": _view(views.unsqueeze, torch.unsqueeze),
+    "squeeze": _view(views.squeeze, Tensor.squeeze),
+    "reshape": _view(
+        views.reshape,
+        lambda input, *sizes, shape=(), size=(): input.reshape(*sizes or [shape or size]),
+    ),
+    "flatten": _view(views.flatten, torch.flatten),
+    "unflatten": _view(views.unflatten, torch.unflatten),
+    "getitem": _view(views.index, getitem),
+    "repeat_interleave": Call(views.repeat_interleave, torch.repeat_interleave, structural=True),
+    "stack": Call(views.stack, torch.stack, structural=True),
     "cat": Call(lambda graph, tensors, dim=0: graph.cat(tensors, dim), torch.cat, structural=True),
-    "cast_floordiv": Call(_cast_floordiv, torch.ops.fusedops.cast_floordiv, differentiable=False),
+    "cast_floordiv": Call(
+        own_ops.cast_floordiv, torch.ops.fusedops.cast_floordiv, differentiable=False
+    ),
+    "dynamic_scales": Call(
+        own_ops.dynamic_scales,
+        lambda *args: torch.ops.fusedops.quantize_dynamic(*args)[1],
+        structural=True,
+        differentiable=False,
+    ),
     # A Python float that a compiler passes in a 0-dim tensor, so as not to fix its value.
     "as_number": Call(
         lambda graph, input: graph._cast(input, torch.float64, AS_NUMBER), torch.positive
     ),
     **{
         op.name: Call(
-            partial(_affine, op),
+            partial(own_ops.affine, op),
             scale_mul if op.with_tensor_scale else op.overloads,
             structural=not op.with_tensor_scale,
             differentiable=op.gradient is not None,
@@ -302,6 +226,19 @@ CALLS: dict[str, Call] = {
 }
 
 ALIASES = {
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    "concatenate": "cat",
+    "expit": "sigmoid",
+    "fix": "trunc",
+    "sgn": "sign",
+    "view": "reshape",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "less": "lt",
+    "less_equal": "le",
+    "not_equal": "ne",
+    "swapaxes": "transpose",
+    "swapdims": "transpose",
     "absolute": "abs",
     "broadcast_to": "expand",
     "clip": "clamp",

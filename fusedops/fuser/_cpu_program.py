@@ -3,36 +3,100 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable
+
+import torch
 
 from fusedops._runtime.native import library
 from fusedops._triton_kernels.facts.codes import Opcode
 
 from ._codes import code_of, counted
 from ._scheduling import Access, Loop
-from ._steps import Scalar, Step
+from ._steps import Scalar, Step, live_steps
 
 _PER_THREAD, _PER_TILE, _PER_REPEAT = range(3)
 _TILE_ELEMENTS = 1024  # a few registers of this size fit the first-level cache
 _LONG_ROW = 96  # from here on, a row per tile beats gathering several
 _REPEATS = 16
+_LONG_RUN = 16
+_ROUNDS = "rounds"  # the detail of a step that `_in_16_bits` made
 
 
 def _extents(loop: Loop) -> list[int]:
     """Whole inner axes, then part of one."""
     extents, room = [], _TILE_ELEMENTS
-    for size in loop.sizes:
+    runs_on = all(
+        own.strides[0] == 0 or own.strides[1:2] == (own.strides[0] * loop.sizes[0],)
+        for own in loop.accesses
+    )
+    for axis, size in enumerate(loop.sizes):
         extents.append(min(size, room))
-        room = room // size if size < room and _TILE_ELEMENTS * size < _LONG_ROW * room else 1
+        takes_more = (axis == 0 and runs_on) or _TILE_ELEMENTS * size < _LONG_ROW * room
+        room = room // size if size < room and takes_more else 1
     return extents
+
+
+def _in_16_bits(steps: list[Step]) -> list[Step]:
+    """Widening, an addition or a multiplication, and rounding become one pass over a tile."""
+    readers = Counter(operand for step in steps for operand in step.operands)
+
+    def narrow_form(number: int, dtype: torch.dtype) -> int:
+        step = steps[number]
+        is_widened = step.kind == "convert" and steps[step.operands[0]].dtype == dtype
+        return step.operands[0] if is_widened else number
+
+    def joined(step: Step) -> Step:
+        if step.kind != "convert" or step.dtype not in (torch.float16, torch.bfloat16):
+            return step
+        inner = steps[step.operands[0]]
+        if (
+            inner.kind not in ("add", "sub", "mul")
+            or inner.dtype != torch.float32
+            or readers[step.operands[0]] > 1
+        ):
+            return step
+        operands = tuple(narrow_form(own, step.dtype) for own in inner.operands)
+        widths = "_".join(str(8 * steps[own].dtype.itemsize) for own in operands)
+        return Step(f"{inner.kind}_{widths}", step.dtype, operands, _ROUNDS)
+
+    return live_steps([*map(joined, steps)])
+
+
+def _by_runs(loop: Loop) -> tuple[list[Step], set[int]]:
+    """The steps, and those that are the same along a run, the tile's first axis.
+
+    These work on one element per run, as for a row's norm. A step "spread" repeats the result.
+    """
+    steps: list[Step] = []
+    numbers: list[int] = []
+    short, fixed, spread = set[int](), set[int](), dict[int, int]()
+    for step in loop.steps:
+        operands = {numbers[own] for own in step.operands}
+        if step.kind == "load":
+            is_short = loop.sizes[0] >= _LONG_RUN and loop.accesses[step.access].strides[0] == 0
+        else:
+            is_short = step.access is None and bool(operands & short) and operands <= short | fixed
+        for own in () if is_short else sorted(operands & short - spread.keys()):
+            spread[own] = len(steps)
+            steps.append(Step("spread", steps[own].dtype, (own,)))
+        renumbered = (
+            numbers[own] if is_short else spread.get(numbers[own], numbers[own])
+            for own in step.operands
+        )
+        numbers.append(len(steps))
+        steps.append(step._replace(operands=tuple(renumbered)))
+        if is_short or (step.access is None and operands <= fixed):
+            (short if is_short else fixed).add(numbers[-1])
+    return steps, short
 
 
 def _phases(loop: Loop, repeated: int) -> list[int]:
     phases: list[int] = []
     for step in loop.steps:
-        if step.kind in ("load", "store"):
-            varies = any(loop.accesses[step.detail].strides[repeated : repeated + 1])
-            phases.append(_PER_REPEAT if varies else _PER_TILE)
+        if step.access is not None:
+            varies = any(loop.accesses[step.access].strides[repeated : repeated + 1])
+            phases.append(_PER_REPEAT if varies or step.kind == "reduce" else _PER_TILE)
         else:
             phases.append(max((phases[operand] for operand in step.operands), default=_PER_THREAD))
     return phases
@@ -69,11 +133,13 @@ def _operation_number(name: str) -> int:
 def encode_loop(
     loop: Loop, place_of: Callable[[Access], list[int]], slot_of: Callable[[Scalar], int]
 ) -> list[int]:
+    steps, short = _by_runs(loop._replace(steps=_in_16_bits(loop.steps)))
+    loop = loop._replace(steps=steps)
     extents = _extents(loop)
     repeated = _repeated_axis(loop, extents)
     if repeated < len(extents):
         extents[repeated] = min(_REPEATS, loop.sizes[repeated])
-    steps, phases = loop.steps, _phases(loop, repeated)
+    phases = _phases(loop, repeated)
     order = sorted(range(len(steps)), key=phases.__getitem__)
     registers = _allocate(steps, phases, order)
     stored_to = {
@@ -85,6 +151,7 @@ def encode_loop(
     def instruction(number: int) -> list[int]:
         step = steps[number]
         dtype = steps[step.operands[0]].dtype if step.operands else step.dtype
+        sources = [*(registers[operand] for operand in step.operands), 0, 0, 0][:3]
         if step.kind in ("scalar", "number", "divide_by"):
             opcode, detail = (
                 Opcode.FLOOR_DIVIDE if step.operands else Opcode.FILL,
@@ -94,9 +161,14 @@ def encode_loop(
             opcode, detail = Opcode.STORE if step.operands else Opcode.LOAD, step.detail
         elif step.kind == "convert":
             opcode, detail, dtype = Opcode.CONVERT, code_of(dtype), step.dtype
+        elif step.kind == "spread":
+            opcode, detail = Opcode.SPREAD, 0
+        elif step.kind == "reduce":
+            opcode, detail = Opcode.REDUCE, step.access
+            sources[1:] = _operation_number(step.detail[1]), int(loop.accumulates)
         else:
             opcode, detail = Opcode.APPLY, _operation_number(step.kind)
-        sources = [*(registers[operand] for operand in step.operands), 0, 0, 0][:3]
+            dtype = step.dtype if step.detail is _ROUNDS else dtype
         return [
             opcode,
             registers[number],
@@ -104,9 +176,10 @@ def encode_loop(
             code_of(dtype),
             detail,
             stored_to.get(number, -1),
+            number in short,
         ]
 
-    words = [len(extents), *loop.sizes, *extents, repeated]
+    words = [len(extents), *loop.sizes, *extents, repeated, loop.reduced_axes]
     words += counted([*place_of(own), code_of(own.dtype), *own.strides] for own in loop.accesses)
     words.append(max(registers.values()) + 1)
     for phase in (_PER_THREAD, _PER_TILE, _PER_REPEAT):

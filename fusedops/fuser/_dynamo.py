@@ -75,12 +75,26 @@ class _Recorder(Watcher):
             if any(function is builtin for builtin, name, _ in _BUILTINS if name not in IN_PLACE):
                 return function(*args)
             return super().__torch_function__(function, (), args, kwargs)
+        first = swapped[0] if len(swapped) > 0 and type(swapped[0]) is StandIn else None
+        before = None if first is None else first._number
         result = _call_on_stand_ins(function, swapped, keywords)
-        if type(result) is not StandIn:
-            return result
-        (value,) = self._tape.run_as_op((result._number,), False)
-        self._stand_ins[value] = result
+        if first is not None and first._number != before:
+            return self._overwrite(args[0], first)
+        if type(result) is StandIn or (
+            type(result) is tuple and len(result) > 0 and type(result[0]) is StandIn
+        ):
+            return map_leaves(self._value_of, result)
+        return result
+
+    def _value_of(self, stand_in: StandIn) -> Tensor:
+        (value,) = self._tape.run_as_op((stand_in._number,), False)
+        self._stand_ins[value] = stand_in
         return value
+
+    def _overwrite(self, target: Tensor, stand_in: StandIn) -> Tensor:
+        if any(own._base is target for own in self._tape.tensors):
+            raise at_users_line("a tensor is changed in place after a view of it was read")
+        return target.copy_(self._tape.run_as_op((stand_in._number,), False)[0])
 
 
 def record_with_dynamo(function: Callable[..., Any], args: Any, kwargs: Any, autotune: bool) -> Any:

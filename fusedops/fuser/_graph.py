@@ -45,10 +45,11 @@ class Pick(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A value. Its operands have its sizes, unless they are scalars or it is a view or a cat.
+    """A value. Its operands have its sizes, unless they are scalars or it rearranges or reduces.
 
     Attributes:
-        kind: "input", "scalar", "constant", "broadcast", "view", "cat", "cast" or an operation.
+        kind: "input", "scalar", "constant", "broadcast", "view", "reshape", "cat", "cast", "reduce"
+            or an operation.
         strides: those that eager would give it.
     """
 
@@ -65,6 +66,8 @@ class Node:
         arguments = [f"v{operand.number}" for operand in self.operands]
         if self.kind in ("broadcast", "view"):
             arguments[0] += f"[{', '.join(map(str, self._detail))}]"
+        elif self.kind == "reduce":
+            arguments.append(self._detail)
         elif self.kind in ("constant", "cat"):
             arguments.append(f"axis={self._detail}" if self.operands else repr(self._detail))
         axes = ", ".join(f"i{axis}={size}" for axis, size in enumerate(self.sizes))
@@ -97,7 +100,7 @@ def checked_integer(number: int, dtype: torch.dtype, use: str) -> int:
     return wrapped
 
 
-def _promote(nodes: Sequence[Node]) -> torch.dtype:
+def promote(nodes: Sequence[Node]) -> torch.dtype:
     """`torch.result_type`: 0-dim tensors, then numbers, count only if they are of a higher kind."""
     groups: list[list[torch.dtype]] = [[], [], []]
     for node in nodes:
@@ -144,7 +147,7 @@ def dense_strides(sizes: Sequence[int], leaders: Sequence[Node] = ()) -> tuple[i
 
 
 class Graph:
-    """Elementwise work on tensors of known layout. `trace` makes one, or its methods do.
+    """Work on tensors of known layout. `trace` makes one, or its methods do.
 
     Attributes:
         nodes: every value, operands first.
@@ -244,7 +247,7 @@ class Graph:
                 shapes = f"{list(nodes[0].sizes)} and {list(node.sizes)}"
                 raise FuseError(f"shapes {shapes} do not join along axis {axis}")
         sizes = (*before, sum(node.sizes[axis] for node in nodes), *after)
-        dtype, device = _promote(nodes), common_device(nodes)
+        dtype, device = promote(nodes), common_device(nodes)
         parts = [self._cast(node, dtype) for node in nodes]
         return self._add("cat", dtype, sizes, dense_strides(sizes), device, parts, axis)
 
@@ -291,7 +294,7 @@ class Graph:
         for node in nodes:
             if node.dtype.is_floating_point and node.dtype.itemsize == 1:
                 raise FuseError(f"{name_of(node.dtype)} has no arithmetic; cast it first")
-        dtype = _promote(nodes)
+        dtype = promote(nodes)
         if takes == "real" and not dtype.is_floating_point:
             return torch.get_default_dtype()
         refuses_bool = takes in ("numbers", "integers") and dtype == torch.bool
@@ -331,7 +334,21 @@ class Graph:
                 strides[pick.axis] = stride * pick.step
         return self._add(kind, node.dtype, sizes, strides, node.device, [node], tuple(picks))
 
-    def _contiguous(self, node: Node) -> Node:
+    def _laid_out(self, node: Node, strides: Sequence[int], device: Any = None) -> Node:
+        """The same values in a node of their own."""
         picks = tuple(map(Pick, range(len(node.sizes))))
-        layout = (node.dtype, node.sizes, dense_strides(node.sizes), node.device)
+        layout = (node.dtype, node.sizes, strides, device or node.device)
         return self._add("view", *layout, [node], picks)
+
+    def _contiguous(self, node: Node) -> Node:
+        return self._laid_out(node, dense_strides(node.sizes))
+
+    def _reshape(self, node: Node, sizes: Sequence[int]) -> Node:
+        return self._add("reshape", node.dtype, sizes, dense_strides(sizes), node.device, [node])
+
+    def _reduce(self, operation: str, node: Node) -> Node:
+        """Along the last axis, which is kept. `node` has a register's dtype."""
+        sizes = (*node.sizes[:-1], 1)
+        return self._add(
+            "reduce", node.dtype, sizes, dense_strides(sizes), node.device, [node], operation
+        )

@@ -19,7 +19,8 @@ from ._graph import Node
 from ._plan import PlanWriter
 from ._reference import run_reference
 from ._scheduling import Schedule, Tile
-from ._triton_source import GpuProgram, write_triton
+from ._triton_loops import GpuProgram
+from ._triton_source import write_triton
 
 callbacks.define(
     "run_plan(Tensor plan, Tensor[] inputs, int[]? integers, float[]? reals) -> Tensor[]"
@@ -69,6 +70,9 @@ class Kernel:
             ),
         ]
         read = {own.tensor for loop in loops for own in loop.accesses if not own.is_output}
+        # If none is read, as in `zeros_like`, one still tells C++ the device.
+        read = read or {*[at for at in self._given[0] if nodes[at].device == schedule.device][:1]}
+        self._outputs = len(schedule.graph.outputs)  # the plan's other results hold reductions
         numbers = {getattr(step.detail, "argument", None) for loop in loops for step in loop.steps}
         on_host = [at for at in self._given[0] if at in numbers]
         self._passed = [
@@ -128,7 +132,7 @@ class Kernel:
         if self._is_direct and (
             results := _run_plan(self._plan, tensors, integers or None, reals or None)
         ):
-            return results
+            return results[: self._outputs]
         by_number = {
             at: value
             for group, values in zip(self._given, (tensors, integers, reals), strict=True)
@@ -141,7 +145,7 @@ class Kernel:
             if results := _run_plan(
                 plan, tensors, list(map(int, integers)), list(map(float, reals))
             ):
-                return results
+                return results[: self._outputs]
         if any(0 not in node.sizes for node in self.schedule.graph.outputs):
             enter_reference("fuse", self.schedule.device)
         return run_reference(self.schedule, arguments)

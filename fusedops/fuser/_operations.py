@@ -1,7 +1,7 @@
 """The table of elementwise operations.
 
-Back ends compute in four register types: int32 (also for bool), int64, float32 and float64. A new
-operation is a row here, and either `expand` or a line in csrc/cpu/simd/operations.h.
+Back ends compute in four register types: int32 (also for bool), int64, float32 and float64. A row
+here needs `expand` or a line in csrc/cpu/simd/operations.h. _formulas.py builds on these.
 """
 
 from __future__ import annotations
@@ -91,6 +91,22 @@ def _rounding(reference: Callable[..., Tensor], function: str) -> Operation:
     return Operation(1, "numbers", reference, ("", f"libdevice.{function}({{0}})"), exact=True)
 
 
+def _in_float64(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Eager's float32 forms overflow or lose digits in places."""
+    return lambda *values: function(*(own.double() for own in values)).to(values[0].dtype)
+
+
+def _from_library(name: str, arity: int = 1) -> Operation:
+    """libdevice and the C library have it under torch's name."""
+    operands = ", ".join(f"{{{at}}}" for at in range(arity))
+    triton = f"libdevice.{name}({operands})"
+    return Operation(arity, "real", _in_float64(getattr(torch, name)), triton, slow=True)
+
+
+_LIBRARY = (
+    "sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc exp2 expm1 log2 log10 log1p"
+)
+
 OPERATIONS = {
     "add": Operation(2, "any", torch.add, "{0} + {1}", wide_scalars=True),
     "sub": Operation(2, "numbers", torch.sub, "{0} - {1}", wide_scalars=True),
@@ -138,6 +154,8 @@ OPERATIONS = {
     "exp": Operation(1, "real", torch.exp, "libdevice.exp({0})", slow=True),
     "log": Operation(1, "real", torch.log, "libdevice.log({0})", slow=True),
     "tanh": Operation(1, "real", torch.tanh, "libdevice.tanh({0})", slow=True),
+    **{name: _from_library(name) for name in _LIBRARY.split()},
+    **{name: _from_library(name, 2) for name in ("atan2", "hypot", "pow", "fmod", "copysign")},
     "normal_cdf": Operation(1, "real", _normal_cdf, "libdevice.normcdf({0})", slow=True),
     # One step, so that a CPU divides while it works out the next power.
     "over_one_plus_exp": Operation(
@@ -157,3 +175,6 @@ OPERATIONS = {
     "gelu": Operation(1, "real", expand=lambda emit, x: emit("mul", x, emit("normal_cdf", x))),
     "gelu_tanh": Operation(1, "real", expand=_gelu_tanh),
 }
+
+# By the operation that joins two values: the name of its reduction.
+REDUCTIONS = {"add": "sum", "maximum": "amax", "minimum": "amin"}

@@ -6,11 +6,15 @@ linear in the box's axes. A box is then a plain elementwise problem.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ._errors import FuseError
 from ._graph import Graph, Node, Pick
+from ._operations import OPERATIONS
 
 MOST_PIECES = 64
 MOST_VALUES = 4096
@@ -21,6 +25,10 @@ class Position(NamedTuple):
 
     offset: int
     steps: tuple[int, ...]
+
+    def plus(self, other: Position, times: int) -> Position:
+        steps = (own + times * step for own, step in zip(self.steps, other.steps, strict=True))
+        return Position(self.offset + times * other.offset, tuple(steps))
 
     def reach(self, sizes: tuple[int, ...]) -> int:
         return sum(step * (size - 1) for step, size in zip(self.steps, sizes, strict=True))
@@ -33,7 +41,7 @@ Use = tuple[Node, Place]
 class Piece(NamedTuple):
     """A box of an output. Steps along axes of size 1 are zero, so that equal uses compare equal."""
 
-    output: int
+    output: int  # its number among `targets_of`
     sizes: tuple[int, ...]
     place: Place
 
@@ -113,17 +121,78 @@ def _joined(piece: Piece, node: Node, place: Place) -> Use:
     )
 
 
+def _matching_axes(old: tuple[int, ...], new: tuple[int, ...]) -> Iterator[list[list[int]]]:
+    """The shortest runs of axes on both sides that have equal products."""
+    left = [[axis for axis, size in enumerate(sizes) if size > 1] for sizes in (old, new)]
+    while left[0]:
+        runs: list[list[int]] = [[], []]
+        products = [1, 1]
+        while not runs[0] or products[0] != products[1]:
+            side = products.index(min(products))
+            runs[side].append(left[side].pop(0))
+            products[side] *= (old, new)[side][runs[side][-1]]
+        yield runs
+
+
+def _is_one_run(node: Node, axes: list[int]) -> bool:
+    """Whether a position on the last of these axes may run on through the others."""
+    waiting, seen = [node], {node}
+    while waiting:
+        own = waiting.pop()
+        if own.kind == "input":
+            if any(
+                own.strides[a] != own.strides[b] * own.sizes[b] for a, b in itertools.pairwise(axes)
+            ):
+                return False
+        elif own.kind != "cast" and own.kind not in OPERATIONS:
+            return False
+        fresh = {operand for operand in own.operands if operand.sizes} - seen
+        waiting, seen = [*waiting, *fresh], seen | fresh
+    return True
+
+
+def _reshaped(piece: Piece, node: Node, place: Place) -> Use:
+    (source,), zero = node.operands, Position(0, (0,) * len(piece.sizes))
+    found = [zero] * len(source.sizes)
+    for old, new in _matching_axes(source.sizes, node.sizes):
+        flat = zero
+        for axis in new:
+            flat = place[axis].plus(flat, node.sizes[axis])
+        for at, axis in enumerate(() if _is_one_run(source, old) else old[:-1]):
+            inner = math.prod(source.sizes[own] for own in old[at + 1 :])
+            found[axis] = _in_blocks(piece, flat, inner)
+            flat = flat.plus(found[axis], -inner)
+        found[old[-1]] = flat
+    return source, tuple(found)
+
+
 def _operand_uses(piece: Piece, node: Node, place: Place) -> list[Use]:
     if node.kind in ("broadcast", "view"):
         return [(node.operands[0], tuple(_picked(piece, place, pick) for pick in node._detail))]
-    if node.kind == "cat":
-        return [_joined(piece, node, place)]
+    if node.kind in ("cat", "reshape"):
+        return [(_joined if node.kind == "cat" else _reshaped)(piece, node, place)]
+    if node.kind == "reduce":  # a loop of its own has stored it
+        return []
     return [(operand, place if operand.sizes else ()) for operand in node.operands]
+
+
+def targets_of(graph: Graph) -> list[Node]:
+    """What loops write: the outputs, and then the reductions that those need, in order."""
+    needed = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.operands)
+    return [*graph.outputs, *(own for own in graph.nodes if own in needed and own.kind == "reduce")]
+
+
+def roots_of(graph: Graph) -> list[Node]:
+    """What the loop of each target computes."""
+    return [*graph.outputs, *(own.operands[0] for own in targets_of(graph)[len(graph.outputs) :])]
 
 
 def uses_of(graph: Graph, piece: Piece) -> list[tuple[Use, list[Use]]]:
     """Each node at each place where the piece needs it, with its operands. Operands come first."""
-    root = graph.outputs[piece.output]
+    root = roots_of(graph)[piece.output]
     wanted: dict[Node, dict[Place, None]] = defaultdict(dict, {root: {piece.place: None}})
     uses = []
     for node in reversed(graph.nodes[: root.number + 1]):
@@ -141,7 +210,7 @@ def uses_of(graph: Graph, piece: Piece) -> list[tuple[Use, list[Use]]]:
 
 def cut_outputs(graph: Graph) -> list[Piece]:
     pending = []
-    for output, node in enumerate(graph.outputs):
+    for output, node in enumerate(roots_of(graph)):
         axes = range(len(node.sizes))
         steps = [tuple(int(axis == dim and node.sizes[dim] > 1) for axis in axes) for dim in axes]
         if 0 not in node.sizes:
@@ -150,7 +219,7 @@ def cut_outputs(graph: Graph) -> list[Piece]:
     while pending:
         if len(pieces) + len(pending) > MOST_PIECES:
             raise FuseError(
-                f"cat and ragged blocks cut the results into more than {MOST_PIECES} pieces"
+                f"cat, reshape and ragged blocks cut the results in more than {MOST_PIECES} pieces"
             )
         piece = pending.pop(0)
         try:

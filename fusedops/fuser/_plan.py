@@ -14,9 +14,10 @@ from ._codes import code_of, counted
 from ._cpu_program import encode_loop
 from ._graph import Node
 from ._operations import register_of
+from ._pieces import targets_of
 from ._scheduling import Access, Schedule, output_strides
 from ._steps import Scalar
-from ._triton_source import Divisor, GpuProgram, Parameter
+from ._triton_loops import Divisor, GpuProgram, Parameter
 
 
 def _layout(node: Node, strides: tuple[int, ...]) -> list[int]:
@@ -95,7 +96,7 @@ class PlanWriter:
             for_triton,
             *counted(_layout(node, node.strides) for node in inputs),
             *counted(map(self._scalar, self._scalars)),
-            *counted(_layout(node, output_strides(node)) for node in graph.outputs),
+            *counted(_layout(node, output_strides(node)) for node in targets_of(graph)),
             *back_end,
         ]
         return torch.frombuffer(array.array("q", words), dtype=torch.int64)

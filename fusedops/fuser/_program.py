@@ -29,6 +29,13 @@ from ._graph import Graph, Node
 VERSION = 1
 NO_GRAD = ("<no_grad>", None)
 Program = tuple[int, tuple[Any, ...], tuple[int, ...]]
+MEMORY_FORMATS = (
+    torch.preserve_format,
+    torch.contiguous_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+)
+_SHOWN = {"assign": "an in-place operation", "dynamic_scales": "quantize_dynamic"}
 _NO_MODULE = torch.nn.Module()
 
 
@@ -69,6 +76,8 @@ def to_fx(program: Program, tensors: int, sizes: int, integers: int, reals: int)
             return items if tag == "list" else tuple(items) if tag == "tuple" else slice(*items)
         if tag == "dtype" and isinstance(dtype := vars(torch).get(fields[0]), torch.dtype):
             return dtype
+        if tag == "memory_format":
+            return MEMORY_FORMATS[fields[0]]
         if tag == "ellipsis":
             return ...
         return float(fields[0]) if tag == "float" else fields[0]  # or "plain"
@@ -101,21 +110,40 @@ class _Typing(_Reading):
         super().__init__(graph)
         self._typed = typed
         self.tracked: set[Any] = set()  # the values that eager would give a gradient
+        self._bases: dict[Node, Node] = {}  # by view, the value whose memory it has in eager
+        self._overwritten: set[Node] = set()
 
     def _note_gradient(self, n: fx.Node, result: Node) -> None:
-        tracked_input = any(
-            self.env[own] in self.tracked
-            for own in n.all_input_nodes
-            if isinstance(self.env[own], Node)
-        )
+        call = CALLS[n.meta["call"][1]]
         # Eager's views keep the flag of their base, also under `no_grad`.
-        records = not n.meta["no_grad"] or result.kind in ("view", "broadcast")
-        passes_on = CALLS[n.meta["call"][1]].differentiable and result.dtype.is_floating_point
-        if tracked_input and records and passes_on:
+        records = not n.meta["no_grad"] or call.aliases
+        passes_on = call.differentiable and result.dtype.is_floating_point
+        if records and passes_on and not self.tracked.isdisjoint(self._tensors_of(n)):
             self.tracked.add(result)
+
+    def _tensors_of(self, n: fx.Node) -> list[Node]:
+        return [self.env[own] for own in n.all_input_nodes if isinstance(self.env[own], Node)]
+
+    def _refuse_stale(self, n: fx.Node) -> None:
+        if any(self._bases.get(own, own) in self._overwritten for own in self._tensors_of(n)):
+            raise FuseError(
+                "a tensor is used after an in-place operation on one that shares its memory"
+            )
+
+    def _note_memory(self, n: fx.Node, first: Node, result: Node) -> None:
+        name, base = n.meta["call"][1], self._bases.get(first, first)
+        if name == "assign":
+            if base.kind == "input":
+                raise FuseError("it mutates a tensor in place that the function did not make")
+            if n.meta["no_grad"] and first in self.tracked:
+                raise FuseError("under no_grad, it mutates a tensor that requires a gradient")
+            self._overwritten.add(base)
+        elif CALLS[name].aliases or (name == "to" and first.dtype == result.dtype):
+            self._bases[result] = base
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op != "call_function":
+            self._refuse_stale(n)
             return super().run_node(n)
         number, name = n.meta["call"]
         build = CALLS[name].build
@@ -125,9 +153,11 @@ class _Typing(_Reading):
                 inspect.signature(build).bind(self._typed, *args, **kwargs)
             except TypeError as error:
                 raise FuseError(f"these arguments are not supported ({error})") from None
+            self._refuse_stale(n)
             result = build(self._typed, *args, **kwargs)
+            self._note_memory(n, next(iter(self._tensors_of(n)), result), result)
         except FuseError as error:
-            located = FuseError(f"{name}: {error}")
+            located = FuseError(f"{_SHOWN.get(name, name)}: {error}")
             located._call = number
             raise located from None
         self._note_gradient(n, result)

@@ -26,8 +26,10 @@ from . import _dispatch as dispatch
 from ._caches import keep
 from ._calls import ALIASES, CALLS
 from ._errors import at_users_line
+from ._formulas import POWERS
+from ._macros import MACROS
 from ._mutations import overlap, written_by
-from ._program import NO_GRAD, VERSION, Program, to_graph
+from ._program import MEMORY_FORMATS, NO_GRAD, VERSION, Program, to_graph
 
 MOST_CALLS = 256
 _TOO_LONG = (MOST_CALLS, f"the function makes more than {MOST_CALLS} calls")
@@ -37,6 +39,9 @@ NO_RESULT = (
 )
 _INTEGERS = (int, torch.SymInt)
 _STRUCTURAL = frozenset(name for name, call in CALLS.items() if call.structural)
+_POWER_TEXTS = {own: repr(float(own)) for own in POWERS}
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_IGNORED = ("inplace", "_stacklevel")
 _described: dict[Any, Any] = {}
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -109,6 +114,8 @@ class Tape:
             return ("plain", value, "bool")  # or, as a key, it would equal the integer's
         if isinstance(value, str):
             return ("plain", value)
+        if name == "pow" and isinstance(value, float) and not varies(value) and value in POWERS:
+            return ("float", _POWER_TEXTS[value])  # it decides the steps
         if self.literals and id(value) in self.literals:
             return self.literals[id(value)]
         if isinstance(value, _INTEGERS):
@@ -123,6 +130,10 @@ class Tape:
             return self.stand_in(value)._number
         if isinstance(value, torch.dtype):
             return ("dtype", name_of(value))
+        if isinstance(value, torch.device):
+            return ("plain", value.type if value.index is None else f"{value.type}:{value.index}")
+        if isinstance(value, torch.memory_format):
+            return ("memory_format", MEMORY_FORMATS.index(value))
         if isinstance(value, (list, tuple)):
             return (
                 "list" if isinstance(value, list) else "tuple",
@@ -169,6 +180,34 @@ def _refuse(name: str) -> NoReturn:
     if name.endswith("_") and not name.endswith("__"):
         raise at_users_line(f"{name} mutates a tensor in place, which cannot be fused")
     raise at_users_line(f"{name} is not supported")
+
+
+def _call(tape: Tape, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("inplace") or (name in ("relu", "silu") and len(args) > 1 and args[1]):
+        rest = {key: own for key, own in kwargs.items() if key != "inplace"}
+        return _in_place(f"{name} with inplace=True", name, args, rest)
+    if kwargs:
+        kwargs = {
+            _SYNONYMS.get(key, key): own for key, own in kwargs.items() if key not in _IGNORED
+        }
+    if name not in MACROS:
+        return tape.record(name, args, kwargs)
+    if len(args) > 0 and isinstance(args[0], Tensor):
+        args = (tape.stand_in(args[0]), *args[1:])
+    try:
+        return MACROS[name](*args, **kwargs)
+    except TypeError as error:
+        raise at_users_line(f"{name}: these arguments are not supported ({error})") from None
+
+
+def _in_place(spelling: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StandIn:
+    """The stand-in moves on to the new value. _program.py refuses any older view of it."""
+    target = args[0]
+    if type(target) is not StandIn or target._number < 0:
+        raise at_users_line(f"{spelling} mutates a tensor in place that the function did not make")
+    tape = target._tape
+    target._number = tape.record("assign", (target, _call(tape, name, args, kwargs)))._number
+    return target
 
 
 def _tapes_among(args: tuple[Any, ...], kwargs: Any) -> list[Tape]:
@@ -222,10 +261,12 @@ class StandIn:
         if name is None:
             _refuse(function.__name__)
         tape = _tapes_among(args, kwargs)[0]
+        if name.endswith("="):
+            return _in_place(function.__name__, name[:-1], args, kwargs or {})
         if name.startswith("."):  # a method of a captured tensor, with its own order of arguments
             owner = args[0] if type(args[0]) is StandIn else tape.stand_in(args[0])
             return getattr(owner, name[1:])(*args[1:], **(kwargs or {}))
-        return tape.record(name, args, kwargs)
+        return _call(tape, name, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -244,6 +285,8 @@ class StandIn:
         reciprocal = self._tape.record("reciprocal", (self,))  # as in eager
         return self._tape.record("mul", (reciprocal, other))
 
+    __rdiv__ = __rtruediv__
+
     @property
     def shape(self) -> torch.Size:
         return self._tape.describe(self._number).shape
@@ -255,6 +298,10 @@ class StandIn:
     @property
     def device(self) -> torch.device:
         return self._tape.describe(self._number).device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
 
     @property
     def ndim(self) -> int:
@@ -283,9 +330,23 @@ class StandIn:
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
 
-    def to(self, dtype: Any = None, **others: Any) -> StandIn:
-        is_tensor = isinstance(dtype, (StandIn, Tensor))
-        return self._tape.record("to", (self, dtype.dtype if is_tensor else dtype), others)
+    def to(
+        self, *args: Any, non_blocking: bool = False, copy: bool = False, **options: Any
+    ) -> StandIn:
+        for own in args:
+            if isinstance(own, (StandIn, Tensor)):
+                options.update(dtype=own.dtype, device=own.device)
+            elif isinstance(own, bool):
+                copy = copy or ("non_blocking" in options and own)
+                options["non_blocking"] = own
+            else:
+                options["dtype" if isinstance(own, torch.dtype) else "device"] = own
+        options.pop("non_blocking", None)
+        result = self._tape.record("to", (self, options.pop("dtype", None)), options)
+        return self._tape.record("clone", (result,)) if copy else result
+
+    def type(self, dtype: Any) -> StandIn:
+        return self._tape.record("to", (self, dtype))
 
     def type_as(self, other: Any) -> StandIn:
         return self.to(other.dtype)
@@ -298,7 +359,11 @@ class StandIn:
 
 
 def _method(name: str, *fixed: Any) -> Callable[..., StandIn]:
-    return lambda self, *args, **kwargs: self._tape.record(name, (self, *args, *fixed), kwargs)
+    return lambda self, *args, **kwargs: _call(self._tape, name, (self, *args, *fixed), kwargs)
+
+
+def _mutating(spelling: str, name: str) -> Callable[..., StandIn]:
+    return lambda *args, **kwargs: _in_place(spelling, name, args, kwargs)
 
 
 def _operator(name: str) -> Callable[..., StandIn]:
@@ -316,7 +381,12 @@ def _refusal(reason: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-_SPELLINGS = {name: name for name in CALLS if name not in ELEMENTWISE_OPS} | ALIASES
+_SPELLINGS = {name: name for name in (*CALLS, *MACROS) if name not in ELEMENTWISE_OPS} | ALIASES
+_MUTATING = {
+    f"{spelling}_": name
+    for spelling, name in _SPELLINGS.items()
+    if name in MACROS or not CALLS[name].aliases
+}
 _OPERATORS = {
     "add": ("add", "+"),
     "sub": ("sub", "-"),
@@ -357,13 +427,13 @@ _METHODS: dict[str, Any] = {
     **{
         spelling: _method(name)
         for spelling, name in _SPELLINGS.items()
-        if hasattr(Tensor, spelling)
+        if callable(getattr(Tensor, spelling, None))
     },
+    **{own: _mutating(own, name) for own, name in _MUTATING.items() if hasattr(Tensor, own)},
     **{f"__{dunder}__": _operator(name) for dunder, (name, _) in _OPERATORS.items()},
     **{f"__r{dunder}__": _reflected(name) for dunder, (name, _) in _OPERATORS.items()},
     **{
-        f"__i{dunder}__": _refusal(f"{sign}= mutates a tensor in place, which cannot be fused")
-        for dunder, (_, sign) in _OPERATORS.items()
+        f"__i{dunder}__": _mutating(f"{sign}=", name) for dunder, (name, sign) in _OPERATORS.items()
     },
     **{f"__{dunder}__": _method(name) for dunder, name in _OTHER_DUNDERS.items()},
     **{name: _method("to", dtype) for name, dtype in _CASTS.items()},
@@ -386,11 +456,19 @@ OPERATORS_BY_NAME = {
 }
 OPERATORS_BY_NAME["__rdiv__"] = ".__rtruediv__"
 
-# What `__torch_function__` may be handed. Tensor's methods are for captured tensors.
+_quantize_dynamic = torch.ops.fusedops.quantize_dynamic
+# What `__torch_function__` may be handed. Tensor's methods are for captured tensors. A name that
+# starts with "." is a method of StandIn, and one that ends with "=" works in place.
 FUNCTIONS: dict[Any, str] = {
     **{
         getattr(owner, spelling): name
         for spelling, name in _SPELLINGS.items()
+        for owner in (torch, F, Tensor, torch.special)
+        if callable(getattr(owner, spelling, None))
+    },
+    **{
+        getattr(owner, spelling): f"{name}="
+        for spelling, name in _MUTATING.items()
         for owner in (torch, F, Tensor)
         if hasattr(owner, spelling)
     },
@@ -402,7 +480,8 @@ FUNCTIONS: dict[Any, str] = {
         ]
         for owner in (Tensor, operator)
     },
-    **{getattr(Tensor, name): f".{name}" for name in ("where", "type_as", "expand_as")},
+    **{getattr(Tensor, name): f".{name}" for name in ("where", "to", "type_as", "expand_as")},
+    **dict.fromkeys((_quantize_dynamic, _quantize_dynamic.default), "quantize_dynamic"),
     cast_floordiv_by: "cast_floordiv",
     **{
         form: name

@@ -14,6 +14,7 @@ from fusedops._core.dtypes import round_once
 from ._errors import FuseError
 from ._graph import checked_integer
 from ._operations import OPERATIONS, register_of
+from ._pieces import targets_of
 from ._scheduling import Access, Loop, Schedule, output_strides
 from ._steps import Scalar
 
@@ -40,12 +41,27 @@ def _view(tensor: Tensor, loop: Loop, access: Access) -> Tensor:
     )
 
 
+def _reduced(loop: Loop, operation: str, values: Tensor, earlier: Tensor) -> Tensor:
+    """By halves, so that the order does not depend on the device."""
+    rank, join = len(loop.sizes), OPERATIONS[operation].reference
+    assert join is not None
+    rows = values.expand(loop.sizes[::-1]).reshape(
+        *loop.sizes[::-1][: rank - loop.reduced_axes], -1
+    )
+    while (half := rows.shape[-1] // 2) > 0:
+        rows = torch.cat(
+            [join(rows[..., :half], rows[..., half : 2 * half]), rows[..., 2 * half :]], -1
+        )
+    result = rows.reshape(earlier.shape)
+    return join(earlier, result) if loop.accumulates else result
+
+
 @torch.no_grad()
 def run_reference(schedule: Schedule, arguments: Sequence[Any]) -> list[Tensor]:
     device = schedule.device
     outputs = [
         torch.empty_strided(node.sizes, output_strides(node), dtype=node.dtype, device=device)
-        for node in schedule.graph.outputs
+        for node in targets_of(schedule.graph)
     ]
     for loop in schedule._loops:
         values: list[Tensor] = []
@@ -56,7 +72,11 @@ def run_reference(schedule: Schedule, arguments: Sequence[Any]) -> list[Tensor]:
                 value = _view(
                     (outputs if access.is_output else arguments)[access.tensor], loop, access
                 )
-                value = value.copy_(operands[0]) if access.is_output else value
+                value = value.copy_(operands[0]) if step.kind == "store" else value
+            elif step.kind == "reduce":
+                access = loop.accesses[step.access]
+                value = _view(outputs[access.tensor], loop, access)
+                value.copy_(_reduced(loop, step.detail[1], operands[0], value))
             elif step.kind in ("scalar", "number"):
                 value = _scalar(step.detail, arguments, device)
             elif step.kind == "divide_by":
@@ -71,4 +91,4 @@ def run_reference(schedule: Schedule, arguments: Sequence[Any]) -> list[Tensor]:
                 assert reference is not None
                 value = reference(*operands)
             values.append(value)
-    return outputs
+    return outputs[: len(schedule.graph.outputs)]

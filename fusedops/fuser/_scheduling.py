@@ -12,7 +12,7 @@ from fusedops._core.dtypes import name_of
 
 from ._errors import FuseError
 from ._graph import Graph, Node, common_device, dense_strides, is_number
-from ._pieces import Piece, Place, Use, cut_outputs, uses_of
+from ._pieces import Piece, Place, Use, cut_outputs, targets_of, uses_of
 from ._steps import Step, StepBuilder
 
 MOST_STEPS = 2048
@@ -29,7 +29,7 @@ CANDIDATES = [Tile(warps, depth) for warps in (4, 8) for depth in (1, 2, 4, 8)]
 
 
 class Access(NamedTuple):
-    """Where a loop reads an argument or writes an output, in elements."""
+    """Where a loop reads an argument or meets a target of `targets_of`, in elements."""
 
     is_output: bool
     tensor: int
@@ -45,11 +45,20 @@ class Access(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """Axes are in memory order, innermost first. A store of stride 0 happens at position 0 only."""
+    """Axes are in memory order, innermost first. A store of stride 0 happens at position 0 only.
+
+    A loop that ends in a step "reduce" joins its values along those axes instead.
+    """
 
     sizes: tuple[int, ...]
     accesses: list[Access]
     steps: list[Step]
+    accumulates: bool = False  # an earlier loop has reduced another part of the same rows
+
+    @property
+    def reduced_axes(self) -> int:
+        last = self.steps[-1]
+        return self.accesses[last.access].strides.count(0) if last.kind == "reduce" else 0
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -101,16 +110,15 @@ def _locate(strides: tuple[int, ...], place: Place, rank: int) -> tuple[int, tup
 
 
 def _store_of(graph: Graph, piece: Piece) -> Access:
-    node = graph.outputs[piece.output]
-    where = _locate(output_strides(node), piece.place, len(piece.sizes))
-    return Access(True, piece.output, node.dtype, *where)
+    node = targets_of(graph)[piece.output]
+    strides = output_strides(node) if piece.output < len(graph.outputs) else (*node.strides[:-1], 0)
+    return Access(True, piece.output, node.dtype, *_locate(strides, piece.place, len(piece.sizes)))
 
 
 def _memory_order(graph: Graph, piece: Piece) -> list[int]:
     strides = _store_of(graph, piece).strides
-    return sorted(
-        (axis for axis, size in enumerate(piece.sizes) if size > 1), key=strides.__getitem__
-    )
+    axes = (axis for axis, size in enumerate(piece.sizes) if size > 1)
+    return sorted(axes, key=lambda axis: (strides[axis], -axis))
 
 
 def _group(graph: Graph, pieces: list[Piece]) -> list[list[Piece]]:
@@ -138,6 +146,7 @@ def _steps_of(graph: Graph, group: list[Piece], device: torch.device) -> list[St
     """Loads and stores have their Access as detail."""
     builder = StepBuilder(graph.arguments)
     values: dict[Use, int] = {}
+    targets, outputs = targets_of(graph), len(graph.outputs)
     for piece in group:
         for (node, place), uses in uses_of(graph, piece):
             operands = [values[use] for use in uses]
@@ -147,19 +156,27 @@ def _steps_of(graph: Graph, group: list[Piece], device: torch.device) -> list[St
                 where = _locate(node.strides, place, len(piece.sizes))
                 access = Access(False, graph.arguments.index(node), node.dtype, *where)
                 value = builder.add("load", node.dtype, (), access)
-            elif node.kind in ("broadcast", "view", "cat"):
+            elif node.kind == "reduce":
+                where = _locate(node.strides, place, len(piece.sizes))
+                access = Access(True, targets.index(node, outputs), node.dtype, *where)
+                value = builder.add("load", node.dtype, (), access)
+            elif node.kind in ("broadcast", "view", "reshape", "cat"):
                 value = operands[0]
             elif node.kind == "cast":
                 value = builder.cast(node, operands[0])
             else:
                 value = builder.apply(node, operands)
             values[node, place] = value
-        builder.add("store", node.dtype, (value,), _store_of(graph, piece))
+        store, operation = _store_of(graph, piece), targets[piece.output]._detail
+        if piece.output < outputs:
+            builder.add("store", node.dtype, (value,), store)
+        else:
+            builder.add("reduce", node.dtype, (value,), (store, operation))
     return builder.finish()
 
 
 def _merge_axes(graph: Graph, leader: Piece, steps: list[Step]) -> Loop:
-    accesses = [step.detail for step in steps if step.kind in ("load", "store")]
+    accesses = [step.access for step in steps if step.access is not None]
     axes: list[int] = []
     sizes: list[int] = []
     for axis in _memory_order(graph, leader):
@@ -173,9 +190,7 @@ def _merge_axes(graph: Graph, leader: Piece, steps: list[Step]) -> Loop:
         own._replace(strides=tuple(own.strides[axis] for axis in axes) or (1,)) for own in accesses
     ]
     numbered = [
-        step._replace(detail=accesses.index(step.detail))
-        if step.kind in ("load", "store")
-        else step
+        step if step.access is None else step.with_access(accesses.index(step.access))
         for step in steps
     ]
     return Loop(tuple(sizes) or (1,), merged, numbered)
@@ -185,11 +200,8 @@ def _default_tile(loops: list[Loop]) -> Tile:
     """Enough bytes in flight to cover the memory's latency. It must not depend on sizes."""
     if not loops or len(loops[0].steps) > 64:
         return Tile(4, 1)
-    return (
-        Tile(4, 4)
-        if all(access.dtype.itemsize == 1 for access in loops[0].accesses)
-        else Tile(4, 2)
-    )
+    are_bytes = all(access.dtype.itemsize == 1 for access in loops[0].accesses)
+    return Tile(4, 4 if are_bytes or loops[0].steps[-1].kind == "reduce" else 2)
 
 
 def schedule(graph: Graph, tile: Tile | None = None) -> Schedule:
@@ -203,9 +215,12 @@ def schedule(graph: Graph, tile: Tile | None = None) -> Schedule:
     if tile is not None and tile not in CANDIDATES:
         raise FuseError(f"tile is {tile}, but must have 4 or 8 warps and a depth of 1, 2, 4 or 8")
     device = common_device(graph.outputs)
-    loops = []
-    for group in _group(graph, cut_outputs(graph)):
-        loops.append(_merge_axes(graph, group[0], _steps_of(graph, group, device)))
+    pieces, loops = cut_outputs(graph), []
+    reducing = [[own] for own in pieces if own.output >= len(graph.outputs)]
+    reducing.sort(key=lambda group: (group[0].output, group[0].place[-1].offset))
+    for group in reducing + _group(graph, [own for own in pieces if [own] not in reducing]):
+        loop = _merge_axes(graph, group[0], _steps_of(graph, group, device))
+        loops.append(loop._replace(accumulates=group in reducing and group[0].place[-1].offset > 0))
         if sum(len(loop.steps) for loop in loops) > MOST_STEPS:
             raise FuseError(f"the kernel would have more than {MOST_STEPS} steps")
     return Schedule(graph, Tile(*map(int, tile or _default_tile(loops))), device, loops)

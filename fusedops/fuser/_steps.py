@@ -41,6 +41,7 @@ class Step(NamedTuple):
     """Only loads, stores and conversions meet dtypes that are not register types.
 
     `kind` is an operation, or one of these, each with its `detail`: "load" and "store" (an access),
+    "reduce" (an access, and the operation that joins two values),
     "scalar" and "divide_by" (a Scalar), "number" (a Scalar of our own, which may become source
     text), "convert".
     """
@@ -50,13 +51,36 @@ class Step(NamedTuple):
     operands: tuple[int, ...] = ()
     detail: Any = None
 
+    @property
+    def access(self) -> Any:
+        """Where it reads or writes memory, or None."""
+        if self.kind == "reduce":
+            return self.detail[0]
+        return self.detail if self.kind in ("load", "store") else None
+
+    def with_access(self, access: Any) -> Step:
+        return self._replace(detail=(access, self.detail[1]) if self.kind == "reduce" else access)
+
     def __str__(self) -> str:
         arguments = [f"t{operand}" for operand in self.operands]
+        if self.kind == "reduce":
+            arguments.append(self.detail[1])
         if self.detail is not None:
-            arguments.append(
-                f"access {self.detail}" if self.kind in ("load", "store") else str(self.detail)
-            )
+            arguments.append(str(self.detail) if self.access is None else f"access {self.access}")
         return f"{name_of(self.dtype)} {self.kind}({', '.join(arguments)})"
+
+
+def live_steps(steps: list[Step]) -> list[Step]:
+    """Those that lead to a write, numbered anew."""
+    live = {number for number, step in enumerate(steps) if step.kind in ("store", "reduce")}
+    for number in reversed(range(len(steps))):
+        if number in live:
+            live.update(steps[number].operands)
+    renumbered = {old: new for new, old in enumerate(sorted(live))}
+    return [
+        step._replace(operands=tuple(renumbered[operand] for operand in step.operands))
+        for step in map(steps.__getitem__, renumbered)
+    ]
 
 
 class StepBuilder:
@@ -77,16 +101,7 @@ class StepBuilder:
         return self._numbers[step]
 
     def finish(self) -> list[Step]:
-        """The steps that a store needs, numbered anew."""
-        live = {number for number, step in enumerate(self._steps) if step.kind == "store"}
-        for number in reversed(range(len(self._steps))):
-            if number in live:
-                live.update(self._steps[number].operands)
-        renumbered = {old: new for new, old in enumerate(sorted(live))}
-        return [
-            step._replace(operands=tuple(renumbered[operand] for operand in step.operands))
-            for step in map(self._steps.__getitem__, renumbered)
-        ]
+        return live_steps(self._steps)
 
     def from_host(self, node: Node, dtype: torch.dtype, use: str = "value") -> int:
         """A number or a 0-dim CPU tensor. The host rounds to float32 and wraps integers."""

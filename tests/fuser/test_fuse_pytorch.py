@@ -72,8 +72,8 @@ def test_many_fused_functions_do_not_share_dynamos_limit():
 
 def test_an_unsupported_call_is_named_under_compile():
     torch.compiler.reset()
-    with pytest.raises(FuseError, match="sum is not supported"):
-        torch.compile(fuse(lambda x: x.sum()), backend="eager")(torch.ones(2))
+    with pytest.raises(FuseError, match="cumsum is not supported"):
+        torch.compile(fuse(lambda x: x.cumsum(0)), backend="eager")(torch.ones(2))
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -69,7 +69,7 @@ def test_a_graph_refuses_what_is_not_its_own():
     x = graph.input(torch.float32, (4,))
     for build, message in [
         (lambda: graph.apply("add", x, other.input(torch.float32, (4,))), "another graph"),
-        (lambda: graph.apply("sin", x), "no operation 'sin'"),
+        (lambda: graph.apply("digamma", x), "no operation 'digamma'"),
         (lambda: graph.apply("add", x, "1"), "must be a tensor or a number"),
         (lambda: graph.input(torch.float32, (4,), (-1,)), "are no tensor's"),
         (lambda: fuser.schedule(graph), "no output"),
@@ -122,7 +122,7 @@ def test_no_name_or_number_of_the_user_reaches_the_source():
 
 
 def test_a_large_reread_operand_is_interleaved_and_right(monkeypatch):
-    from fusedops.fuser import _triton_source as triton_source
+    from fusedops.fuser import _triton_loops as triton_source
 
     monkeypatch.setattr(triton_source, "_REREAD_ELEMENTS", 1000)
     work = workloads.graph((3, 7, 401, 2), TRITON.device)
@@ -134,7 +134,7 @@ def test_a_large_reread_operand_is_interleaved_and_right(monkeypatch):
 
 
 def test_64_bit_indices(monkeypatch):
-    from fusedops.fuser import _triton_source as triton_source
+    from fusedops.fuser import _triton_loops as triton_source
 
     monkeypatch.setattr(triton_source, "_MOST_32_BIT_ELEMENTS", 100)
     for columns in (64, 67):
@@ -163,15 +163,18 @@ def test_every_operation_compiles_for_old_and_new_gpus_without_contraction():
 
         targets = {75: (torch.bfloat16, torch.int64), 120: (torch.float32, torch.int8)}
         for architecture, dtypes in targets.items():
-            graph = fuser.Graph()
             for dtype in dtypes:
+                graph = fuser.Graph()
                 a, b = graph.input(dtype, (9,), (2,)), graph.input(dtype, (9,), (2,))
                 skipped = ("bits", "integers") if dtype.is_floating_point else ("real",)
                 for name, row in OPERATIONS.items():
                     if row.takes not in skipped:
                         operands = [graph.apply("lt", a, b), a, b][-row.arity:]
                         graph.output(graph.apply(name, *operands))
-            ptx_of(graph, architecture)
+                ptx_of(graph, architecture)
+            x = torch.empty(5, 40, dtype=dtypes[0])
+            rows = lambda x: (x.softmax(-1) ** 1.5, x.long().amin(-1), 2 ** x.sum(-1).double())
+            ptx_of(fuser.trace(rows, x), architecture)
         for dtype in (torch.float32, torch.float16):
             x = torch.empty(64, dtype=dtype)
             ptx = ptx_of(fuser.trace(lambda a, b: (a * b + a).floor() / b, x, x), 90)

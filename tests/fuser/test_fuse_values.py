@@ -109,6 +109,11 @@ TRANSCENDENTALS = {
     "sigmoid": (torch.sigmoid, sigmoid, 4),
     "silu": (F.silu, lambda x: x * sigmoid(x), 4),
     "gelu": (F.gelu, lambda x: x * fuse_oracle.normal_cdf(x), 8),
+    **{
+        name: (getattr(torch, name), function, 5 if name == "erfc" else 4)
+        for name, function in fuse_oracle.LIBRARY.items()
+        if name not in ("atan2", "hypot", "pow", "copysign")
+    },
     "gelu_tanh": (
         lambda x: F.gelu(x, approximate="tanh"),
         lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),

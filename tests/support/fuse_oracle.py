@@ -60,6 +60,49 @@ BINARY = list(FUNCTIONS)[:19]
 UNARY = list(FUNCTIONS)[19:]
 
 
+def _error_function(name):
+    @mpmath.workdps(25)
+    def precisely(value):
+        usual = getattr(math, name)(value)
+        is_hard = 0 < abs(value) < 30
+        return np.longdouble(str(getattr(mpmath, name)(float(value))) if is_hard else usual)
+
+    def function(values):
+        one = getattr(math, name) if values.dtype == np.float64 else precisely
+        return np.vectorize(one, [values.dtype])(values)
+
+    return function
+
+
+# What a GPU takes from libdevice, by torch's names.
+LIBRARY = {
+    **{
+        name: getattr(np, name)
+        for name in [
+            "sin",
+            "cos",
+            "tan",
+            "sinh",
+            "cosh",
+            "exp2",
+            "expm1",
+            "log2",
+            "log10",
+            "log1p",
+            "hypot",
+            "copysign",
+        ]
+    },
+    **{
+        f"a{name}": getattr(np, f"arc{name}")
+        for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2"]
+    },
+    "pow": np.power,
+    "erf": _error_function("erf"),
+    "erfc": _error_function("erfc"),
+}
+
+
 def _compute_type(dtype):
     if not dtype.is_floating_point:
         return oracle.numpy_dtype(dtype)

@@ -63,6 +63,7 @@ def _from_numpy(function):
     """The interpreter has no libdevice. More precision makes these as good as correctly rounded."""
 
     def call(*operands):
+        operands = tl.broadcast(*operands) if len(operands) == 2 else operands
         first = operands[0].handle
         precise = np.longdouble if first.data.itemsize == 8 else np.float64
         exact = function(*(operand.handle.data.astype(precise).ravel() for operand in operands))
@@ -81,6 +82,8 @@ def _nearest_int32(values):
 
 for _name in ("floor", "ceil", "trunc", "rint", "fmod", "exp", "log", "tanh"):
     setattr(libdevice, _name, _from_numpy(getattr(np, _name)))
+for _name, _function in fuse_oracle.LIBRARY.items():
+    setattr(libdevice, _name, _from_numpy(_function))
 tl.inline_asm_elementwise = instructions.inline_asm_elementwise
 libdevice.float2int_rn = _nearest_int32
 libdevice.normcdf = _from_numpy(fuse_oracle.normal_cdf)

@@ -59,3 +59,5 @@ class Opcode(IntEnum):
     CONVERT = 3
     FLOOR_DIVIDE = 4
     APPLY = 5
+    REDUCE = 6
+    SPREAD = 7

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/simd/divide.h"
+#include "cpu/simd/narrow.h"
 #include "cpu/simd/transcendental.h"
 
 namespace fusedops::cpu {
@@ -92,6 +93,17 @@ constexpr Operation transcendental(const char* name, Wide) {
   return row(name, nullptr, nullptr, map_vectors<kNarrow>, map<double, Wide>);
 }
 
+template <int kFirstBits, int kSecondBits, class F>
+constexpr Operation rounding(const char* name, F) {
+  Operation operation{name, {}};
+  const auto add = [&]<DType kOut>() {
+    operation.apply[code_of(kOut)] = narrowing < kFirstBits == 16 ? kOut : Float32,
+    kSecondBits == 16 ? kOut : Float32, kOut, F > ;
+  };
+  add.template operator()<Float16>(), add.template operator()<BFloat16>();
+  return operation;
+}
+
 template <class T>
 constexpr T negated(T a) {
   return -std::make_unsigned_t<T>(a);
@@ -106,10 +118,25 @@ constexpr auto kFloatAbs = [](float a) { return fabsf(a); };
 constexpr auto kDoubleAbs = [](double a) { return fabs(a); };
 constexpr auto kDoubleOverOnePlusExp = [](double a, double b) { return a / (exp(b) + 1); };
 
+#define ARITHMETIC(name, F)                                                                  \
+  wrapping(name, F), rounding<16, 16>(name "_16_16", F), rounding<16, 32>(name "_16_32", F), \
+      rounding<32, 16>(name "_32_16", F), rounding<32, 32>(name "_32_32", F)
+// From the C library, an element at a time. float32 goes by way of float64, which is closer.
+#define UNARY(f) \
+  real(#f, [](float a) -> float { return f(double(a)); }, [](double a) { return f(a); })
+#define BINARY(f)                                                            \
+  real(                                                                      \
+      #f, [](float a, float b) -> float { return f(double(a), double(b)); }, \
+      [](double a, double b) { return f(a, b); })
+
+constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+constexpr auto kSub = [](auto a, auto b) { return a - b; };
+constexpr auto kMul = [](auto a, auto b) { return a * b; };
+
 constexpr Operation kOperations[] = {
-    wrapping("add", [](auto a, auto b) { return a + b; }),
-    wrapping("sub", [](auto a, auto b) { return a - b; }),
-    wrapping("mul", [](auto a, auto b) { return a * b; }),
+    ARITHMETIC("add", kAdd),
+    ARITHMETIC("sub", kSub),
+    ARITHMETIC("mul", kMul),
     real(
         "div", [](float a, float b) { return a / b; }, [](double a, double b) { return a / b; }),
     integral(
@@ -156,12 +183,39 @@ constexpr Operation kOperations[] = {
     transcendental<vector_exp>("exp", [](double a) { return exp(a); }),
     transcendental<vector_log>("log", [](double a) { return log(a); }),
     transcendental<vector_tanh>("tanh", [](double a) { return tanh(a); }),
+    transcendental<vector_sin<false>>("sin", [](double a) { return sin(a); }),
+    transcendental<vector_sin<true>>("cos", [](double a) { return cos(a); }),
+    transcendental<vector_erf>("erf", [](double a) { return erf(a); }),
+    transcendental<vector_exp2>("exp2", [](double a) { return exp2(a); }),
+    transcendental<vector_expm1>("expm1", [](double a) { return expm1(a); }),
+    transcendental<vector_log2>("log2", [](double a) { return log2(a); }),
+    transcendental<vector_log1p>("log1p", [](double a) { return log1p(a); }),
+    UNARY(tan),
+    UNARY(asin),
+    UNARY(acos),
+    UNARY(atan),
+    UNARY(sinh),
+    UNARY(cosh),
+    UNARY(asinh),
+    UNARY(acosh),
+    UNARY(atanh),
+    UNARY(erfc),
+    UNARY(log10),
+    BINARY(atan2),
+    BINARY(hypot),
+    BINARY(pow),
+    BINARY(fmod),
+    BINARY(copysign),
     row("over_one_plus_exp", nullptr, nullptr, over_one_plus_exp,
         map<double, decltype(kDoubleOverOnePlusExp)>),
     // erfc magnifies the error of its argument, so that is formed in extended precision.
     transcendental<vector_normal_cdf>(
         "normal_cdf", [](double a) -> double { return erfcl(a * -0.70710678118654752440L) / 2; }),
 };
+
+#undef ARITHMETIC
+#undef UNARY
+#undef BINARY
 
 template <class Word>
 void fill(const void* value, void* target, int64_t count) {

@@ -1,0 +1,186 @@
+"""Reshapes, in-place operators and reductions in fused functions."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from backends import CPU_KERNELS
+from oracle import assert_same_bits
+
+import fusedops
+from fusedops.fuser import FuseError
+
+
+def integers(*shape, dtype=torch.float32):
+    """Their sums are exact in any order."""
+    generator = torch.Generator().manual_seed(math.prod(shape))
+    return torch.randint(-9, 10, shape, generator=generator).to(dtype)
+
+
+def in_place(x):
+    y = x * 2
+    y += x
+    y.clamp_(min=-4).mul_(x.double())
+    z = y.float()
+    z -= 1
+    return F.relu(z, inplace=True), z
+
+
+EXACT = [
+    lambda x: (x + x[:1]).reshape(16, 6, 2) * x.reshape(16, 6, 2),
+    lambda x: (x * 2).view(-1, 3).T,
+    lambda x: x.permute(2, 0, 1).flatten(1).unflatten(0, (2, -1)).squeeze(),
+    lambda x: torch.stack(x.unbind(1)[::2], -1).flatten(-2),
+    lambda x: x.split([3, 5], -1)[1].repeat_interleave(3, 1).clone().detach().to(x.device),
+    lambda x: F.dropout(x, 0.5, training=False) + torch.ones_like(x),
+    lambda x: torch.zeros_like(x, dtype=torch.int8),
+    in_place,
+    lambda x: x.sum(-1),
+    lambda x: x.flatten().sum(),
+    lambda x: (x.amax(-1), x - x.amin(-1, keepdim=True)),
+    lambda x: x.long().sum(-1, keepdim=True) * (x > 0).sum(-1, keepdim=True),
+    lambda x: x.char().amax(-1) + x.double().sum(-1),
+    lambda x: x.mT.sum(-1),
+    lambda x: x[..., :1].sum(-1) + x[..., :0].sum(-1),
+    lambda x: torch.cat([x, -x[..., :3] * 2], -1).sum(-1),
+    lambda x: torch.stack([x, x * x], -1).flatten(-2).amax(-1),
+    lambda x: torch.cat([x, x[:1] + 1]).sum(-1, keepdim=True)[1:] * x,
+    lambda x: (x - x.sum(-1, keepdim=True)).amax(-1).sum(-1),
+    lambda x: (x - x.sum(-1, keepdim=True))[:, -1],
+    lambda x: (x - x.sum(-1, keepdim=True)).permute(2, 0, 1).contiguous(),
+    lambda x: (x.sum(-1)[:, :4] + x.sum(-1)[:, :4].T, x + 1, x[:2].amax(-1)),
+    lambda x: (x * x.sum(-1, keepdim=True)).unflatten(-1, (2, 4)).amax(-1),
+    lambda x: x[..., :1].expand(4, 6, 5).sum(-1),
+]
+
+
+@pytest.mark.parametrize("function", EXACT, ids=range(len(EXACT)))
+def test_exactly_as_eager(backend, function):
+    x = integers(4, 6, 8)
+    result, expected = backend.fuse(function, x), function(x)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(700, 3), (70, 64), (3, 1000), (3, 4099), (2, 70_000), (0, 8)])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_rows_of_any_length_and_alignment(backend, shape, offset):
+    def function(x):
+        total = x.float().sum(-1, keepdim=True)
+        return total, x.amax(-1), x * 2 - total
+
+    x = integers(math.prod(shape) + offset, dtype=torch.bfloat16)[offset:].view(shape)
+    x[-1:, -1] = torch.nan
+    assert_same_bits(backend.fuse(function, x), function(x))
+
+
+@pytest.mark.parametrize("length", [5, 4096, 100_000])
+def test_a_sum_is_within_its_bound(backend, length):
+    x = torch.rand(2, length, generator=torch.Generator().manual_seed(0))
+    exact = x.numpy().astype(np.float64).sum(-1)
+    error = np.abs(backend.fuse(lambda x: x.sum(-1), x).cpu().numpy() - exact)
+    assert (error <= (length / 512 + 16) * 2**-24 * exact).all()
+
+
+def test_a_row_s_bits_depend_on_neither_threads_nor_other_rows():
+    x, threads = torch.randn(64, 5000), torch.get_num_threads()
+    fused = fusedops.fuse(lambda x: x.sum(-1))
+    expected = fused(x)
+    try:
+        for backend, count in zip(CPU_KERNELS, (1, 3, 7), strict=False):
+            torch.set_num_threads(count)
+            assert_same_bits(backend.fuse(fused, x[5:]), expected[5:])
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("block", [32, 40, 256, 999])
+def test_quantize_dynamic_keeps_its_bits(backend, block, dtype):
+    x = torch.randn(2, 3, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    x[0, 0], x[1, 1, 7] = 0, torch.nan
+    result = backend.fuse(lambda x: fusedops.quantize_dynamic(x * 3, [1, 1, block], dtype), x)
+    assert_same_bits(result, fusedops.quantize_dynamic(x * 3, [1, 1, block], dtype))
+
+
+def test_a_gpu_program_takes_few_rows():
+    def function(x):
+        return fusedops.quantize_dynamic(F.layer_norm(x, [4096]), [1, 1, 128], torch.int8)
+
+    graph = fusedops.fuser.trace(function, torch.empty(2, 500, 4096, dtype=torch.bfloat16))
+    assert fusedops.fuser.codegen(fusedops.fuser.schedule(graph)).launch["programs"] == 1000
+
+
+def writes_through_a_cast(x):
+    y = x.float()
+    y += 1
+    return y
+
+
+def writes_through_a_view(x):
+    return x.flatten()[2:].mul_(2)
+
+
+def reads_an_older_view(x):
+    y = x * 2
+    row = y[0]
+    y += 1
+    return row + 1
+
+
+def reads_the_base_of_a_view(x):
+    y = x * 2
+    y[0].add_(1)
+    return y
+
+
+def reads_an_older_transpose(x):
+    y = x * 2
+    turned = y.T
+    before = turned + 1
+    y += 1
+    return before + turned
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (writes_through_a_cast, "did not make"),
+        (writes_through_a_view, "did not make"),
+        (reads_an_older_view, "shares its memory"),
+        (reads_the_base_of_a_view, "shares its memory"),
+        (reads_an_older_transpose, "shares its memory|after a view of it"),
+        (lambda x: x.int().mul_(0.5), "float32 does not fit int32"),
+        (lambda x: (x[0] + 1).add_(x), "does not fit"),
+        (lambda x: x.sum(0), "only a reduction along the last axis"),
+        (lambda x: F.softmax(x, 0), "only a reduction along the last axis"),
+        (lambda x: x.to("meta"), "a move from cpu to meta"),
+        (lambda x: x.view(5, -1), "does not reshape"),
+        (lambda x: F.dropout(x), "random"),
+        (lambda x: fusedops.quantize_dynamic(x, [2, 2], torch.int8), "only blocks along the last"),
+    ],
+)
+def test_what_is_refused(function, message, compiles):
+    x, fused = integers(4, 4), fusedops.fuse(function)
+    torch.compiler.reset()
+    with pytest.raises(Exception if compiles else FuseError, match=message):
+        (torch.compile(fused, fullgraph=True, backend="aot_eager") if compiles else fused)(x)
+    assert torch.equal(x, integers(4, 4))
+
+
+def reads_a_later_transpose(x):
+    y = x * 2
+    y.add_(1)
+    return y.T * y
+
+
+@pytest.mark.parametrize("function", [in_place, reads_a_later_transpose])
+def test_in_place_operators_compiled_and_differentiated(function):
+    x, fused = integers(4, 4), fusedops.fuse(function)
+    torch.compiler.reset()
+    assert_same_bits(torch.compile(fused, fullgraph=True, backend="aot_eager")(x), function(x))
+    if function is not in_place:  # whose backward eager refuses
+        x.requires_grad_()
+        assert_same_bits(*(torch.autograd.grad(own(x).sum(), x) for own in (fused, function)))
