@@ -8,7 +8,8 @@ INSTALLED := .venv/installed-$(ARCHITECTURES)
 SOURCES := setup.py pyproject.toml $(shell find csrc fusedops triton_kernels -type f \
 	-not -path '*/__pycache__/*' -not -path '*/_built/*')
 CPP := $(filter %.cpp %.h,$(SOURCES))
-KERNEL_TESTS := $(wildcard tests/*/test_*values.py tests/*/test_*errors.py) tests/formats/test_weight.py \
+KERNEL_TESTS := $(wildcard tests/*/test_*values.py tests/*/test_*errors.py) \
+	tests/formats/test_weight.py tests/formats/test_pack.py tests/fuser/test_fuse_rows.py \
 	$(addprefix tests/ops/test_,layouts.py cpu_layouts.py quantize_dynamic.py fuzz.py)
 
 # Python compiles and caches the few modules that are imported, where pip would compile them all.
@@ -26,12 +27,30 @@ test: .venv/tools $(INSTALLED)
 bench: .venv/tools $(INSTALLED)
 	$(BIN)/pytest benchmarks -q $(ARGS)
 
+# With micromamba, conda-forge's compiler builds for glibc 2.28, as torch does. Otherwise the wheel
+# needs a system about as new as this one.
+ifneq ($(shell command -v micromamba),)
+TOOLCHAIN := $(CURDIR)/build/toolchain
+OLD_SYSTEM := CXX=$(TOOLCHAIN)/bin/$(shell uname -m)-conda-linux-gnu-g++ \
+	LDFLAGS='-s $(TOOLCHAIN)/newer.a -Wl,--exclude-libs,ALL'
+PLATFORM := --plat manylinux_2_28_$(shell uname -m)
+wheel: $(TOOLCHAIN)/newer.a
+endif
+
+# newer.a has the few functions that the libstdc++ of such a system lacks.
+NEWER_OBJECTS := functexcept.o sstream-inst.o
+CONDA_SYSTEM := linux-$(subst x86_,,$(shell uname -m))
+$(TOOLCHAIN)/newer.a:
+	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge \
+		gxx_impl_$(CONDA_SYSTEM)=12 sysroot_$(CONDA_SYSTEM)=2.28
+	cd $(@D) && ar x lib/gcc/*/*/libstdc++.a $(NEWER_OBJECTS) && ar rcs $@ $(NEWER_OBJECTS)
+
 # For every architecture, unless FUSEDOPS_ARCHITECTURES names some.
 wheel: .venv/tools
 	rm -rf dist build/lib.* build/wheel
-	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
-	PATH=$(CURDIR)/$(BIN):$$PATH auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist \
-		build/wheel/*.whl
+	$(OLD_SYSTEM) $(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
+	PATH=$(CURDIR)/$(BIN):$$PATH auditwheel repair $(PLATFORM) --exclude libtorch_cpu.so \
+		--wheel-dir dist build/wheel/*.whl
 	$(BIN)/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	rm -f .venv/installed-* && touch $(INSTALLED)
 
@@ -78,8 +97,7 @@ memcheck: .venv/tools $(INSTALLED)
 		$(BIN)/pytest -q $(KERNEL_TESTS) tests/runtime/test_cuda.py \
 		-k 'not (cpu or reference or random_graphs) and (test_every or not test_cuda)' $(ARGS)
 
-# A CUDA build of torch brings its own Triton. Otherwise take the oldest, whose binaries load on
-# the most drivers.
+# A CUDA build of torch brings its own Triton. Otherwise take the one that the tiles were tuned with.
 NEED_TRITON = $(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
 
 .venv/torch: requirements-build.txt

@@ -10,7 +10,7 @@ from oracle import assert_same_bits
 from safetensors.torch import load_file
 
 import fusedops
-from fusedops.nn import QuantizedLinear
+from fusedops.nn import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 
 RELEASED = Path(__file__).parent / "data/released"
 
@@ -84,3 +84,23 @@ def test_a_pickled_layer_opens():
     layer = torch.load(RELEASED / "layer.pt", weights_only=False)
     assert_same_bits(layer.weight, oracle.dequantize_gguf(layer.weight_data, "Q4_K"))
     assert_same_bits(layer(torch.eye(256)), layer.weight.T + layer.bias)
+
+
+def test_stored_embeddings_and_experts_give_their_stored_weights():
+    stored = load_file(RELEASED / "model_layers.safetensors")
+    pickled = torch.load(RELEASED / "model_layers.pt", weights_only=False)
+    kinds = {
+        "embedding": QuantizedEmbedding,
+        "experts": QuantizedExperts,
+        "linear": QuantizedLinear,
+    }
+    assert len(pickled) == 12
+    for name, unpickled in pickled.items():
+        kind, dense = kinds[name.partition("_")[0]], stored[f"dense.{name}"]
+        for layer in (unpickled, kind.from_state_dict(stored, f"{name}.")):
+            assert type(layer) is kind
+            assert_same_bits(layer.packed_weight.dequantize(torch.half), dense)
+            if kind is QuantizedEmbedding:
+                assert_same_bits(layer(torch.arange(len(dense))).half(), dense)
+            else:
+                assert_same_bits(layer.bias, stored[f"{name}.bias"])

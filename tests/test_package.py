@@ -1,5 +1,6 @@
 """The installed package: importing it, its binary, its commands and its example."""
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -165,3 +166,8 @@ def test_the_example_on_a_local_file(tmp_path):
     assert "bit for bit: 2 of 2" in printed
     assert BEST_PATH in printed
     assert "cannot read" in errors_of(example(tmp_path / "absent.safetensors"))
+
+
+def test_the_notice_of_the_codebooks_is_installed():
+    notice = importlib.metadata.distribution("fusedops").read_text("licenses/NOTICE")
+    assert "Copyright (c) 2023 Georgi Gerganov" in notice

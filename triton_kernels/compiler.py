@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import subprocess
+import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
@@ -96,18 +99,19 @@ def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Compi
         return Compiled(kernel.metadata._asdict(), kernel.asm)
 
 
-def reassemble(kernel: Compiled, tile: Tile, architecture: int) -> Compiled | None:
-    """The same PTX for a newer GPU, in a sixth of the time. None if Triton's internals moved."""
-    ptx = re.sub(r"(\.target sm_\d+)a", r"\1", kernel.asm["ptx"])  # "a" means that GPU alone
+def reassemble(kernel: Compiled, architecture: int, ptxas: str) -> Compiled:
+    """The same PTX for a newer GPU, in a sixth of the time.
+
+    Triton would build "sm_100a", which runs on that chip alone. Plain sm_100 also serves sm_103.
+    """
+    ptx = re.sub(r"(\.target sm_\d+)a", r"\1", kernel.asm["ptx"])
     if architecture >= 90 and _WAIT not in ptx:
         ptx = _wait_first(re.sub(r"\.target sm_\d+", ".target sm_90", ptx))
-    try:
-        from triton.compiler import make_backend
-
-        backend = make_backend(GPUTarget("cuda", architecture, 32))
-        cubin = backend.make_cubin(ptx, {}, backend.parse_options(_settings(tile)), architecture)
-    except _INTERNALS_MOVED:
-        return None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        flags = ["--fmad=false", f"--gpu-name=sm_{architecture}", "-o", "kernel.cubin"]
+        subprocess.run([ptxas, *flags, "kernel.ptx"], cwd=folder, check=True)
+        cubin = Path(folder, "kernel.cubin").read_bytes()
     return Compiled(kernel.metadata, {"ptx": ptx, "cubin": cubin})
 
 

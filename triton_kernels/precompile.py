@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -13,6 +14,17 @@ from pathlib import Path
 
 from .facts.variants import ARCHITECTURES, PRECOMPILED, Linear, Variant, name_of
 from .tiles import tile_of
+
+# Triton's own ptxas may be CUDA 13's, whose binaries a CUDA 12 driver refuses.
+_ASSEMBLER = "nvidia-cuda-nvcc-cu12"
+
+
+def _ptxas() -> str:
+    try:
+        package = importlib.metadata.distribution(_ASSEMBLER)
+    except importlib.metadata.PackageNotFoundError:
+        raise SystemExit("GPU kernels need ptxas: pip install -r requirements-build.txt") from None
+    return str(package.locate_file("nvidia/cuda_nvcc/bin/ptxas"))
 
 
 def _sources(variant: Variant) -> tuple[int, int]:
@@ -28,21 +40,20 @@ def _write_images(folder: Path, cache: Path, variant: Variant, architectures: li
     from .signatures import signature_of
 
     tile, shared = tile_of(variant), None
+    tools = (compiler, triton.__version__, importlib.metadata.version(_ASSEMBLER))
     oldest, newest = _sources(variant)
     for architecture in sorted(own for own in architectures if own >= oldest):
         source = min(architecture, newest)
         signature = signature_of(variant, tile, source)
-        inputs = fingerprint((signature, tile, architecture, compiler, triton.__version__), set())
+        inputs = fingerprint((signature, tile, architecture, *tools), set())
         cached = cache / hashlib.sha256(inputs.encode()).hexdigest()[:32]
         if not cached.exists():
             if source == newest:
-                shared = shared or compiler.compile_kernel(signature, tile, source)
-            kernel = shared and (
-                shared
-                if source == architecture
-                else compiler.reassemble(shared, tile, architecture)
-            )
-            kernel = kernel or compiler.compile_kernel(signature, tile, architecture)
+                kernel = shared = shared or compiler.compile_kernel(signature, tile, source)
+            else:
+                kernel = compiler.compile_kernel(signature, tile, source)
+            if source != architecture:
+                kernel = compiler.reassemble(kernel, architecture, _ptxas())
             partial = cached.with_suffix(f".{os.getpid()}")
             partial.write_bytes(compiler.image_of(kernel, signature, tile))
             partial.replace(cached)
@@ -55,11 +66,8 @@ def _of_this_machine() -> list[int]:
         return []
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     present = subprocess.run(query, capture_output=True, text=True).stdout.replace(".", "").split()
-    return [
-        own
-        for own in ARCHITECTURES
-        if str(own) in present or (own == 80 and any(cap[0] == "8" for cap in present))
-    ]
+    generations = {int(own) // 10 for own in present if own.isdigit()}
+    return [own for own in ARCHITECTURES if own // 10 in generations]
 
 
 def _one_of_each_kind() -> list[Variant]:
@@ -88,6 +96,8 @@ def main() -> None:
         os.environ.update(
             TRITON_CACHE_DIR=scratch, TRITON_DISABLE_LINE_INFO="1", TRITON_INTERPRET="0"
         )
+        if architectures:
+            os.environ.update(TRITON_PTXAS_PATH=_ptxas(), TRITON_PTXAS_BLACKWELL_PATH=_ptxas())
         jobs = [
             pool.submit(_write_images, options.folder, options.cache, variant, architectures)
             for variant in (_one_of_each_kind() if options.one_of_each_kind else PRECOMPILED)

@@ -70,8 +70,8 @@ std::optional<Kernel> load_precompiled(const std::string& variant, int device, i
   const std::string folder = table().folder;
   lock.unlock();
   reason = concat("the wheel does not have it for sm_", architecture);
-  // Binaries for sm_80 run on all of 8.x. Triton builds those for 9.0 and later for one chip alone.
-  const int built_for = architecture / 10 == 8 ? 80 : architecture;
+  // A binary runs on the later chips of its generation: sm_80 on sm_89, sm_100 on sm_103.
+  const int built_for = architecture < 80 ? architecture : architecture / 10 * 10;
   std::ifstream file(concat(folder, "/sm_", built_for, "/", variant), std::ios::binary);
   if (!file) return std::nullopt;
   std::ostringstream image;

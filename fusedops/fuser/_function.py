@@ -105,10 +105,11 @@ def fuse(function: Function, *, autotune: bool = False) -> Function: ...
 @overload
 def fuse(*, autotune: bool = False) -> Callable[[Function], Function]: ...
 def fuse(function: Callable[..., Any] | None = None, *, autotune: bool = False) -> Any:
-    """Run a function of elementwise operations as one kernel, rounding each step as eager does.
+    """Run a function as one kernel, rounding each step as eager does.
 
-    It may take tensors, numbers and other values, and return a tensor or a tuple, list or dict of
-    them. What cannot be fused raises `fusedops.fuser.FuseError`.
+    It may hold elementwise operations, views and reductions along the last axis. It takes tensors,
+    numbers and other values, and returns a tensor or a tuple, list or dict of them. What cannot be
+    fused raises `fusedops.fuser.FuseError`.
 
     Args:
         autotune: on a GPU, time the candidate tiles at the first large call and keep the best.

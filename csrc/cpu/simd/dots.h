@@ -94,8 +94,8 @@ float dot_nibbles_by(const char* in, const float* x, int64_t count, const Parame
   const Codes shifts = (kLane ^ int(high_first)) * 4;
 #ifdef __AVX512F__
   using Values = Floats;
-  const Words both =
-      __builtin_shufflevector(shifts, shifts, 0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7);
+  const Codes twice[] = {shifts, shifts};
+  const Words both = read<Words>(twice);
   const Floats table =
       kHasLevels ? read<Floats>(levels)
                  : nibble_values(Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});

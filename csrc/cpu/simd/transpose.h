@@ -14,7 +14,7 @@ using Row [[gnu::vector_size(16)]] = T;
 // The elements of one half of `a` and of `b`, alternating.
 template <class T, size_t kStart, size_t... kAt>
 inline Row<T> zip(Row<T> a, Row<T> b, std::index_sequence<kAt...>) {
-  return __builtin_shufflevector(a, b, (kStart + kAt / 2 + kAt % 2 * sizeof...(kAt))...);
+  return Row<T>{(kAt % 2 ? b[kStart + kAt / 2] : a[kStart + kAt / 2])...};
 }
 
 // Zipping the first half of the rows with the second, once per bit of the side, transposes them.

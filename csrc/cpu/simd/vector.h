@@ -69,14 +69,17 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+template <int kBytes>
+struct FloatsIn {
+  [[gnu::vector_size(kBytes)]] float values;
+};
+
 // Of 4, 8 or 16 floats, by halves.
 inline float sum_of(auto v) {
-  if constexpr (sizeof v == 64) {
-    return sum_of(__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7) +
-                  __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15));
-  } else if constexpr (sizeof v == 32) {
-    return sum_of(__builtin_shufflevector(v, v, 0, 1, 2, 3) +
-                  __builtin_shufflevector(v, v, 4, 5, 6, 7));
+  if constexpr (sizeof v > 16) {
+    FloatsIn<sizeof v / 2> halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return sum_of(halves[0].values + halves[1].values);
   } else {
     return (v[0] + v[2]) + (v[1] + v[3]);
   }
