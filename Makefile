@@ -15,7 +15,7 @@ KERNEL_TESTS := $(wildcard tests/*/test_*values.py tests/*/test_*errors.py) \
 # Python compiles and caches the few modules that are imported, where pip would compile them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench wheel lint format aarch64 architectures sanitize memcheck
+.PHONY: demo test bench figures wheel lint format aarch64 architectures sanitize memcheck
 
 demo: $(INSTALLED)
 	$(BIN)/fusedops demo
@@ -26,6 +26,11 @@ test: .venv/tools $(INSTALLED)
 
 bench: .venv/tools $(INSTALLED)
 	$(BIN)/pytest benchmarks -q $(ARGS)
+
+# After `make bench ARGS=--record`.
+figures: .venv/tools
+	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/chart.py
 
 # With micromamba, conda-forge's compiler builds for glibc 2.28, as torch does. Otherwise the wheel
 # needs a system about as new as this one.

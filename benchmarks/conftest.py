@@ -1,6 +1,7 @@
 from collections import defaultdict
 
 import pytest
+import results
 import timing
 import torch
 
@@ -22,6 +23,7 @@ CLOCK = Clock()
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=("cpu", "cuda"), help="default: the best one present")
+    parser.addoption("--record", action="store_true", help="write the figures to results.json")
 
 
 def pytest_itemcollected(item):
@@ -81,3 +83,15 @@ def pytest_terminal_summary(terminalreporter):
                 f"{info['floor_fraction']:.1%}",
             )
             terminalreporter.line(row("" if position else group, name, *figures, ratio))
+
+
+def pytest_sessionfinish(session):
+    figures = defaultdict(dict)
+    for group, contenders in _rows.items() if session.config.getoption("record") else ():
+        device, _, title = group.partition(" ")
+        figures[device][title] = {
+            name: {"us": round(seconds * 1e6, 1), "floor": round(info["floor_fraction"], 2)}
+            for name, (seconds, info) in contenders.items()
+        }
+    for device, own in figures.items():
+        results.record(device, own)

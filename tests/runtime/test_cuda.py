@@ -16,7 +16,8 @@ from fusedops._triton_kernels.facts import variants
 
 pytestmark = needs_gpu
 
-TESTED_ELSEWHERE = variants.Encode | (
+TESTED_ELSEWHERE = (
+    variants.Encode,
     variants.Linear,
     variants.Route,
     variants.Decode,
