@@ -175,6 +175,3 @@ OPERATIONS = {
     "gelu": Operation(1, "real", expand=lambda emit, x: emit("mul", x, emit("normal_cdf", x))),
     "gelu_tanh": Operation(1, "real", expand=_gelu_tanh),
 }
-
-# By the operation that joins two values: the name of its reduction.
-REDUCTIONS = {"add": "sum", "maximum": "amax", "minimum": "amin"}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/simd/byte_dots.h"
 #include "cpu/simd/gguf.h"
 
 namespace fusedops::cpu {
@@ -16,6 +17,9 @@ using Widest = int;
 template <class Block, auto kDecode>
 [[gnu::flatten]] float dot_blocks(const void* source, const float* x, int64_t count) {
   const Block* block = static_cast<const Block*>(source);
+#ifdef FUSEDOPS_BYTE_DOTS
+  if constexpr (HasByteDot<Block>) return dot_bytes(block, x, count);
+#endif
   const Codebooks& books = codebooks();
   using Values = decltype(kDecode(*block, Widest{}, books));
   constexpr int kOctets = sizeof(Values) / sizeof(Octet);
@@ -129,6 +133,12 @@ float dot_nibbles_by(const char* in, const float* x, int64_t count, const Parame
 float dot_nibbles(const void* nibbles, const float* x, int64_t count, const Parameters& parameters,
                   bool high_first, const float* levels) {
   const int64_t sizes = count | parameters.first_run | parameters.run;
+#ifdef FUSEDOPS_BYTE_DOTS
+  if (levels && sizes % 32 == 0) {
+    return dot_levels(static_cast<const char*>(nibbles), x, count, parameters,
+                      {levels, high_first});
+  }
+#endif
   const auto by = [&]<bool kHasLevels>() {
     return sizes % 64 == 0   ? dot_nibbles_by<64, kHasLevels>
            : sizes % 32 == 0 ? dot_nibbles_by<32, kHasLevels>

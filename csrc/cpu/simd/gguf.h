@@ -49,11 +49,14 @@ inline auto q2_k(const Q2_K& b, auto o, Books) {
          half_at(b.m) * (both >> 4);
 }
 
-inline auto q3_k(const Q3_K& b, auto o, Books) {
+inline float scale_of(const Q3_K& b, int o) {
   const int group = o / 2, low = b.low_scales[group % 8] >> (group / 8 * 4) & 15;
   const int high = b.high_scales[group % 4] >> (group / 4 * 2) & 3;
-  return half_at(b.d) * ((low | high << 4) - 32) *
-         floats((planes<2, 32>(b.low, o) | planes<1, 32>(b.high, o) << 2) - 4);
+  return half_at(b.d) * ((low | high << 4) - 32);
+}
+
+inline auto q3_k(const Q3_K& b, auto o, Books) {
+  return scale_of(b, o) * floats((planes<2, 32>(b.low, o) | planes<1, 32>(b.high, o) << 2) - 4);
 }
 
 // Twelve bytes hold eight scales and eight minima of six bits. The last four of each are split up.
@@ -86,10 +89,13 @@ inline auto iq4_nl(const IQ4_NL& b, auto o, Books books) {
   return half_at(b.d) * look_up(books.iq4, planes<4, 16>(b.codes, o));
 }
 
+inline float scale_of(const IQ4_XS& b, int o) {
+  const int high = read<uint16_t>(b.high_scales) >> (o / 4 * 2) & 3;
+  return half_at(b.d) * ((nibble(b.low_scales, o / 4) | high << 4) - 32);
+}
+
 inline auto iq4_xs(const IQ4_XS& b, auto o, Books books) {
-  const int scale = nibble(b.low_scales, o / 4) | (read<uint16_t>(b.high_scales) >> (o / 4 * 2) & 3)
-                                                      << 4;
-  return half_at(b.d) * (scale - 32) * look_up(books.iq4, planes<4, 16>(b.codes, o));
+  return scale_of(b, o) * look_up(books.iq4, planes<4, 16>(b.codes, o));
 }
 
 // Seven stored signs; the eighth makes their number even.
@@ -174,9 +180,13 @@ inline auto tq2_0(const TQ2_0& b, auto o, Books) {
 }
 
 // The scale is halved, as the levels are doubled. The two smallest are subnormal.
-inline auto mxfp4(const MXFP4& b, auto o, Books books) {
+inline float scale_of(const MXFP4& b, int) {
   const uint32_t byte = b.exponent[0], bits = byte < 2 ? 0x200000 << byte : (byte - 1) << 23;
-  return __builtin_bit_cast(float, bits) * look_up(books.doubled_e2m1, planes<4, 16>(b.codes, o));
+  return __builtin_bit_cast(float, bits);
+}
+
+inline auto mxfp4(const MXFP4& b, auto o, Books books) {
+  return scale_of(b, o) * look_up(books.doubled_e2m1, planes<4, 16>(b.codes, o));
 }
 
 // The scale is an unsigned e4m3, halved, whose NaN counts as zero.
