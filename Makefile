@@ -42,13 +42,16 @@ PLATFORM := --plat manylinux_2_28_$(shell uname -m)
 wheel: $(TOOLCHAIN)/newer.a
 endif
 
-# newer.a has the few functions that the libstdc++ of such a system lacks.
-NEWER_OBJECTS := functexcept.o sstream-inst.o
+# newer.a has the few functions that the libstdc++ of such a system lacks. The compiler's specs
+# would write its own folder into our library.
 CONDA_SYSTEM := linux-$(subst x86_,,$(shell uname -m))
 $(TOOLCHAIN)/newer.a:
+	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge \
 		gxx_impl_$(CONDA_SYSTEM)=12 sysroot_$(CONDA_SYSTEM)=2.28
-	cd $(@D) && ar x lib/gcc/*/*/libstdc++.a $(NEWER_OBJECTS) && ar rcs $@ $(NEWER_OBJECTS)
+	sed -i 's/-rpath [^}]*//' $(@D)/lib/gcc/*/*/specs
+	mkdir $(@D)/objects && cd $(@D)/objects && ar x ../lib/gcc/*/*/libstdc++.a && \
+		ar rcs $@ functexcept.o sstream-inst.o lt*-sstream-inst.o
 
 # For every architecture, unless FUSEDOPS_ARCHITECTURES names some.
 wheel: .venv/tools
