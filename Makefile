@@ -37,7 +37,7 @@ figures: .venv/tools
 ifneq ($(shell command -v micromamba),)
 TOOLCHAIN := $(CURDIR)/build/toolchain
 OLD_SYSTEM := CXX=$(TOOLCHAIN)/bin/$(shell uname -m)-conda-linux-gnu-g++ \
-	LDFLAGS='-s $(TOOLCHAIN)/newer.a -Wl,--exclude-libs,ALL'
+	LDFLAGS='-s $(TOOLCHAIN)/newer.a -Wl,--exclude-libs,ALL,--no-undefined'
 PLATFORM := --plat manylinux_2_28_$(shell uname -m)
 wheel: $(TOOLCHAIN)/newer.a
 endif
@@ -51,7 +51,7 @@ $(TOOLCHAIN)/newer.a:
 		gxx_impl_$(CONDA_SYSTEM)=12 sysroot_$(CONDA_SYSTEM)=2.28
 	sed -i 's/-rpath [^}]*//' $(@D)/lib/gcc/*/*/specs
 	mkdir $(@D)/objects && cd $(@D)/objects && ar x ../lib/gcc/*/*/libstdc++.a && \
-		ar rcs $@ functexcept.o sstream-inst.o lt*-sstream-inst.o
+		ar rcs $@ functexcept.o snprintf_lite.o sstream-inst.o lt*-sstream-inst.o
 
 # For every architecture, unless FUSEDOPS_ARCHITECTURES names some.
 wheel: .venv/tools
