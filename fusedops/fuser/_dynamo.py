@@ -12,6 +12,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._containers import leaves_of, map_leaves
@@ -32,6 +33,8 @@ _BUILTINS = [
     for name in vars(StandIn)
     if callable(vars(operator).get(name))
 ]
+# Torch 2.16 hands over an op for each of these attributes.
+_ATTRIBUTES = [(torch.ops.aten.numpy_T, "T"), (torch.ops.aten.mT, "mT")]
 _running: list[Tape] = []  # a fused function that another calls is recorded as part of that one
 
 
@@ -42,6 +45,9 @@ def _call_on_stand_ins(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
             return (
                 getattr(args[0], name)(*args[1:]) if leads else getattr(args[1], mirrored)(args[0])
             )
+    for op, name in _ATTRIBUTES:
+        if function is op:
+            return getattr(args[0], name)
     if leads and not OPERATORS_BY_NAME.get(function.__name__) and function in _METHODS:
         return _METHODS[function](*args, **kwargs)
     return StandIn.__torch_function__(function, (), args, kwargs)
@@ -61,7 +67,7 @@ class _Recorder(Watcher):
         if not isinstance(value, Tensor):
             return value
         if value not in self._stand_ins and value._base is not None:
-            # Dynamo takes views such as `x.T` without telling the mode.
+            # Older Dynamos take views such as `x.T` without telling the mode.
             bases = [own if own._base is None else own._base for own in self._stand_ins]
             if any(base is value._base for base in bases):
                 self.admit(value)

@@ -108,4 +108,5 @@ class QuantizedLinear(Shardable, torch.nn.Linear):  # type: ignore[override]
 
 
 def _may_checkpoint() -> bool:
-    return not (torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting())
+    is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return not (is_recorded or torch._C._are_functorch_transforms_active())

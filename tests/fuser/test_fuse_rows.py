@@ -173,7 +173,7 @@ def test_what_is_refused(function, message, compiles):
 def reads_a_later_transpose(x):
     y = x * 2
     y.add_(1)
-    return y.T * y
+    return y.T * y + y.mT
 
 
 @pytest.mark.parametrize("function", [in_place, reads_a_later_transpose])

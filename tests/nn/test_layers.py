@@ -174,7 +174,12 @@ def test_a_write_to_the_weight_warns(layer, write, mode):
         lambda model, x: torch.autograd.functional.hvp(lambda x: model(x).square().sum(), x, x)[1],
         lambda model, x: torch.func.functional_call(model, {"0.bias": x[0, 0]}, x),
         lambda model, x: torch.export.export(model, (x,), strict=True).module()(x),
-        lambda model, x: torch.jit.trace(model, x)(x + 1),
+        pytest.param(
+            lambda model, x: torch.jit.trace(model, x)(x + 1),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "trace"), reason="gone from this torch"
+            ),
+        ),
         lambda model, x: model[0](torch.nested.nested_tensor([x[0], x[1, :2]])).unbind()[1],
         lambda model, x: model[0](
             torch.nested.nested_tensor([x[0], x[1, :2]], layout=torch.jagged)
