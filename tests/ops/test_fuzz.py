@@ -10,12 +10,14 @@ from collections import Counter
 import oracle
 import pytest
 import torch
+import weights
 from backends import DEVICES, move
 from oracle import assert_same_bits, random_values
-from registered import OPS
+from registered import OPS, WEIGHT_OPS
 
 import fusedops
 from fusedops._ops.registry import as_tuple
+from fusedops._triton_kernels.facts.encoders import ENCODERS
 
 CALLS = int(os.environ.get("FUSEDOPS_FUZZ_CALLS", 6800))
 DTYPES = [*oracle.ZERO_POINTS, torch.bool, torch.complex64]
@@ -60,7 +62,7 @@ def damaged(value, kind, rng):
         absent = filled([rng.choice([1, 8, 256])], rng.choice(DTYPES), rng)
         return absent if value is None else damaged_tensor(value, rng)
     if "List" in kind:
-        values, choices = list(value), TEXTS if "str" in kind else INTEGERS
+        values, choices = list(value or ()), TEXTS if "str" in kind else INTEGERS
         at = rng.randint(0, len(values))
         values[at : at + rng.randrange(2)] = rng.choices(choices, k=rng.choice([0, 1, 1]))
         return values
@@ -73,7 +75,10 @@ def damaged(value, kind, rng):
 def damaged_call(op, rng):
     torch.manual_seed(rng.randrange(2**32))
     shape = (rng.choice([1, 3, 8, 16]), rng.choice([5, 32, 72]))
-    args = list(op.named(op.sample(shape, "cpu")).values())
+    return some_damaged(op, list(op.named(op.sample(shape, "cpu")).values()), rng)
+
+
+def some_damaged(op, args, rng):
     kinds = [str(argument.real_type) for argument in op.overloads.default._schema.arguments]
     for at in rng.choices(range(len(args)), k=rng.choice([1, 1, 2, 3])):
         args[at] = damaged(args[at], kinds[at], rng)
@@ -139,4 +144,47 @@ def test_damaged_calls(name, device):
                 outcomes[check_call(OPS[name], device, random.Random(f"{name} {number}"))] += 1
             except Exception as error:
                 raise AssertionError(f"call {number} of {name}") from error
+    assert min(outcomes["answered"], outcomes["refused"]) > outcomes.total() / 20
+
+
+def call_on_a_weight(name, rng):
+    format, x = rng.choice(list(weights.MAKERS)), filled([3, 256], torch.bfloat16, rng)
+    if name == "pack":
+        return [x, rng.choice(list(ENCODERS)), rng.choice([16, 32, 64, 256]), True, None]
+    slots = weights.make(format, 16, 256, (2,) if name == "linear_experts" else ())._arguments
+    return {
+        "dequantize_weight": [*slots, torch.float32],
+        "embedding": [torch.tensor([0, 15]), *slots, torch.float32],
+        "linear": [x[: rng.choice([1, 3])], *slots, x[0, :16], False],
+        "linear_experts": [x, *slots, torch.tensor([[0], [1], [1]]), None],
+    }[name]
+
+
+def check_call_on_a_weight(op, device, rng):
+    args = some_damaged(op, call_on_a_weight(op.name, rng), rng)
+    result = outcome(op.overloads.default, *(move(value, device) for value in args))
+    if isinstance(result, str):
+        assert result.startswith(f"{op.name}: "), result
+        return "refused"
+    with fusedops.force_path("reference"):
+        expected = op.overloads.default(*args)
+    if op.name.startswith("linear"):
+        # Damaged scales may overflow, and then the order of a sum decides what it gives.
+        errors = (result.cpu().double() - expected.double()).nan_to_num(0, 0, 0)
+        assert errors.norm() <= 0.02 * expected.double().nan_to_num(0, 0, 0).norm()
+    else:
+        assert_same_bits(result, expected)
+    return "answered"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", WEIGHT_OPS)
+def test_damaged_calls_on_weights(name, device):
+    outcomes = Counter()
+    for number in range(-(-CALLS // len(OPS))):
+        rng = random.Random(f"{name} {number}")
+        try:
+            outcomes[check_call_on_a_weight(WEIGHT_OPS[name], device, rng)] += 1
+        except Exception as error:
+            raise AssertionError(f"call {number} of {name}") from error
     assert min(outcomes["answered"], outcomes["refused"]) > outcomes.total() / 20
