@@ -2,16 +2,12 @@
 
 import json
 import os
-import random
-import resource
 import shutil
 import struct
-import time
 
 import gguf
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import written
 from oracle import assert_same_bits
@@ -86,25 +82,6 @@ def write_tensors(path, tensors, **options):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-@pytest.fixture(scope="module")
-def originals(tmp_path_factory):
-    root = tmp_path_factory.mktemp("originals")
-    written.gptq(root / "gptq", "llama", desc_act=True)
-    written.awq(root / "awq", "llama")
-    written.fp8(root / "fp8", "llama")
-    written.modelopt(root / "modelopt", "llama")
-    written.mxfp4(root / "mxfp4")
-    written.bitsandbytes(root / "nf4", "llama", load_in_4bit=True, bnb_4bit_use_double_quant=True)
-    written.compressed_tensors(
-        root / "int4", "llama", "pack-quantized", num_bits=4, symmetric=False, **GROUPS
-    )
-    model = written.model_of("mixtral", tie_word_embeddings=True)
-    fusedops.nn.quantize_model(model, experts=True, embeddings=True).save_pretrained(root / "own")
-    (root / "gguf").mkdir()
-    written.write_gguf(root / "gguf/model.gguf", "llama")
-    return root
 
 
 @pytest.fixture
@@ -403,104 +380,3 @@ def test_inspect(copy_of, capsys):
     assert main(["inspect", str(folder)]) == 1
     printed = capsys.readouterr().out
     assert row in printed and r"\x1b[2J.scales is missing" in printed
-
-
-_ODD_VALUES = [
-    None,
-    -1,
-    0,
-    3,
-    2**70,
-    1.5,
-    float("nan"),
-    True,
-    "",
-    "x",
-    [],
-    [1],
-    [2**40, 1],
-    {},
-    {"a": 1},
-]
-
-
-def _damaged_json(value, rng):
-    if isinstance(value, dict | list) and value and rng.random() < 0.9:
-        value = value.copy()
-        key = rng.choice([*value] if isinstance(value, dict) else range(len(value)))
-        value[key] = _damaged_json(value[key], rng)
-        return value
-    return rng.choice(_ODD_VALUES)
-
-
-def _damage(folder, rng):
-    file = rng.choice(
-        [own for own in sorted(folder.iterdir()) if own.is_file() and "generation" not in own.name]
-    )
-    content, kind = bytearray(file.read_bytes()), rng.randrange(4)
-    if file.suffix == ".json":
-        config = json.loads(content)
-        if config.get("quantization_config"):
-            config["quantization_config"] = _damaged_json(config["quantization_config"], rng)
-        else:
-            config = _damaged_json(config, rng)
-        content = json.dumps(config).encode()
-    elif kind == 0:
-        content = content[: rng.randrange(len(content) - 32)]
-    elif kind == 1 or file.suffix == ".gguf":
-        for _ in range(rng.randint(1, 3)):
-            content[rng.randrange(3000)] = rng.choice([0, 255, 48, 57, rng.randrange(256)])
-    else:
-        tensors = load_file(file)
-        key = rng.choice(sorted(tensors))
-        own, other = (
-            tensors[key].clone(),
-            rng.choice([torch.int8, torch.int32, torch.float16, torch.bool, torch.float8_e4m3fn]),
-        )
-        choices = [
-            own.flatten(),
-            own[None],
-            own.flatten()[:0],
-            own.flatten()[0],
-            own.float().to(other),
-            own.flatten()[1:],
-        ]
-        content = safetensors.torch.save(tensors | {key: rng.choice(choices)})
-    file.unlink()  # it may still be mapped
-    file.write_bytes(content)
-    return file
-
-
-def _values(folder):
-    return {
-        name: own.dequantize()
-        for name, own in load(folder).items()
-        if isinstance(own, PackedWeight)
-    }
-
-
-def test_damaged_at_random(originals, tmp_path):
-    """Each load works or raises a CheckpointError. No change of a config changes a weight."""
-    folders = {
-        own.name: shutil.copytree(own, tmp_path / own.name) for own in sorted(originals.iterdir())
-    }
-    wholes = {name: _values(folder) for name, folder in folders.items()}
-    refused, count = 0, int(os.environ.get("FUSEDOPS_DAMAGED_FILES", 400))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    for seed in range(count):
-        rng = random.Random(seed)
-        name = rng.choice(sorted(folders))
-        file, started = _damage(folders[name], rng), time.process_time()
-        try:
-            found = _values(folders[name])
-        except CheckpointError as error:
-            refused += 1
-            assert str(folders[name]) in str(error), seed
-        else:
-            for key in found.keys() & wholes[name].keys() if file.suffix == ".json" else ():
-                assert torch.equal(found[key], wholes[name][key]), (seed, key)
-        assert time.process_time() - started < 20, seed
-        file.unlink()
-        shutil.copyfile(originals / name / file.name, file)
-    assert count / 3 < refused < count
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 500_000

@@ -113,7 +113,6 @@ inline ByteCodes signed_codes(const Q6_K& b, int run, Books) {
   const ByteCodes high = read<ByteCodes>(b.high + run / 4 * 32);
   return (moved(low, run / 2 % 2 * 4, 0x0F) | moved(high, run % 4 * 2, 0x30)) - 32;
 }
-inline float scale_of(const Q6_K& b, int o) { return half_at(b.d) * int8_t(b.scales[o / 2]); }
 
 inline ByteCodes signed_codes(const IQ4_NL& b, int, Books books) {
   return pick(as_bytes(books.iq4), nibbles_of(b.codes));

@@ -80,9 +80,10 @@ inline auto q5_k(const Q5_K& b, auto o, Books) {
   return with_six_bit_scales(b, o, planes<4, 32>(b.low, o) | planes<1, 32>(b.high, o) << 4);
 }
 
+inline float scale_of(const Q6_K& b, int o) { return half_at(b.d) * int8_t(b.scales[o / 2]); }
+
 inline auto q6_k(const Q6_K& b, auto o, Books) {
-  return half_at(b.d) * int8_t(b.scales[o / 2]) *
-         floats((planes<4, 64>(b.low, o) | planes<2, 32>(b.high, o) << 4) - 32);
+  return scale_of(b, o) * floats((planes<4, 64>(b.low, o) | planes<2, 32>(b.high, o) << 4) - 32);
 }
 
 inline auto iq4_nl(const IQ4_NL& b, auto o, Books books) {
