@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import ggml
 import timing
 import torch
 import torch.nn.functional as F
@@ -87,6 +89,14 @@ def _torch_int4(name: str, weight: PackedWeight) -> tuple[Call, int] | None:
     return lambda x: torch._weight_int4pack_mm_for_cpu(x, packed, 128, scales), weight.nbytes
 
 
+def _llama_cpp(name: str, weight: PackedWeight) -> tuple[Call, int] | None:
+    types = {row.name: row.ggml_type for row in fusedops.formats()}
+    if types.get(name) is None or weight.device.type != "cpu" or "GGML_LIBRARY" not in os.environ:
+        return None
+    for_tokens = cache(partial(ggml.product, weight.data, types[name], width=weight.shape[1]))
+    return lambda x: for_tokens(len(x))(x), weight.nbytes
+
+
 CONTENDERS: dict[str, Contender] = {
     "fusedops": _fusedops,
     "batch invariant": partial(_fusedops, batch_invariant=True),
@@ -95,6 +105,7 @@ CONTENDERS: dict[str, Contender] = {
     "humming": _humming,
     "bitsandbytes": _bitsandbytes,
     "torch int4": _torch_int4,
+    "llama.cpp": _llama_cpp,
 }
 
 

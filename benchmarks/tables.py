@@ -31,7 +31,7 @@ NAMES = {
     "vllm_gguf": "vLLM",
     "torch int4": "torch's int4",
 }
-_PEERS = "humming|bitsandbytes|torch int4"
+_PEERS = "humming|bitsandbytes|torch int4|llama.cpp"
 _LIBRARIES = "bitsandbytes|comfy_kitchen|torchao|vllm_gguf"
 _COMMON = {
     "pack-quantized, 4 bits": "packed4",
@@ -95,8 +95,8 @@ TABLES = {
             "dense `torch._grouped_mm`": Column("cuda", "experts Q4_K, {} tokens", "grouped_mm"),
         },
     ),
-    "CPU layer": Table("Format", {**_COMMON, **_GGUF}, _layer("cpu", 1, 16)),
-    "CPU dense layer": _dense("cpu", 1, 16),
+    "CPU layer": Table("Format", {**_COMMON, **_GGUF}, _layer("cpu", 1, 16, 512)),
+    "CPU dense layer": _dense("cpu", 1, 16, 512),
     "H100 ops": Table(
         "Workload",
         _WORKLOADS,

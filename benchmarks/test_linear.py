@@ -14,6 +14,8 @@ import fusedops
 from fusedops._formats import samples
 
 COMMON = ["packed4", "gptq4", "awq", "Q4_K", "nf4", "mxfp4", "int8", "fp8"]
+# Relative errors. The first two quantize the weight anew, and llama.cpp the activations.
+COARSER = {"humming": 0.3, "bitsandbytes": 0.3, "llama.cpp": 0.03}
 
 
 def timed(contender, name, shape, tokens, device):
@@ -23,7 +25,7 @@ def timed(contender, name, shape, tokens, device):
     calls, x = call_or_skip({contender: prepare}, contender, weight), activations(tokens, weight)
     if contender != "torch int4":
         expected = x.float() @ weight.dequantize().T
-        allowed = 0.3 if contender in ("humming", "bitsandbytes") else 0.01  # they quantize anew
+        allowed = COARSER.get(contender, 0.01)
         assert (calls[0](x) - expected).norm() < allowed * expected.norm()
     return cold_time(calls, x), weight.nbytes
 
@@ -45,10 +47,11 @@ def shapes_for(device):
     return LAYER if device == "cuda" else LAYER[1:2]
 
 
+@pytest.mark.parametrize("contender", ["fusedops", "llama.cpp"])
 @pytest.mark.parametrize("tokens", [1, 8, 16])
 @pytest.mark.parametrize("name", [name for name in FORMATS if name not in COMMON])
-def test_other_formats(report, device, name, tokens):
-    report_sum(report, device, "fusedops", name, shapes_for(device), tokens, "layer")
+def test_other_formats(report, device, name, tokens, contender):
+    report_sum(report, device, contender, name, shapes_for(device), tokens, "layer")
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)

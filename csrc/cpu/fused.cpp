@@ -95,10 +95,11 @@ class Interpreter {
         lines_(ceil_div(loop.capacity * 8, sizeof(Line)) + 1),
         memory_(new Line[loop.registers * lines_]),
         values_(loop.registers),
-        position_(loop.sizes.size()) {}
+        position_(loop.sizes.size()) {
+    execute(loop_.per_thread, loop_.capacity);
+  }
 
   void run(int64_t begin, int64_t end) {
-    execute(loop_.per_thread, loop_.capacity);
     for (int64_t tile = begin; tile < end; ++tile) {
       int64_t rest = tile, count = 1, repeats = 1;
       for (size_t axis = 0; axis < position_.size(); ++axis) {
@@ -287,8 +288,10 @@ void run(const FusedProblem& problem) {
   for (int64_t left = plan.word(); left > 0; --left) {
     const Loop loop(plan, problem);
     const int64_t unit = loop.tiles_per_row;  // so that a row's order does not depend on threads
-    share_among_threads(loop.tiles / unit, loop.elements, [&](int64_t begin, int64_t end) {
-      Interpreter(loop, problem, kernels_of(path)).run(begin * unit, end * unit);
+    share_in_portions(loop.tiles / unit, loop.elements, 8, [&](const Portions& portions) {
+      Interpreter interpreter(loop, problem, kernels_of(path));
+      portions.for_each(
+          [&](int64_t begin, int64_t end) { interpreter.run(begin * unit, end * unit); });
     });
   }
 }

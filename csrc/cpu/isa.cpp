@@ -1,5 +1,9 @@
 #include "cpu/isa.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "core/error.h"
 
 namespace fusedops::cpu {
@@ -33,6 +37,20 @@ Path chosen_path() {
     fail("the path is forced to ", name_of(forced), ", which this processor does not have");
   }
   return forced;
+}
+
+bool multiplies([[maybe_unused]] DType dtype) {
+#ifdef __x86_64__
+  // g++ 11 has no name for float16's bit. A virtual machine is slow to answer, so it is asked once.
+  static const bool has_float16 = [] {
+    unsigned unused, features = 0;
+    __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+    return features >> 23 & 1;
+  }();
+  return dtype == DType::Float16 ? has_float16 : __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
 }
 
 const Kernels& kernels_of([[maybe_unused]] Path path) {

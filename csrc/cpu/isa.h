@@ -11,6 +11,9 @@ Path best_path();
 // The forced path, or else the best. Throws if the forced one cannot run here.
 Path chosen_path();
 
+// Whether the processor has AVX-512 instructions that multiply float16 or bfloat16.
+bool multiplies(DType dtype);
+
 const Kernels& kernels_of(Path path);
 
 // Elements that lie `stride` elements apart: in place if they touch, and else copied to `staging`.

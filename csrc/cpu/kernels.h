@@ -61,6 +61,19 @@ struct Panel {
   int64_t first_column;  // of the weight, and so of x
 };
 
+// A token's activations, from some multiple of 32 on.
+struct Token {
+  const float* x;
+  const float* split;  // the same, with the even ones of each 32 before the odd ones
+};
+
+struct NibbleLine {
+  const std::byte* bytes;
+  int64_t count;
+  bool high_first;
+  const float* levels;  // 16, or null
+};
+
 // Encodes `count` groups from number `first` on. `values` has them in float32, and may be changed.
 using Encode = void (*)(const Encoding& encoding, int64_t first, int64_t count, float* values);
 
@@ -88,6 +101,7 @@ struct Kernels {
   const Convert* decode_blocks;  // by the format's number: whole blocks to float32
   void (*unpack_nibbles)(const void* in, float* out, int64_t count, const int32_t* shifts,
                          const float* table);
+  void (*scale_nibbles)(const NibbleLine& line, const Parameters& parameters, void* out);
   void (*look_up_nibbles)(const void* in, void* out, int64_t count, int64_t run, bool high_first,
                           const void* tables);
   void (*unpack_stream)(const void* in, float* out, int64_t count, int bits, int added);
@@ -97,13 +111,12 @@ struct Kernels {
                        int64_t rows, int64_t columns);
 };
 
-// The loops of a product with float32 activations. simd/dots.h and simd/panels.h explain them.
+// The loops of a product with float32 activations. simd/products.cpp names their files.
 struct Products {
   using OfBlocks = float (*)(const void* blocks, const float* x, int64_t count);
   const OfBlocks* dot_blocks;  // by the format's number
   float (*dot[kDTypeCount])(const void* codes, const float* x, int64_t count, const Parameters&);
-  float (*dot_nibbles)(const void* nibbles, const float* x, int64_t count, const Parameters&,
-                       bool high_first, const float* levels);
+  float (*dot_nibbles)(const NibbleLine& line, const Token& token, const Parameters&);
   void (*add_words[2])(const std::byte* words, int64_t stride, const float* x, float* sums,
                        int64_t count);
   void (*multiply_rows)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);

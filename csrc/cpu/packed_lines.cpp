@@ -44,6 +44,9 @@ LineDecoder::LineDecoder(const Weight& weight, const Kernels& kernels)
   if (const Matrix& code = weight.parts[kTable]; code.dtype == DType::Float32) {
     read_floats(code.data, code.column_stride, DType::Float32, 16, levels_);
   }
+  if (const Matrix& table = weight.parts[kScaleTable]; table.data) {
+    read_floats(table.data, table.column_stride, table.dtype, 256, scale_table_);
+  }
   for (size_t at = 16; at < std::size(levels_); at += 16) std::copy_n(levels_, 16, levels_ + at);
 }
 
@@ -116,17 +119,21 @@ const std::byte* LineDecoder::fetch_nibbles(int64_t row, int64_t first, int64_t 
   return staging_[1];
 }
 
-bool LineDecoder::dot_nibbles(const std::byte* nibbles, bool high_first, const float* levels,
-                              int64_t first, int64_t count, Sink target) {
-  if (!target.sum || (first | count | weight_.group) % 16 != 0) return false;
-  *target.sum += kernels_.products->dot_nibbles(nibbles, target.x, count, in_groups(first),
-                                                high_first, levels);
+bool LineDecoder::in_one_pass(const NibbleLine& line, int64_t first, Sink target) {
+  if ((first | line.count | weight_.group) % 16 != 0 || parts_[kResult].dtype != DType::Float32) {
+    return false;
+  }
+  if (target.sum) {
+    *target.sum += kernels_.products->dot_nibbles(line, target.token, in_groups(first));
+  } else {
+    kernels_.scale_nibbles(line, in_groups(first), target.memory);
+  }
   return true;
 }
 
 void LineDecoder::scale_nibbles(const std::byte* nibbles, bool high_first, int64_t first,
                                 int64_t count, Sink target) {
-  if (dot_nibbles(nibbles, high_first, levels_, first, count, target)) return;
+  if (in_one_pass({nibbles, count, high_first, levels_}, first, target)) return;
   const int64_t group = weight_.group;
   // A block has only 16 possible results, and rounding those is less work than rounding them all.
   if (width_of(parts_[kResult].dtype) == 2 && group % 32 == 0 && first % group == 0 &&
@@ -149,10 +156,11 @@ void LineDecoder::decode_bnb4(int64_t row, int64_t first, int64_t count, Sink ta
   const std::byte* absmax = row_of(kScales, 0, begin, blocks);
   if (parts_[kOuterScales].data) {
     const float offset = read_one(kZeros);
-    for (int64_t at = 0; at < blocks; ++at) {
-      scales_[at] =
-          read_one(kScaleTable, uint8_t(absmax[at])) * read_one(kOuterScales, (begin + at) / 256) +
-          offset;
+    for (int64_t at = 0; at < blocks;) {
+      const int64_t outer = (begin + at) / 256, end = std::min(blocks, (outer + 1) * 256 - begin);
+      const float factor = read_one(kOuterScales, outer);
+#pragma GCC unroll 4
+      for (; at < end; ++at) scales_[at] = scale_table_[uint8_t(absmax[at])] * factor + offset;
     }
   } else {
     kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](absmax, scales_, blocks);
@@ -220,7 +228,7 @@ void LineDecoder::decode_affine(int64_t row, int64_t first, int64_t count, Sink 
   const Matrix& codes = parts_[kCodes];
   const std::byte* own = row_of(kCodes, row, first, count);
   if (const auto dot = kernels_.products->dot[code_of(codes.dtype)]; dot && target.sum) {
-    *target.sum += dot(own, target.x, count, in_groups(first));
+    *target.sum += dot(own, target.token.x, count, in_groups(first));
     return;
   }
   kernels_.convert[code_of(codes.dtype)][kFloat32](own, codes_, count);
@@ -238,7 +246,7 @@ void LineDecoder::decode_stream_row(int64_t row, int64_t first, int64_t count, S
   }
   const int bits = weight_.bits;
   const std::byte* words = row_of(kCodes, row, first * bits / 32, ceil_div(count * bits, 32));
-  if (bits == 4 && dot_nibbles(words, /*high_first=*/false, nullptr, first, count, target)) return;
+  if (bits == 4 && in_one_pass({words, count, /*high_first=*/false, nullptr}, first, target)) return;
   kernels_.unpack_stream(words, codes_, count, bits, 0);
   scale(codes_, count, in_groups(first), target);
 }
@@ -270,7 +278,7 @@ void LineDecoder::decode_stream_column(int64_t column, int64_t first, int64_t co
 void LineDecoder::scale(const float* codes, int64_t count, const Parameters& parameters,
                         Sink target) {
   if (target.sum) {
-    *target.sum += kernels_.products->dot[kFloat32](codes, target.x, count, parameters);
+    *target.sum += kernels_.products->dot[kFloat32](codes, target.token.x, count, parameters);
     return;
   }
   const int dtype = code_of(parts_[kResult].dtype);
@@ -287,7 +295,7 @@ void LineDecoder::decode_gguf(int64_t row, int64_t first, int64_t count, Sink ta
   const std::byte* blocks = row_of(kCodes, row, first / format.block_elements * size,
                                    count / format.block_elements * size);
   if (target.sum) {
-    *target.sum += kernels_.products->dot_blocks[format.number](blocks, target.x, count);
+    *target.sum += kernels_.products->dot_blocks[format.number](blocks, target.token.x, count);
     return;
   }
   const int dtype = code_of(parts_[kResult].dtype);

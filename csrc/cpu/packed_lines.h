@@ -17,13 +17,13 @@ inline bool has_lines_along_n(const Weight& weight) {
   return weight.format->packs_rows || reads_columns(weight);
 }
 
-// Where decoded elements go: to memory, in the result's dtype; or times x into a sum.
+// Where decoded elements go: to memory, in the result's dtype; or times a token into a sum.
 struct Sink {
   Sink(void* memory) : memory(static_cast<std::byte*>(memory)) {}
-  Sink(const float* x, float* sum) : x(x), sum(sum) {}
+  Sink(Token token, float* sum) : token(token), sum(sum) {}
 
   std::byte* memory = nullptr;
-  const float* x = nullptr;
+  Token token{};
   float* sum = nullptr;
 };
 
@@ -62,9 +62,8 @@ class LineDecoder {
   void scale_nibbles(const std::byte* nibbles, bool high_first, int64_t first, int64_t count,
                      Sink target);
 
-  // Adds them to the sink's sum, if it has one and they are in whole vectors.
-  bool dot_nibbles(const std::byte* nibbles, bool high_first, const float* levels, int64_t first,
-                   int64_t count, Sink target);
+  // Takes them to the sink, if they are in whole vectors and it wants float32.
+  bool in_one_pass(const NibbleLine& line, int64_t first, Sink target);
 
   void decode_stream_row(int64_t row, int64_t first, int64_t count, Sink target);
   void decode_stream_column(int64_t column, int64_t first, int64_t count, Sink target);
@@ -79,6 +78,7 @@ class LineDecoder {
   int64_t matrix_ = -1;
   std::array<int64_t, 2> held_;  // the group and the stretch that `scales_` and `zeros_` are for
 
+  float scale_table_[256];
   alignas(64) float codes_[kMostLineElements];
   alignas(64) float levels_[kMostLineElements / 2];  // what the 16 nibbles mean, over and over
   alignas(64) float products_[kMostLineElements];

@@ -15,7 +15,6 @@ namespace {
 
 constexpr int kFloat32 = code_of(DType::Float32);
 constexpr int64_t kMostTokens = 64;               // that share one decoding
-constexpr size_t kFewTokens = 3;                  // that are quicker one by one
 constexpr int64_t kStrip = Panel::kSumsPerToken;  // the rows whose sums are kept at a time
 constexpr int64_t kRowPanelLength = 1024;
 constexpr int64_t kColumnPanelLines = 16;
@@ -35,6 +34,12 @@ class AlignedFloats {
   };
   std::unique_ptr<Line[]> lines_;
 };
+
+// Whether one token can take the weight's nibbles in whole words, down its columns.
+bool has_words(const Weight& weight) {
+  return has_lines_along_n(weight) && weight.bits == 4 && !weight.is_indexed() &&
+         weight.parts[kCodes].row_stride == 4 && (weight.K | weight.group) % 8 == 0;
+}
 
 // Tokens that share a matrix. It is -1 for those whose id names none.
 struct Batch {
@@ -61,9 +66,10 @@ std::vector<Batch> batches_of(const Product& product, const float* x, int64_t st
     batches.back().xs.push_back(x + token / product.per_row * stride);
   }
   if (product.batch_invariant || product.ids.data) return batches;  // an expert is read once
+  const size_t quicker_one_by_one = has_words(product.weight) ? 8 : 2;
   std::vector<Batch> split;
   for (Batch& batch : batches) {
-    if (batch.tokens.size() > kFewTokens) {
+    if (batch.tokens.size() > quicker_one_by_one) {
       split.push_back(std::move(batch));
       continue;
     }
@@ -81,14 +87,16 @@ class Multiplier {
       : product_(product),
         weight_(product.weight),
         kernels_(kernels),
-        decoder_(by_lines, kernels) {}
+        decoder_(by_lines, kernels),
+        split_(padded(weight_.K)) {}
 
   void run(const Batch& batch, int64_t first_row, int64_t end_row) {
     const bool is_single = batch.tokens.size() == 1 && !product_.batch_invariant;
     const bool by_columns = has_lines_along_n(weight_);
     if (batch.matrix >= 0) decoder_.select(batch.matrix);
+    if (is_single && !by_columns) split(batch.xs[0]);
     for (int64_t top = first_row, rows; top < end_row; top += rows) {
-      const bool by_words = is_single && by_columns && has_words(end_row - top);
+      const bool by_words = is_single && end_row - top >= kStrip && has_words(weight_);
       rows = by_words ? std::min(kMostLineElements, (end_row - top) / kStrip * kStrip)
                       : std::min(kStrip, end_row - top);
       std::fill_n(sums_, std::max<int64_t>(rows, batch.tokens.size() * kStrip), 0);
@@ -108,11 +116,20 @@ class Multiplier {
   }
 
  private:
+  void split(const float* x) {
+    for (int64_t first = 0; first < weight_.K; first += 32) {
+      for (int pair = 0; pair < 16; ++pair) {
+        split_.data()[first + pair] = x[first + 2 * pair];
+        split_.data()[first + 16 + pair] = x[first + 2 * pair + 1];
+      }
+    }
+  }
+
   void add_dots(const float* x, int64_t top, int64_t rows) {
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t first = 0; first < weight_.K; first += kMostLineElements) {
         decoder_.decode(top + row, first, std::min(kMostLineElements, weight_.K - first),
-                        {x + first, sums_ + row});
+                        {{x + first, split_.data() + first}, sums_ + row});
       }
     }
   }
@@ -155,11 +172,6 @@ class Multiplier {
     float* values = panel_ + place * panel.stride;
     decoder_.decode(line, first, panel.length, values);
     std::fill(values + panel.length, values + padded(panel.length), 0);
-  }
-
-  bool has_words(int64_t rows) const {
-    return rows >= kStrip && weight_.bits == 4 && !weight_.is_indexed() &&
-           weight_.parts[kCodes].row_stride == 4 && (weight_.K | weight_.group) % 8 == 0;
   }
 
   // Sums a group's bare codes, and then takes off its zeros and scales it.
@@ -215,6 +227,7 @@ class Multiplier {
   const Weight& weight_;
   const Kernels& kernels_;
   LineDecoder decoder_;
+  const AlignedFloats split_;  // a single token's `Token::split`
   alignas(64) float panel_[kColumnPanelLines * (kStrip + kPadding)];
   alignas(64) float sums_[kMostTokens * kStrip];
   static_assert(sizeof panel_ / 4 >= Panel::kRows * (kRowPanelLength + kPadding));
@@ -223,9 +236,10 @@ class Multiplier {
 
 }  // namespace
 
-// PyTorch's own 16-bit product is slower than this one, except on processors with AVX-512.
+// PyTorch's own 16-bit product is slower than this one, unless the processor multiplies that type.
 bool takes(const Product& product) {
-  const bool dense_is_quick = product.x.dtype == DType::Float32 || chosen_path() == Path::Avx512;
+  const bool dense_is_quick = product.x.dtype == DType::Float32 ||
+                              (chosen_path() == Path::Avx512 && multiplies(product.x.dtype));
   return product.tokens <= kMostTokens || product.needs_fusion() || !dense_is_quick;
 }
 
@@ -250,14 +264,20 @@ void run(const Product& product) {
   by_lines.parts[kResult].dtype = DType::Float32;
   if (by_lines.format->packs_rows) by_lines.transpose();
   const std::vector<Batch> batches = batches_of(product, x.data(), stride);
-  const int64_t unit = has_lines_along_n(product.weight) ? kStrip : 16;
-  share_among_threads(ceil_div(rows, unit), rows * length * std::min(product.tokens, kMostTokens),
-                      [&](int64_t begin, int64_t end) {
-                        const auto multiplier =
-                            std::make_unique<Multiplier>(product, by_lines, kernels);
-                        for (const Batch& batch : batches)
-                          multiplier->run(batch, begin * unit, std::min(end * unit, rows));
-                      });
+  // Down the columns, a small portion would be read in short stretches.
+  const bool by_columns = has_lines_along_n(product.weight);
+  const int64_t unit = by_columns ? kStrip : 16;
+  const int64_t pieces = by_columns ? ceil_div(rows, 2 * kMostLineElements) : 16;
+  const auto multiply = [&](const Portions& portions) {
+    const auto multiplier = std::make_unique<Multiplier>(product, by_lines, kernels);
+    portions.for_each([&](int64_t begin, int64_t end) {
+      for (const Batch& batch : batches) {
+        multiplier->run(batch, begin * unit, std::min(end * unit, rows));
+      }
+    });
+  };
+  share_in_portions(ceil_div(rows, unit), rows * length * std::min(product.tokens, kMostTokens),
+                    pieces, multiply);
 }
 
 }  // namespace fusedops::cpu

@@ -156,4 +156,12 @@ void share_among_threads(int64_t items, int64_t elements,
       &shared));
 }
 
+void share_in_portions(int64_t items, int64_t elements, int64_t pieces,
+                       const std::function<void(const Portions&)>& work) {
+  std::atomic<int64_t> taken = 0;
+  share_among_threads(items, elements, [&](int64_t begin, int64_t end) {
+    work({taken, items, ceil_div(end - begin, pieces)});
+  });
+}
+
 }  // namespace fusedops::cpu

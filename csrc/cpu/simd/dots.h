@@ -2,37 +2,46 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/simd/byte_dots.h"
 #include "cpu/simd/gguf.h"
 
 namespace fusedops::cpu {
 namespace {
 
-#ifdef __AVX512F__
-using Widest = TwoOctets;
-#else
-using Widest = int;
-#endif
+template <int kElements, class Decoded>
+inline void add_groups(const Decoded& groups, const float* x, Floats (&sums)[4]) {
+  if constexpr (Decoded::kHasOffsets || Decoded::kLooksUp) {
+    for_each_vector<kElements, /*kScaled=*/true>(groups, [&](int at, Floats values, float) {
+      sums[at / kLanes % 4] += values * read<Floats>(x + at);
+    });
+  } else {  // it is less work to scale a few vectors' sum
+    constexpr int kRun = kElements / Decoded::kCount == 16 ? 16 : 32;
+    Floats part{};
+    for_each_vector<kElements, /*kScaled=*/false>(groups, [&](int at, Floats codes, float scale) {
+      const Floats term = codes * read<Floats>(x + at);
+      part = at % kRun == 0 ? term : part + term;
+      if ((at + kLanes) % kRun == 0) sums[at / kRun % 4] += part * scale;
+    });
+  }
+}
 
 template <class Block, auto kDecode>
 [[gnu::flatten]] float dot_blocks(const void* source, const float* x, int64_t count) {
   const Block* block = static_cast<const Block*>(source);
-#ifdef FUSEDOPS_BYTE_DOTS
-  if constexpr (HasByteDot<Block>) return dot_bytes(block, x, count);
-#endif
-  const Codebooks& books = codebooks();
-  using Values = decltype(kDecode(*block, Widest{}, books));
-  constexpr int kOctets = sizeof(Values) / sizeof(Octet);
-  Values sums[4] = {};
+  const Codebooks* books = HasGroups<Block, kDecode> ? nullptr : &codebooks();
+  std::conditional_t<HasGroups<Block, kDecode>, Floats, Octet> sums[4] = {};
   for (; count > 0; count -= Block::kElements, ++block, x += Block::kElements) {
     for (size_t line = 0; line < sizeof(Block); line += 64) {
       prefetch_ahead(reinterpret_cast<const char*>(block) + line);
     }
+    if constexpr (HasGroups<Block, kDecode>) {
+      add_groups<Block::kElements>(kDecode(*block), x, sums);
+    } else {
 #ifdef __AVX2__
 #pragma GCC unroll 32
 #endif
-    for (int o = 0; o < Block::kElements / 8; o += kOctets) {
-      sums[o / kOctets % 4] += kDecode(*block, Widest{o}, books) * read<Values>(x + 8 * o);
+      for (int o = 0; o < Block::kElements / 8; ++o) {
+        sums[o % 4] += kDecode(*block, o, *books) * read<Octet>(x + 8 * o);
+      }
     }
   }
   return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
@@ -83,69 +92,10 @@ float dot(const void* source, const float* x, int64_t count, const Parameters& p
 // The low four bits of each lane.
 inline Floats nibble_values(Words codes) {
 #ifdef __AVX512F__
-  return __builtin_shuffle(Floats{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, codes);
+  return __builtin_shuffle(read<Floats>(kCounting.floats), codes);
 #else
   return __builtin_convertvector(codes & 15, Floats);
 #endif
-}
-
-// Groups are multiples of kRun. Without levels, a nibble counts from its group's zero.
-template <int kRun, bool kHasLevels>
-float dot_nibbles_by(const char* in, const float* x, int64_t count, const Parameters& parameters,
-                     bool high_first, const float* levels) {
-  const float *scale = static_cast<const float*>(parameters.scales),
-              *zero = static_cast<const float*>(parameters.zeros);
-  const Codes shifts = (kLane ^ int(high_first)) * 4;
-#ifdef __AVX512F__
-  using Values = Floats;
-  const Codes twice[] = {shifts, shifts};
-  const Words both = read<Words>(twice);
-  const Floats table =
-      kHasLevels ? read<Floats>(levels)
-                 : nibble_values(Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
-  const auto values_at = [&](const char* at) {
-    const Words words =
-        Words(_mm512_mask_set1_epi32(_mm512_set1_epi32(read<int>(at)), 0xFF00, read<int>(at + 4)));
-    return __builtin_shuffle(kHasLevels ? table : table - *zero, words >> both);
-  };
-#else
-  using Values = Octet;
-  const auto values_at = [&](const char* at) {
-    const Codes codes = shifted(read<uint32_t>(at), shifts) & 15;
-    return kHasLevels ? look_up(levels, codes) : floats(codes) - *zero;
-  };
-#endif
-  constexpr int kWidth = sizeof(Values) / sizeof(float);
-  Values total{};
-  for (int64_t left = parameters.first_run; count > 0; count -= kRun, in += kRun / 2, x += kRun) {
-    prefetch_ahead(in);
-    Values part = values_at(in) * read<Values>(x);
-#pragma GCC unroll 8
-    for (int at = kWidth; at < kRun; at += kWidth)
-      part += values_at(in + at / 2) * read<Values>(x + at);
-    total += part * *scale;
-    if ((left -= kRun) == 0) left = parameters.run, ++scale, ++zero;
-  }
-  return sum_of(total);
-}
-
-// The count and the runs are multiples of 16.
-float dot_nibbles(const void* nibbles, const float* x, int64_t count, const Parameters& parameters,
-                  bool high_first, const float* levels) {
-  const int64_t sizes = count | parameters.first_run | parameters.run;
-#ifdef FUSEDOPS_BYTE_DOTS
-  if (levels && sizes % 32 == 0) {
-    return dot_levels(static_cast<const char*>(nibbles), x, count, parameters,
-                      {levels, high_first});
-  }
-#endif
-  const auto by = [&]<bool kHasLevels>() {
-    return sizes % 64 == 0   ? dot_nibbles_by<64, kHasLevels>
-           : sizes % 32 == 0 ? dot_nibbles_by<32, kHasLevels>
-                             : dot_nibbles_by<16, kHasLevels>;
-  };
-  return (levels ? by.operator()<true>() : by.operator()<false>())(
-      static_cast<const char*>(nibbles), x, count, parameters, high_first, levels);
 }
 
 // For weights that are contiguous along N. Each adds the nibbles of eight columns, times x, to the

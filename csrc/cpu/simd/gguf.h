@@ -1,103 +1,98 @@
-// GGUF's block types. Each function gives octet `o`, elements 8 * o to 8 * o + 7, of block `b`.
-// One that takes `auto o` can also give two at once.
+// GGUF's block types. A function gives either the `Groups` of block `b`, or else its octet `o`:
+// elements 8 * o to 8 * o + 7.
 #pragma once
 
 #include "core/facts.h"
-#include "cpu/simd/octets.h"
+#include "cpu/simd/groups.h"
 
 namespace fusedops::cpu {
 namespace {
 
-using Field = const uint8_t*;
 using Books = const Codebooks&;
 
-// A run of `kRun` bytes holds its first `kRun` codes in the lowest bits of each, and the next
-// above.
-template <int kBits, int kRun>
-inline auto planes(Field bytes, auto o) {
-  constexpr int kOctets = kRun / 8, kFields = 8 / kBits;
-  const int at = o / (kOctets * kFields) * kRun + o % kOctets * 8;
-  return bytes_for(o, bytes + at) >> (o / kOctets % kFields * kBits) & ((1 << kBits) - 1);
+constexpr Levels kCentred([](int nibble) { return nibble - 8; });
+constexpr Levels kIq4([](int nibble) { return Codebooks{}.iq4[nibble]; });
+constexpr Levels kDoubledE2m1([](int nibble) { return Codebooks{}.doubled_e2m1[nibble]; });
+
+inline auto q4_0(const Q4_0& b) { return Groups{Nibbles<16>{b.codes, kCentred}, early_half(b.d)}; }
+
+inline auto q4_1(const Q4_1& b) {
+  return Groups{Nibbles<16>{b.codes}, early_half(b.d), early_half(b.m)};
 }
 
-inline int nibble(Field bytes, int index) { return bytes[index / 2] >> (index % 2 * 4) & 15; }
-inline auto fifth_bits(Field bits, auto o) { return (bits_for(o, bits + o) & 1) << 4; }
-
-inline auto q4_0(const Q4_0& b, auto o, Books) {
-  return half_at(b.d) * floats(planes<4, 16>(b.codes, o) - 8);
+inline auto q5_0(const Q5_0& b) {
+  const auto codes = [&](int) { return (nibbles_of(b.low) | fifth_bits(b.high)) - 16; };
+  return Groups{codes, early_half(b.d)};
 }
 
-inline auto q4_1(const Q4_1& b, auto o, Books) {
-  return half_at(b.d) * floats(planes<4, 16>(b.codes, o)) + half_at(b.m);
+inline auto q5_1(const Q5_1& b) {
+  const auto codes = [&](int) { return nibbles_of(b.low) | fifth_bits(b.high); };
+  return Groups{codes, early_half(b.d), early_half(b.m)};
 }
 
-inline auto q5_0(const Q5_0& b, auto o, Books) {
-  return half_at(b.d) * floats((planes<4, 16>(b.low, o) | fifth_bits(b.high, o)) - 16);
+inline auto q8_0(const Q8_0& b) { return Groups{Field(b.codes), early_half(b.d)}; }
+
+inline TwoOctets times(float scale, Codes first, Codes second) {
+  return {scale * floats(first), scale * floats(second)};
 }
 
-inline auto q5_1(const Q5_1& b, auto o, Books) {
-  return half_at(b.d) * floats(planes<4, 16>(b.low, o) | fifth_bits(b.high, o)) + half_at(b.m);
+// 32 bytes hold four runs of codes, each in two of their bits.
+inline ByteCodes two_bits(Field bytes, int run, uint8_t mask = 0x03) {
+  return moved(bytes + run / 4 * 32, run % 4 * 2, mask);
 }
 
-inline auto q8_0(const Q8_0& b, auto o, Books) {
-  return half_at(b.d) * floats(bytes_for<int8_t>(o, b.codes + 8 * o));
+inline auto q2_k(const Q2_K& b) {
+  const Codes first = load_bytes(b.scales), second = load_bytes(b.scales + 8);
+  return Groups{[&](int run) { return two_bits(b.codes, run); },
+                times(half_at(b.d), first & 15, second & 15),
+                times(-half_at(b.m), first >> 4, second >> 4)};
 }
 
-inline auto q2_k(const Q2_K& b, auto o, Books) {
-  const int both = b.scales[o / 2];
-  return half_at(b.d) * (both & 15) * floats(planes<2, 32>(b.codes, o)) -
-         half_at(b.m) * (both >> 4);
-}
-
-inline float scale_of(const Q3_K& b, int o) {
-  const int group = o / 2, low = b.low_scales[group % 8] >> (group / 8 * 4) & 15;
-  const int high = b.high_scales[group % 4] >> (group / 4 * 2) & 3;
-  return half_at(b.d) * ((low | high << 4) - 32);
-}
-
-inline auto q3_k(const Q3_K& b, auto o, Books) {
-  return scale_of(b, o) * floats((planes<2, 32>(b.low, o) | planes<1, 32>(b.high, o) << 2) - 4);
+inline auto q3_k(const Q3_K& b) {
+  const auto codes = [&](int run) { return (two_bits(b.low, run) | moved(b.high, run, 0x04)) - 4; };
+  const Codes low = load_bytes(b.low_scales);
+  const Codes high = shifted(read<uint32_t>(b.high_scales), kLane % 4 * 8 + kLane / 4 * 2);
+  return Groups{codes, times(half_at(b.d), ((low & 15) | (high & 3) << 4) - 32,
+                             (low >> 4 | (high & 0x30)) - 32)};
 }
 
 // Twelve bytes hold eight scales and eight minima of six bits. The last four of each are split up.
-inline auto with_six_bit_scales(const auto& b, int o, auto codes) {
+inline auto with_six_bit_scales(const auto& b, auto codes) {
   const uint32_t first = read<uint32_t>(b.scales), second = read<uint32_t>(b.scales + 4),
                  third = read<uint32_t>(b.scales + 8);
   const auto eight = [](uint32_t word, uint32_t nibbles) {
     const uint64_t upper = (nibbles & 0x0F0F0F0F) | (word >> 2 & 0x30303030);
     return floats(spread_bytes((word & 0x3F3F3F3F) | upper << 32));
   };
-  const Octet scales = half_at(b.d) * eight(first, third),
-              minima = half_at(b.m) * eight(second, third >> 4);
-  return scales[o / 4] * floats(codes) - minima[o / 4];
+  return Groups{codes, early_half(b.d) * eight(first, third),
+                -early_half(b.m) * eight(second, third >> 4)};
 }
 
-inline auto q4_k(const Q4_K& b, auto o, Books) {
-  return with_six_bit_scales(b, o, planes<4, 32>(b.codes, o));
+inline auto q4_k(const Q4_K& b) { return with_six_bit_scales(b, Nibbles<32>{b.codes}); }
+
+inline auto q5_k(const Q5_K& b) {
+  return with_six_bit_scales(
+      b, [&](int run) { return Nibbles<32>{b.low}(run) | moved(b.high, run, 0x10); });
 }
 
-inline auto q5_k(const Q5_K& b, auto o, Books) {
-  return with_six_bit_scales(b, o, planes<4, 32>(b.low, o) | planes<1, 32>(b.high, o) << 4);
+inline auto q6_k(const Q6_K& b) {
+  const auto codes = [&](int run) {
+    const ByteCodes low = moved(b.low + run / 4 * 64 + run % 2 * 32, run / 2 % 2 * 4, 0x0F);
+    return (low | two_bits(b.high, run, 0x30)) - 32;
+  };
+  return Groups{
+      codes, times(half_at(b.d), load_bytes<int8_t>(b.scales), load_bytes<int8_t>(b.scales + 8))};
 }
 
-inline float scale_of(const Q6_K& b, int o) { return half_at(b.d) * int8_t(b.scales[o / 2]); }
+inline auto iq4_nl(const IQ4_NL& b) { return Groups{Nibbles<16>{b.codes, kIq4}, early_half(b.d)}; }
 
-inline auto q6_k(const Q6_K& b, auto o, Books) {
-  return scale_of(b, o) * floats((planes<4, 64>(b.low, o) | planes<2, 32>(b.high, o) << 4) - 32);
+inline auto iq4_xs(const IQ4_XS& b) {
+  const Codes low = shifted(read<uint32_t>(b.low_scales), 4 * kLane) & 15;
+  const Codes high = shifted(read<uint16_t>(b.high_scales), 2 * kLane) & 3;
+  return Groups{Nibbles<16>{b.codes, kIq4}, early_half(b.d) * floats((low | high << 4) - 32)};
 }
 
-inline auto iq4_nl(const IQ4_NL& b, auto o, Books books) {
-  return half_at(b.d) * look_up(books.iq4, planes<4, 16>(b.codes, o));
-}
-
-inline float scale_of(const IQ4_XS& b, int o) {
-  const int high = read<uint16_t>(b.high_scales) >> (o / 4 * 2) & 3;
-  return half_at(b.d) * ((nibble(b.low_scales, o / 4) | high << 4) - 32);
-}
-
-inline auto iq4_xs(const IQ4_XS& b, auto o, Books books) {
-  return scale_of(b, o) * look_up(books.iq4, planes<4, 16>(b.codes, o));
-}
+inline int nibble(Field bytes, int index) { return bytes[index / 2] >> (index % 2 * 4) & 15; }
 
 // Seven stored signs; the eighth makes their number even.
 inline uint32_t even_signs(uint32_t bits) {
@@ -176,18 +171,14 @@ inline Octet tq1_0(const TQ1_0& b, int o, Books) {
   return half_at(b.d) * floats(((moved & 255) * 3 >> 8) - 1);
 }
 
-inline auto tq2_0(const TQ2_0& b, auto o, Books) {
-  return half_at(b.d) * floats(planes<2, 32>(b.codes, o) - 1);
+inline auto tq2_0(const TQ2_0& b) {
+  return Groups{[&](int run) { return two_bits(b.codes, run) - 1; }, half_at(b.d)};
 }
 
 // The scale is halved, as the levels are doubled. The two smallest are subnormal.
-inline float scale_of(const MXFP4& b, int) {
+inline auto mxfp4(const MXFP4& b) {
   const uint32_t byte = b.exponent[0], bits = byte < 2 ? 0x200000 << byte : (byte - 1) << 23;
-  return __builtin_bit_cast(float, bits);
-}
-
-inline auto mxfp4(const MXFP4& b, auto o, Books books) {
-  return scale_of(b, o) * look_up(books.doubled_e2m1, planes<4, 16>(b.codes, o));
+  return Groups{Nibbles<16>{b.codes, kDoubledE2m1}, __builtin_bit_cast(float, bits)};
 }
 
 // The scale is an unsigned e4m3, halved, whose NaN counts as zero.
@@ -195,7 +186,8 @@ inline Octet nvfp4(const NVFP4& b, int o, Books books) {
   const int byte = b.scales[o / 2], fields = byte & 127;
   const float scale =
       fields < 8 ? fields * 0x1p-10f : __builtin_bit_cast(float, (fields + (119 << 3)) << 20);
-  return (byte == 127 ? 0 : scale) * look_up(books.doubled_e2m1, planes<4, 8>(b.codes, o));
+  const Codes codes = load_bytes(b.codes + o / 2 * 8) >> (o % 2 * 4) & 15;
+  return (byte == 127 ? 0 : scale) * look_up(books.doubled_e2m1, codes);
 }
 
 inline Octet q1_0(const Q1_0& b, int o, Books) {

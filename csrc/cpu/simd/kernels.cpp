@@ -72,6 +72,7 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.encoders = FUSEDOPS_ISA::kEncodes;
   table.decode_blocks = kBlockDecoders;
   table.unpack_nibbles = unpack_nibbles;
+  table.scale_nibbles = scale_nibbles;
   table.look_up_nibbles = look_up_nibbles;
   table.unpack_stream = unpack_stream;
   table.unpack_plane = unpack_plane;

@@ -47,33 +47,6 @@ inline Octet look_up(const float* table, Codes codes) {
 #endif
 }
 
-// A byte, or a bit in its lowest place, for each lane of an octet.
-template <class Byte = uint8_t>
-inline Codes bytes_for(int, const void* address) {
-  return load_bytes<Byte>(address);
-}
-inline Codes bits_for(int, const uint8_t* address) { return shifted(*address, kLane); }
-
-#ifdef __AVX512F__
-// In place of an even octet's number, this asks for the next octet too.
-struct TwoOctets {
-  int first;
-  operator int() const { return first; }
-};
-
-template <class Byte = uint8_t>
-inline Words bytes_for(TwoOctets, const void* address) {
-  return load_widened<Byte>(address);
-}
-inline Words bits_for(TwoOctets, const uint8_t* address) {
-  return Words(_mm512_maskz_set1_epi32(read<uint16_t>(address), 1));
-}
-inline Floats floats(Words codes) { return __builtin_convertvector(codes, Floats); }
-inline Floats look_up(const float* table, Words codes) {
-  return __builtin_shuffle(read<Floats>(table), codes);
-}
-#endif
-
 // Negates the lanes whose bit is set.
 inline Octet with_signs(Octet values, uint32_t signs) {
   return Octet(UnsignedCodes(values) ^ (UnsignedCodes(shifted(signs, kLane)) << 31));
@@ -88,6 +61,15 @@ inline float half_from(uint16_t bits) {
 }
 
 inline float half_at(const void* address) { return half_from(read<uint16_t>(address)); }
+
+// The same in fewer steps, where six more bytes may be read.
+inline float early_half(const void* address) {
+#ifdef __AVX2__
+  return _mm_cvtph_ps(_mm_loadl_epi64(static_cast<const __m128i*>(address)))[0];
+#else
+  return half_at(address);
+#endif
+}
 
 }  // namespace
 }  // namespace fusedops::cpu

@@ -1,12 +1,12 @@
 // The loops of a product, for the instruction set FUSEDOPS_ISA.
 #include "cpu/simd/dots.h"
+#include "cpu/simd/nibble_dots.h"
 #include "cpu/simd/panels.h"
 
 namespace fusedops::cpu {
 namespace {
 
-#define BLOCK(Type, decode) \
-  dot_blocks<Type, [](const Type& b, auto o, Books books) { return decode(b, o, books); }>,
+#define BLOCK(Type, decode) dot_blocks<Type, decode>,
 #define FLOAT(dtype) dot_floats<dtype>,
 constexpr Products::OfBlocks kBlockDots[] = {FUSEDOPS_FOR_EACH_BLOCK(BLOCK, FLOAT)};
 #undef BLOCK

@@ -2,7 +2,8 @@
 // be filled up to a multiple of eight; inputs are never read past their last code.
 #pragma once
 
-#include "cpu/simd/octets.h"
+#include "cpu/kernels.h"
+#include "cpu/simd/groups.h"
 
 namespace fusedops::cpu {
 namespace {
@@ -28,6 +29,36 @@ void unpack_nibbles(const void* in, float* out, int64_t count, const int32_t* sh
   std::memcpy(entries, table, sizeof entries);
   for_each_octet(in, 4, out, count,
                  [&](uint64_t word) { return look_up(entries, shifted(word, amounts) & 15); });
+}
+
+// Float32 results straight from nibbles. The count and the runs are multiples of 16.
+void scale_nibbles(const NibbleLine& line, const Parameters& parameters, void* target) {
+  const float *scale = static_cast<const float*>(parameters.scales),
+              *zero = static_cast<const float*>(parameters.zeros);
+  const float* levels = line.levels ? line.levels : kCounting.floats;
+  const std::byte* in = line.bytes;
+  char* out = static_cast<char*>(target);
+  const Codes shifts = (kLane ^ int(line.high_first)) * 4;
+  for (int64_t left = line.count, run = parameters.first_run; left > 0; run = parameters.run) {
+    run = run < left ? run : left;
+    float table[16];
+    for (int at = 0; at < 16; at += kLanes) {
+      write(table + at, (read<Floats>(levels + at) - *zero) * *scale);
+    }
+    left -= run, ++scale, ++zero;
+    for (; run > 0; run -= 16, in += 8, out += sizeof table) {
+      prefetch_ahead(out);
+#ifdef __AVX512F__
+      const auto words =
+          _mm512_mask_set1_epi32(_mm512_set1_epi32(read<int>(in)), 0xFF00, read<int>(in + 4));
+      const Words codes = Words(words) >> Words(_mm512_broadcast_i32x8(__m256i(shifts)));
+      write(out, __builtin_shuffle(read<Floats>(table), codes));
+#else
+      write(out, look_up(table, shifted(read<uint32_t>(in), shifts) & 15));
+      write(out + sizeof(Octet), look_up(table, shifted(read<uint32_t>(in + 4), shifts) & 15));
+#endif
+    }
+  }
 }
 
 // 16-bit results straight from nibbles. Each run of `run` values, a multiple of 16, has its table.
