@@ -53,7 +53,9 @@ def product(blocks: Tensor, ggml_type: int, tokens: int, width: int) -> Callable
     graph = _on_pointers("new_graph", context)
     _on_pointers("build_forward_expand", graph, result)
     bytes_of(weight).copy_(blocks.flatten())
-    inputs, outputs = (bytes_of(own).view(torch.float32).view(tokens, -1) for own in (given, result))
+    inputs, outputs = (
+        bytes_of(own).view(torch.float32).view(tokens, -1) for own in (given, result)
+    )
 
     def call(x: Tensor) -> Tensor:
         inputs.copy_(x)

@@ -3,13 +3,15 @@
 python benchmarks/models.py model.gguf                # packed
 python benchmarks/models.py model.gguf --stock        # as transformers does it alone
 python benchmarks/models.py --random=Q4_K --compile   # Llama-3-8B's shape, without a download
+python benchmarks/models.py --random=nf4 --lora       # a training step; --stock is bitsandbytes
 """
 
 import argparse
-import contextlib
 import importlib
 import re
 import time
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,6 @@ _LLAMA_3_8B = {
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,
-    "num_hidden_layers": 32,
     "num_key_value_heads": 8,
 }
 
@@ -32,17 +33,60 @@ def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024e-6
 
 
-def random_model(format: str, dtype: torch.dtype, device: str) -> Any:
+def random_layer(format: str, dense: torch.nn.Linear, stock: bool) -> torch.nn.Module:
+    if not stock:
+        weight = samples.WEIGHTS[format](dense.weight.shape, str(dense.weight.device))
+        return fusedops.nn.QuantizedLinear.from_weight(weight, dtype=dense.weight.dtype)
+    from bitsandbytes.nn import LinearNF4, Params4bit
+
+    layer = LinearNF4(
+        dense.in_features, dense.out_features, False, dense.weight.dtype, device="meta"
+    )
+    layer.weight = Params4bit(dense.weight.data, False, quant_type="nf4", module=layer)
+    return layer.to(dense.weight.device)
+
+
+def random_model(options: argparse.Namespace, dtype: torch.dtype, device: str) -> Any:
     with torch.device(device):
-        config = transformers.LlamaConfig(**_LLAMA_3_8B)
+        config = transformers.LlamaConfig(**_LLAMA_3_8B, num_hidden_layers=options.layers)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    for name, layer in [*model.model.named_modules()] if format != "dense" else ():
+    for name, layer in [*model.model.named_modules()] if options.random != "dense" else ():
         if isinstance(layer, torch.nn.Linear):
-            weight = samples.WEIGHTS[format](layer.weight.shape, device)
-            model.model.set_submodule(
-                name, fusedops.nn.QuantizedLinear.from_weight(weight, dtype=dtype)
-            )
+            model.model.set_submodule(name, random_layer(options.random, layer, options.stock))
+    model.is_loaded_in_4bit = options.stock  # by which PEFT knows bitsandbytes' layers
     return model
+
+
+def best_seconds(step: Callable[[], object]) -> float:
+    return min(timeit.repeat(step, number=1, repeat=4))
+
+
+def generating(model: Any, compiles: bool) -> str:
+    settings = {"do_sample": False, "min_new_tokens": 64, "max_new_tokens": 64, "pad_token_id": 0}
+    if compiles:
+        settings["cache_implementation"] = "static"
+        if model.device.type == "cpu":  # on a GPU, `generate` compiles by itself
+            model.forward = torch.compile(model.forward)
+    prompt = torch.ones(1, 1, dtype=torch.long, device=model.device)
+    seconds = best_seconds(lambda: model.generate(prompt, **settings).tolist())
+    return f"generating: {64 / seconds:.1f} tokens a second"
+
+
+def tuning(model: Any) -> str:
+    import peft
+
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
+    optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad])
+    ids = torch.randint(model.config.vocab_size, (1, 512), device=model.device)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = model(ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return f"a LoRA step on 512 tokens: {best_seconds(step):.3f} s"
 
 
 def main() -> None:
@@ -51,17 +95,18 @@ def main() -> None:
     )
     parser.add_argument("path", type=Path, nargs="?")
     parser.add_argument("--random", choices=["dense", *samples.WEIGHTS], metavar="FORMAT")
+    parser.add_argument("--layers", type=int, default=32, help="of a random model")
+    parser.add_argument("--lora", action="store_true")
     parser.add_argument("--stock", action="store_true")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--dtype", default="bfloat16")
     options = parser.parse_args()
+    if options.stock and options.random not in (None, "nf4"):
+        parser.error("the only random format for --stock is nf4")
     device, dtype = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, options.dtype)
 
-    host = (
-        contextlib.nullcontext()
-        if options.stock
-        else fusedops.integrations.enable("transformers", packed=True)
-    )
+    if not options.stock:
+        fusedops.integrations.enable("transformers", packed=True)
     for module in (
         "transformers.models.llama.modeling_llama",
         "transformers.models.auto.modeling_auto",
@@ -69,32 +114,25 @@ def main() -> None:
     ):
         importlib.import_module(module)  # so that they do not count
     before, start = megabytes("VmRSS"), time.perf_counter()
-    with host:
-        if options.random:
-            model = random_model(options.random, dtype, device)
-        else:
-            path = options.path
-            place = {"gguf_file": path.name} if path.is_file() else {}
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                path.parent if place else path, dtype=dtype, device_map=device, **place
-            )
+    if options.random:
+        model = random_model(options, dtype, device)
+    else:
+        path = options.path
+        place = {"gguf_file": path.name} if path.is_file() else {}
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            path.parent if place else path, dtype=dtype, device_map=device, **place
+        )
     print(
         f"loading: {time.perf_counter() - start:.2f} s, peak {megabytes('VmHWM') - before:.0f} MB"
     )
 
-    settings = {"do_sample": False, "min_new_tokens": 64, "max_new_tokens": 64, "pad_token_id": 0}
-    if options.compile:
-        settings["cache_implementation"] = "static"
-        if device == "cpu":  # on a GPU, `generate` compiles by itself
-            model.forward = torch.compile(model.forward)
-    rates = []
-    for _ in range(4):
-        start = time.perf_counter()
-        model.generate(torch.ones(1, 1, dtype=torch.long, device=device), **settings).tolist()
-        rates.append(64 / (time.perf_counter() - start))
-    print(
-        f"generating: {max(rates):.1f} tokens a second, peak {megabytes('VmHWM') - before:.0f} MB"
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()  # a random model was dense at first
+    figure = tuning(model) if options.lora else generating(model, options.compile)
+    peak = (
+        torch.cuda.max_memory_allocated() / 1e6 if device == "cuda" else megabytes("VmHWM") - before
     )
+    print(f"{figure}, peak {peak:.0f} MB")
 
 
 if __name__ == "__main__":

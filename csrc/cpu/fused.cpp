@@ -10,7 +10,8 @@
 namespace fusedops::cpu {
 namespace {
 
-constexpr int64_t kLongRun = 16;  // of a tile's first axis: moved whole, and not by elements
+constexpr int64_t kLongRun = 16;    // of a tile's first axis: moved whole, and not by elements
+constexpr int64_t kStretch = 1024;  // the usual tile, so that a longer one gives the same sums
 
 struct Step {
   int64_t opcode;
@@ -155,14 +156,14 @@ class Interpreter {
       return staging;
     }
     if (const int64_t run = std::min(loop_.extents[0], count); run >= kLongRun) {
+      if (access.strides[0] == 1) {
+        kernels_.gather_runs(source, staging, {access.pattern.data(), count, run, access.width});
+        return staging;
+      }
       for (int64_t at = 0; at < count; at += run) {
         const std::byte* from = source + access.pattern[at] * access.width;
         std::byte* to = staging + at * access.width;
-        if (access.strides[0] == 1) {
-          std::memcpy(to, from, run * access.width);
-        } else {
-          kernels_.gather[access.width](from, access.strides[0], to, run);
-        }
+        kernels_.gather[access.width](from, access.strides[0], to, run);
       }
       return staging;
     }
@@ -193,6 +194,10 @@ class Interpreter {
       return;
     }
     if (const int64_t run = std::min(loop_.extents[0], count); run >= kLongRun) {
+      if (access.strides[0] == 1) {
+        return kernels_.scatter_runs(values, target,
+                                     {access.pattern.data(), count, run, access.width});
+      }
       for (int64_t at = 0; at < count; at += run) {
         scatter(values + at * access.width, target + access.pattern[at] * access.width,
                 access.strides[0] * access.width, access.width, run);
@@ -206,26 +211,41 @@ class Interpreter {
     });
   }
 
-  // Joins each row of the tile by halves, which keeps a sum's error small, and then with the
-  // row's earlier tiles.
+  // Joins values by halves, which keeps a sum's error small. The result is in place or in
+  // `scratch`.
+  static const std::byte* joined(const Operation& operation, DType dtype, const std::byte* values,
+                                 int64_t count, std::byte* scratch) {
+    const int width = width_of(dtype);
+    std::byte *next = scratch, *spare = scratch + ceil_div(count, 2) * width;
+    for (; count > 1; count -= count / 2, values = next, std::swap(next, spare)) {
+      if (count == kFolded && dtype == DType::Float32 && operation.fold) {
+        const float result = operation.fold(values);
+        return static_cast<std::byte*>(std::memcpy(next, &result, sizeof result));
+      }
+      const int64_t half = count / 2;
+      operation.apply[code_of(dtype)](values, values + half * width, nullptr, next, half);
+      if (count % 2) std::memcpy(next + half * width, values + 2 * half * width, width);
+    }
+    return values;
+  }
+
+  // Each stretch of a row joins the row's earlier ones.
   void reduce(const Step& step, const std::byte* values, std::byte* scratch, int64_t count) const {
     const Access& access = loop_.accesses[step.detail];
-    const Apply join = kernels_.operations[step.sources[1]].apply[step.dtype];
+    const Operation& operation = kernels_.operations[step.sources[1]];
     const int64_t length = std::min(loop_.row_in_tile, count), width = access.width;
-    const bool is_first = !step.sources[2] && is_first_visit(access);
+    const bool starts_rows = !step.sources[2] && is_first_visit(access);
     std::byte* const first_target = address(access);
     for (int64_t start = 0; start < count; start += length) {
-      const std::byte* row = values + start * width;
-      std::byte *next = scratch, *spare = scratch + ceil_div(length, 2) * width;
-      for (int64_t left = length; left > 1; left -= left / 2, row = next, std::swap(next, spare)) {
-        const int64_t half = left / 2;
-        join(row, row + half * width, nullptr, next, half);
-        if (left % 2) std::memcpy(next + half * width, row + 2 * half * width, width);
-      }
       const int64_t offset = access.contiguous ? start : access.uniform ? 0 : access.pattern[start];
-      std::byte *target = first_target + offset * width, joined[8];
-      if (!is_first) join(target, row, nullptr, joined, 1);
-      std::memcpy(target, is_first ? row : joined, width);
+      std::byte *target = first_target + offset * width, total[8];
+      for (int64_t at = 0; at < length; at += kStretch) {
+        const std::byte* own = joined(operation, DType(step.dtype), values + (start + at) * width,
+                                      std::min(kStretch, length - at), scratch);
+        const bool is_first = starts_rows && at == 0;
+        if (!is_first) operation.apply[step.dtype](target, own, nullptr, total, 1);
+        with_width(width, [&](auto size) { std::memcpy(target, is_first ? own : total, size); });
+      }
     }
   }
 

@@ -15,11 +15,21 @@ using Lookup = void (*)(const void* in, void* out, int64_t count, const void* ta
 using Fill = void (*)(const void* value, void* out, int64_t count);
 using Gather = void (*)(const void* in, int64_t stride, void* out, int64_t count);
 
+// `count` elements in runs of at least 16. The run from element `at` on lies at `offsets[at]`.
+struct Runs {
+  const int64_t* offsets;
+  int64_t count, length, width;
+};
+using CopyRuns = void (*)(const std::byte* in, std::byte* out, const Runs& runs);
+
+inline constexpr int kFolded = 64;
+
 // Operands that an operation does not have are ignored.
 using Apply = void (*)(const void* a, const void* b, const void* c, void* out, int64_t count);
 struct Operation {
   const char* name;
-  Apply apply[kDTypeCount];  // by the register type of `a`
+  Apply apply[kDTypeCount];           // by the register type of `a`
+  float (*fold)(const void* values);  // of those that reduce: joins `kFolded` float32 by halves
 };
 
 // Scales and zeros are in the compute type. The first pair serves `first_run` elements and each
@@ -91,6 +101,7 @@ struct Kernels {
   Measure measure[kDTypeCount];
   Fill fill[9];      // by width
   Gather gather[9];  // by width; the stride is in elements
+  CopyRuns gather_runs, scatter_runs;
   Spread spread;
   const Operation* operations;
   int operation_count;

@@ -119,7 +119,7 @@ const std::byte* LineDecoder::fetch_nibbles(int64_t row, int64_t first, int64_t 
   return staging_[1];
 }
 
-bool LineDecoder::in_one_pass(const NibbleLine& line, int64_t first, Sink target) {
+bool LineDecoder::in_one_pass(const NibbleLine& line, int64_t first, const Sink& target) {
   if ((first | line.count | weight_.group) % 16 != 0 || parts_[kResult].dtype != DType::Float32) {
     return false;
   }
@@ -132,7 +132,7 @@ bool LineDecoder::in_one_pass(const NibbleLine& line, int64_t first, Sink target
 }
 
 void LineDecoder::scale_nibbles(const std::byte* nibbles, bool high_first, int64_t first,
-                                int64_t count, Sink target) {
+                                int64_t count, const Sink& target) {
   if (in_one_pass({nibbles, count, high_first, levels_}, first, target)) return;
   const int64_t group = weight_.group;
   // A block has only 16 possible results, and rounding those is less work than rounding them all.
@@ -147,7 +147,7 @@ void LineDecoder::scale_nibbles(const std::byte* nibbles, bool high_first, int64
   scale(codes_, count, in_groups(first), target);
 }
 
-void LineDecoder::decode_bnb4(int64_t row, int64_t first, int64_t count, Sink target) {
+void LineDecoder::decode_bnb4(int64_t row, int64_t first, int64_t count, const Sink& target) {
   // Blocks run on from row to row, and from matrix to matrix.
   const Matrix& codes = weight_.parts[kCodes];
   first += 2 * (parts_[kCodes].data - codes.data + row * codes.row_stride);
@@ -168,13 +168,13 @@ void LineDecoder::decode_bnb4(int64_t row, int64_t first, int64_t count, Sink ta
   scale_nibbles(codes.data + first / 2, /*high_first=*/true, first, count, target);
 }
 
-void LineDecoder::decode_mxfp4(int64_t row, int64_t first, int64_t count, Sink target) {
+void LineDecoder::decode_mxfp4(int64_t row, int64_t first, int64_t count, const Sink& target) {
   kernels_.convert[code_of(DType::E8M0)][kFloat32](row_of(kScales, row, first / 32, count / 32),
                                                    scales_, count / 32);
   scale_nibbles(fetch_nibbles(row, first, count), /*high_first=*/false, first, count, target);
 }
 
-void LineDecoder::decode_nvfp4(int64_t row, int64_t first, int64_t count, Sink target) {
+void LineDecoder::decode_nvfp4(int64_t row, int64_t first, int64_t count, const Sink& target) {
   const int64_t begin = first / 16, blocks = count / 16;
   const std::byte* bytes = staging_[0];
   if (const Matrix& scales = parts_[kScales]; weight_.flags & kSwizzled) {  // in tiles of 128 x 4
@@ -195,7 +195,7 @@ void LineDecoder::decode_nvfp4(int64_t row, int64_t first, int64_t count, Sink t
   scale_nibbles(fetch_nibbles(row, first, count), weight_.flags & kHighFirst, first, count, target);
 }
 
-void LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count, Sink target) {
+void LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count, const Sink& target) {
   kernels_.unpack_nibbles(row_of(kCodes, row, first / 8, count / 8), codes_, count, kAwqOrder,
                           kCounting);
   const int64_t group = row / weight_.group;
@@ -210,12 +210,12 @@ void LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count, Sink tar
   scale(codes_, count, {scales_, zeros_, 1, 1}, target);
 }
 
-void LineDecoder::decode_stream(int64_t line, int64_t first, int64_t count, Sink target) {
+void LineDecoder::decode_stream(int64_t line, int64_t first, int64_t count, const Sink& target) {
   by_columns_ ? decode_stream_column(line, first, count, target)
               : decode_stream_row(line, first, count, target);
 }
 
-void LineDecoder::decode_affine(int64_t row, int64_t first, int64_t count, Sink target) {
+void LineDecoder::decode_affine(int64_t row, int64_t first, int64_t count, const Sink& target) {
   const int64_t begin = first / weight_.group,
                 groups = (first + count - 1) / weight_.group + 1 - begin;
   for (auto [slot, values] : {std::pair(kScales, scales_), {kZeros, zeros_}}) {
@@ -235,7 +235,7 @@ void LineDecoder::decode_affine(int64_t row, int64_t first, int64_t count, Sink 
   scale(codes_, count, in_groups(first), target);
 }
 
-void LineDecoder::decode_stream_row(int64_t row, int64_t first, int64_t count, Sink target) {
+void LineDecoder::decode_stream_row(int64_t row, int64_t first, int64_t count, const Sink& target) {
   const int64_t begin = first / weight_.group,
                 groups = (first + count - 1) / weight_.group + 1 - begin;
   kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](row_of(kScales, row, begin, groups),
@@ -246,12 +246,14 @@ void LineDecoder::decode_stream_row(int64_t row, int64_t first, int64_t count, S
   }
   const int bits = weight_.bits;
   const std::byte* words = row_of(kCodes, row, first * bits / 32, ceil_div(count * bits, 32));
-  if (bits == 4 && in_one_pass({words, count, /*high_first=*/false, nullptr}, first, target)) return;
+  if (bits == 4 && in_one_pass({words, count, /*high_first=*/false, nullptr}, first, target))
+    return;
   kernels_.unpack_stream(words, codes_, count, bits, 0);
   scale(codes_, count, in_groups(first), target);
 }
 
-void LineDecoder::decode_stream_column(int64_t column, int64_t first, int64_t count, Sink target) {
+void LineDecoder::decode_stream_column(int64_t column, int64_t first, int64_t count,
+                                       const Sink& target) {
   const Matrix &codes = parts_[kCodes], &scales = parts_[kScales], &zeros = parts_[kZeros];
   read_plane(codes.data + first * codes.row_stride, codes.column_stride, codes.row_stride, column,
              count, 0, codes_);
@@ -276,7 +278,7 @@ void LineDecoder::decode_stream_column(int64_t column, int64_t first, int64_t co
 }
 
 void LineDecoder::scale(const float* codes, int64_t count, const Parameters& parameters,
-                        Sink target) {
+                        const Sink& target) {
   if (target.sum) {
     *target.sum += kernels_.products->dot[kFloat32](codes, target.token.x, count, parameters);
     return;
@@ -289,7 +291,7 @@ void LineDecoder::scale(const float* codes, int64_t count, const Parameters& par
   kernels_.convert[kFloat32][dtype](products_, target.memory, count);
 }
 
-void LineDecoder::decode_gguf(int64_t row, int64_t first, int64_t count, Sink target) {
+void LineDecoder::decode_gguf(int64_t row, int64_t first, int64_t count, const Sink& target) {
   const Format& format = *weight_.format;
   const int64_t size = format.block_bytes / width_of(parts_[kCodes].dtype);
   const std::byte* blocks = row_of(kCodes, row, first / format.block_elements * size,
@@ -304,7 +306,7 @@ void LineDecoder::decode_gguf(int64_t row, int64_t first, int64_t count, Sink ta
   kernels_.convert[kFloat32][dtype](products_, target.memory, count);
 }
 
-void LineDecoder::decode(int64_t line, int64_t first, int64_t count, Sink target) {
+void LineDecoder::decode(int64_t line, int64_t first, int64_t count, const Sink& target) {
 #define DECODER(family) &LineDecoder::decode_##family,
   static constexpr decltype(&LineDecoder::decode) kDecoders[] = {FUSEDOPS_FOR_EACH_FAMILY(DECODER)};
 #undef DECODER

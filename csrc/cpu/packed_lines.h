@@ -35,7 +35,7 @@ class LineDecoder {
   const Matrix& part(int part) const { return parts_[part]; }
 
   // `first` is a multiple of 256; of 32 will do for a column.
-  void decode(int64_t line, int64_t first, int64_t count, Sink target);
+  void decode(int64_t line, int64_t first, int64_t count, const Sink& target);
 
   // After a column was decoded: those of each of its elements.
   const float* scales() const { return scales_; }
@@ -51,22 +51,22 @@ class LineDecoder {
   float read_one(int part, int64_t index = 0) const;
 
 #define DECLARE(family) \
-  void decode_##family(int64_t line, int64_t first, int64_t count, Sink target);
+  void decode_##family(int64_t line, int64_t first, int64_t count, const Sink& target);
   FUSEDOPS_FOR_EACH_FAMILY(DECLARE)
 #undef DECLARE
 
-  void scale(const float* codes, int64_t count, const Parameters& parameters, Sink target);
+  void scale(const float* codes, int64_t count, const Parameters& parameters, const Sink& target);
 
   // Contiguous nibbles, and what they come to with `scales_`.
   const std::byte* fetch_nibbles(int64_t row, int64_t first, int64_t count);
   void scale_nibbles(const std::byte* nibbles, bool high_first, int64_t first, int64_t count,
-                     Sink target);
+                     const Sink& target);
 
   // Takes them to the sink, if they are in whole vectors and it wants float32.
-  bool in_one_pass(const NibbleLine& line, int64_t first, Sink target);
+  bool in_one_pass(const NibbleLine& line, int64_t first, const Sink& target);
 
-  void decode_stream_row(int64_t row, int64_t first, int64_t count, Sink target);
-  void decode_stream_column(int64_t column, int64_t first, int64_t count, Sink target);
+  void decode_stream_row(int64_t row, int64_t first, int64_t count, const Sink& target);
+  void decode_stream_column(int64_t column, int64_t first, int64_t count, const Sink& target);
 
   Parameters in_groups(int64_t first) const;
   bool holds_group(int64_t group, int64_t first);

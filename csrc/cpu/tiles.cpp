@@ -9,7 +9,8 @@ namespace fusedops::cpu {
 namespace {
 
 constexpr int64_t kShortRow = 64;
-constexpr int64_t kElementsPerThread = 32768;  // fewer do not repay waking a thread
+constexpr int64_t kElementsPerThread = 32768;   // fewer do not repay waking a thread
+constexpr int64_t kElementsPerPiece = 1 << 18;  // nor these asking for the next piece
 
 // Scales that change along a row but not between rows are decoded once per panel of rows. Other
 // plans go in memory order.
@@ -159,6 +160,7 @@ void share_among_threads(int64_t items, int64_t elements,
 void share_in_portions(int64_t items, int64_t elements, int64_t pieces,
                        const std::function<void(const Portions&)>& work) {
   std::atomic<int64_t> taken = 0;
+  pieces = std::min(pieces, elements / kElementsPerPiece + 1);
   share_among_threads(items, elements, [&](int64_t begin, int64_t end) {
     work({taken, items, ceil_div(end - begin, pieces)});
   });

@@ -98,7 +98,7 @@ struct Portions {
 };
 
 // Calls `work` once per thread. Cores differ in speed, as when another program shares one, so each
-// equal share is cut into `pieces`, and a quicker core takes more of those.
+// equal share is cut into up to `pieces`, and a quicker core takes more of those.
 void share_in_portions(int64_t items, int64_t elements, int64_t pieces,
                        const std::function<void(const Portions&)>& work);
 

@@ -25,7 +25,8 @@ _ROUNDS = "rounds"  # the detail of a step that `_in_16_bits` made
 
 def _extents(loop: Loop) -> list[int]:
     """Whole inner axes, then part of one."""
-    extents, room = [], _TILE_ELEMENTS
+    reads_own_reduction = any(step.kind == "reduce" for step in loop.steps[:-1])
+    extents, room = [], max(_TILE_ELEMENTS, loop.sizes[0] if reads_own_reduction else 0)
     runs_on = all(
         own.strides[0] == 0 or own.strides[1:2] == (own.strides[0] * loop.sizes[0],)
         for own in loop.accesses
@@ -38,7 +39,7 @@ def _extents(loop: Loop) -> list[int]:
 
 
 def _in_16_bits(steps: list[Step]) -> list[Step]:
-    """Widening, an addition or a multiplication, and rounding become one pass over a tile."""
+    """Widening, one step of arithmetic or a SiLU, and rounding become one pass over a tile."""
     readers = Counter(operand for step in steps for operand in step.operands)
 
     def narrow_form(number: int, dtype: torch.dtype) -> int:
@@ -46,17 +47,26 @@ def _in_16_bits(steps: list[Step]) -> list[Step]:
         is_widened = step.kind == "convert" and steps[step.operands[0]].dtype == dtype
         return step.operands[0] if is_widened else number
 
+    def is_silu(step: Step) -> bool:
+        if step.kind != "over_one_plus_exp":
+            return False
+        x, exponent = step.operands[0], steps[step.operands[1]]
+        if exponent.kind != "mul" or exponent.operands[0] != x:
+            return False
+        factor = steps[exponent.operands[1]]
+        return factor.kind == "number" and factor.detail.constant == -1
+
     def joined(step: Step) -> Step:
         if step.kind != "convert" or step.dtype not in (torch.float16, torch.bfloat16):
             return step
         inner = steps[step.operands[0]]
-        if (
-            inner.kind not in ("add", "sub", "mul")
-            or inner.dtype != torch.float32
-            or readers[step.operands[0]] > 1
-        ):
+        if inner.dtype != torch.float32 or readers[step.operands[0]] > 1:
             return step
         operands = tuple(narrow_form(own, step.dtype) for own in inner.operands)
+        if is_silu(inner) and operands[0] != inner.operands[0]:
+            return Step("silu_16", step.dtype, operands[:1], _ROUNDS)
+        if inner.kind not in ("add", "sub", "mul"):
+            return step
         widths = "_".join(str(8 * steps[own].dtype.itemsize) for own in operands)
         return Step(f"{inner.kind}_{widths}", step.dtype, operands, _ROUNDS)
 
@@ -93,12 +103,13 @@ def _by_runs(loop: Loop) -> tuple[list[Step], set[int]]:
 
 def _phases(loop: Loop, repeated: int) -> list[int]:
     phases: list[int] = []
+    reduced = loop.reduced_accesses
     for step in loop.steps:
+        phase = _PER_THREAD
         if step.access is not None:
             varies = any(loop.accesses[step.access].strides[repeated : repeated + 1])
-            phases.append(_PER_REPEAT if varies or step.kind == "reduce" else _PER_TILE)
-        else:
-            phases.append(max((phases[operand] for operand in step.operands), default=_PER_THREAD))
+            phase = _PER_REPEAT if varies or step.access in reduced else _PER_TILE
+        phases.append(max([phase, *(phases[operand] for operand in step.operands)]))
     return phases
 
 

@@ -12,6 +12,7 @@ from fusedops._triton_kernels.facts.codes import KernelInput, ScalarSource, Scal
 
 from ._codes import code_of, counted
 from ._cpu_program import encode_loop
+from ._cpu_rows import join_by_rows
 from ._graph import Node
 from ._operations import register_of
 from ._pieces import targets_of
@@ -39,7 +40,7 @@ class PlanWriter:
         self._scalars: dict[Scalar, int] = {}
 
     def for_cpu(self) -> Tensor:
-        loops = self._schedule._loops
+        loops = join_by_rows(self._schedule._loops)
         return self._finish(
             False, counted(encode_loop(loop, self._place, self._slot) for loop in loops)
         )

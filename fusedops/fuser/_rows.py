@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     loops: list[Loop]
 
 
-def _split(loop: Loop, axis: int, inner: int) -> Loop:
+def split_axis(loop: Loop, axis: int, inner: int) -> Loop:
     def with_two(values: tuple[int, ...], first: int, second: int) -> tuple[int, ...]:
         return (*values[:axis], first, second, *values[axis + 1 :])
 
@@ -42,7 +42,7 @@ def _by_rows(loop: Loop, rows: int, per_row: dict[int, int]) -> Loop | None:
         if 0 < stride < width < stride * loop.sizes[axis]:
             if width % stride or loop.sizes[axis] % (width // stride):
                 return None
-            return _by_rows(_split(loop, axis, width // stride), rows, per_row)
+            return _by_rows(split_axis(loop, axis, width // stride), rows, per_row)
 
     steps = set()  # in rows, along each axis
     for access in map(loop.accesses.__getitem__, shared):

@@ -56,9 +56,13 @@ class Loop(NamedTuple):
     accumulates: bool = False  # an earlier loop has reduced another part of the same rows
 
     @property
+    def reduced_accesses(self) -> list[int]:
+        return [step.access for step in self.steps if step.kind == "reduce"]
+
+    @property
     def reduced_axes(self) -> int:
-        last = self.steps[-1]
-        return self.accesses[last.access].strides.count(0) if last.kind == "reduce" else 0
+        reduced = self.reduced_accesses
+        return self.accesses[reduced[0]].strides.count(0) if reduced else 0
 
     @property
     def count(self) -> int:  # type: ignore[override]

@@ -11,6 +11,7 @@ from oracle import assert_same_bits
 
 import fusedops
 from fusedops.fuser import FuseError
+from fusedops.fuser._cpu_rows import join_by_rows
 
 
 def integers(*shape, dtype=torch.float32):
@@ -93,6 +94,41 @@ def test_a_row_s_bits_depend_on_neither_threads_nor_other_rows():
             assert_same_bits(backend.fuse(fused, x[5:]), expected[5:])
     finally:
         torch.set_num_threads(threads)
+
+
+def centred(x):
+    return x - x.sum(-1, keepdim=True)
+
+
+# A function, and the loops that a CPU needs for it when a tile holds a whole row.
+JOINED = [
+    (centred, 1),
+    (lambda x: centred(x).amax(-1), 2),  # the second copies the result out
+    (lambda x: centred(x.clamp(-1, 1)).amin(-1, keepdim=True) + x * x[:, :1], 1),
+    (lambda x: (centred(x), x[:1] + 1), 1),
+    (lambda x: x - x.sum(-1, keepdim=True).transpose(0, 1), 2),
+    (lambda x: x - x.sum(-1, keepdim=True)[:1], 2),
+    (lambda x: x - torch.cat([x, x * 2], -1).sum(-1, keepdim=True), 3),
+    (lambda x: centred(x)[1:], 2),
+]
+
+
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
+@pytest.mark.parametrize("function, loops", JOINED, ids=range(len(JOINED)))
+@pytest.mark.parametrize("length", [7, 64, 1100, 4096])
+def test_a_cpu_loop_joins_a_reduction_of_its_own_rows_alone(backend, function, loops, length):
+    x = integers(19, 19, length)
+    schedule = fusedops.fuser.schedule(fusedops.fuser.trace(function, x))
+    assert len(join_by_rows(schedule._loops)) == loops
+    torch.testing.assert_close(backend.fuse(function, x), function(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
+@pytest.mark.parametrize("length", [64, 1000, 3000, 4096])
+def test_a_sum_has_the_same_bits_whatever_reads_it(backend, length):
+    x = torch.randn(9, length, generator=torch.Generator().manual_seed(0))
+    total = CPU_KERNELS[-1].fuse(lambda x: x.sum(-1, keepdim=True), x)
+    assert_same_bits(backend.fuse(centred, x), x - total)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)

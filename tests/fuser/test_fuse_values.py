@@ -10,7 +10,7 @@ import pytest
 import strategies
 import torch
 import torch.nn.functional as F
-from backends import HAS_GPU
+from backends import CPU_KERNELS, HAS_GPU
 from fuse_oracle import ARITHMETIC, BINARY, DTYPES, UNARY, accepts
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
@@ -141,6 +141,14 @@ def test_transcendentals_are_within_their_bounds(backend, dtype):
                 (np.abs(exact) < tail) & (np.abs(oracle.to_numpy(result).astype(float)) < tail)
             ] = 0
         assert errors.max() <= (bound if dtype.itemsize > 2 else 1), (name, values[errors.argmax()])
+
+
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=oracle.name)
+def test_a_silu_in_16_bits_is_float32_s_rounded(backend, dtype):
+    x = every_value(dtype)
+    wide = backend.fuse(lambda x: F.silu(x), x.float())
+    assert_same_bits(backend.fuse(lambda x: F.silu(x), x), wide.to(dtype))
 
 
 WORKLOADS = {

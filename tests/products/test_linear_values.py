@@ -2,13 +2,14 @@
 
 import ctypes
 import mmap
+from pathlib import Path
 
 import oracle
 import products
 import pytest
 import torch
 import weights
-from backends import TRITON
+from backends import CPU_KERNELS, TRITON
 from products import DTYPES, HALVES, activations, assert_accurate, check_linear, fuses, linear
 
 import fusedops
@@ -173,6 +174,43 @@ def test_nothing_is_read_past_the_last_row(backend, name):
         )
 
 
+def nibbles_in_groups(n, k, group):
+    """Counted from zeros, as levels whose blocks run on from row to row, and in groups of 16."""
+    groups, blocks = -(-k // group), -(-n * k // group)
+    words, zeros = (oracle.random_bits(own, torch.int32) for own in [(n, k // 8), (n // 8, groups)])
+    scales, codes = oracle.random_values((n, groups), torch.float32), words.view(torch.uint8)
+    levels = oracle.random_values((16,), torch.float32)
+    yield PackedWeight.pack_quantized(words, scales, zeros, 4, group, k)
+    yield PackedWeight.bnb4(codes.flatten(), scales.flatten()[:blocks], levels, group, [n, k])
+    yield weights.make("nvfp4", n, k)
+
+
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
+@pytest.mark.parametrize("group", [16, 24, 32, 48, 96, 128])
+@pytest.mark.parametrize("k", [80, 96, 2112, 2128])
+def test_nibbles_in_any_groups(backend, k, group):
+    for weight in nibbles_in_groups(16, k, group):
+        oracle.assert_same_bits(backend.run(weight.dequantize), weights.dense(weight))
+        for tokens in (1, 5):
+            check_linear(backend, weight, tokens, torch.float32, fused=True)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "nf4", "gptq4"])
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_cpu_threads_take_each_row_once(name, tokens):
+    weight, threads = make(name, 9000, 256), torch.get_num_threads()
+    dense = weights.dense(weight)
+    x, results = activations((tokens, 256), dense, torch.float32), []
+    try:
+        for count in (1, 2, 7):
+            torch.set_num_threads(count)
+            results.append(fusedops.linear(x, weight, out=torch.full((tokens, len(dense)), 1e9)))
+    finally:
+        torch.set_num_threads(threads)
+    assert_accurate(results[0], x, dense, None, None)
+    assert all(torch.equal(own, results[0]) for own in results)
+
+
 def test_a_ragged_last_group(backend):
     q = torch.tensor([[1], [2]], dtype=torch.int8).expand(2, 48).contiguous()
     weight = PackedWeight.affine(q, torch.ones(2, 2), None, [1, 32])
@@ -267,3 +305,10 @@ def test_many_tokens_may_take_the_dense_weight(backend):
     check_linear(backend, weight, 64, torch.float32, fused=not backend.runs_triton)
     check_linear(backend, weight, 300, torch.float32, fused=False)
     check_linear(backend, weight, 300, torch.bfloat16, fused=None)
+
+
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
+@pytest.mark.parametrize("dtype, flag", [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
+def test_a_cpu_leaves_16_bits_to_torch_only_if_it_multiplies_them(backend, dtype, flag):
+    is_native = backend.path == "avx512" and f"avx512_{flag}" in Path("/proc/cpuinfo").read_text()
+    check_linear(backend, weights.make("Q4_K", 64, 512), 300, dtype, fused=not is_native)

@@ -73,8 +73,8 @@ inline void set_out(float (&array)[kCount], const auto& values) {
   if constexpr (kCount > 1) keep_in_memory(array);
 }
 
-// Calls `use(at, vector, scale)` for the vector that starts at each element `at`. It has the values,
-// or without `kScaled` the bare codes.
+// Calls `use(at, vector, scale)` for the vector that starts at each element `at`. It has the
+// values, or without `kScaled` the bare codes.
 template <int kElements, bool kScaled, class Decoded>
 inline void for_each_vector(const Decoded& groups, auto use) {
   float scales[Decoded::kCount], offsets[Decoded::kCount];

@@ -65,6 +65,8 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   add_widths<uint8_t, uint16_t, uint32_t, uint64_t>(table);
   table.to_offsets[0] = to_offsets<false>;
   table.to_offsets[1] = to_offsets<true>;
+  table.gather_runs = copy_runs<true>;
+  table.scatter_runs = copy_runs<false>;
   table.spread = spread;
   table.operations = kOperations;
   table.operation_count = std::size(kOperations);

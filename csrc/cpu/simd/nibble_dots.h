@@ -43,7 +43,8 @@ float dot_by_octets(const NibbleLine& line, const Token& token, const Parameters
 inline Floats dot_32(const NibbleLine& line, const Token& token, size_t at, Floats table,
                      Floats sum) {
   const Words both = load_widened<uint8_t>(line.bytes + at / 2);
-  const float *low = token.split + 16 * line.high_first, *high = token.split + 16 * !line.high_first;
+  const float *low = token.split + 16 * line.high_first,
+              *high = token.split + 16 * !line.high_first;
   sum += __builtin_shuffle(table, both) * read<Floats>(low + at);
   return sum + __builtin_shuffle(table, both >> 4) * read<Floats>(high + at);
 }
@@ -77,7 +78,8 @@ inline float dot_by_halves(const NibbleLine& line, const Token& token, const flo
 // sum.
 class LevelPlanes {
  public:
-  LevelPlanes(const float* levels, bool high_first) : low_mask_(high_first ? 0x0F000F00 : 0x000F000F) {
+  LevelPlanes(const float* levels, bool high_first)
+      : low_mask_(high_first ? 0x0F000F00 : 0x000F000F) {
     const ByteCodes by_byte = ByteCodes(0x0C080400 + Words{0, 1, 2, 3, 0, 1, 2, 3} * 0x01010101);
     const Words first = Words(pick(read<ByteCodes>(levels), by_byte));
     const Words second = Words(pick(read<ByteCodes>(levels + 8), by_byte));
@@ -108,7 +110,6 @@ class LevelPlanes {
   ByteCodes planes_[4];
   uint32_t low_mask_;  // where a byte's low nibble goes
 };
-
 
 template <int kRun, bool kHasLevels>
 float dot_by_runs(const NibbleLine& line, const Token& token, const Parameters& parameters) {

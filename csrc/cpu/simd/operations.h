@@ -50,6 +50,12 @@ template <Floats (*kFunction)(Floats)>
                               apply);
 }
 
+template <DType kDType>
+[[gnu::flatten]] void silu_16(const void* in, const void*, const void*, void* out, int64_t count) {
+  transform<kDType, kDType>(static_cast<const char*>(in), static_cast<char*>(out), count,
+                            [](Floats x, int64_t, int64_t) { return x / (vector_exp(-x) + 1.f); });
+}
+
 template <class Real, bool kRemainder>
 void divide_tensors(const void* a, const void* b, const void*, void* out, int64_t count) {
   const char* divisors = static_cast<const char*>(b);
@@ -58,7 +64,7 @@ void divide_tensors(const void* a, const void* b, const void*, void* out, int64_
 }
 
 constexpr Operation row(const char* name, Apply int32, Apply int64, Apply float32, Apply float64) {
-  Operation operation{name, {}};
+  Operation operation{name, {}, nullptr};
   operation.apply[code_of(Int32)] = int32;
   operation.apply[code_of(Int64)] = int64;
   operation.apply[code_of(Float32)] = float32;
@@ -78,6 +84,22 @@ constexpr Operation wrapping(const char* name, F) {
 }
 
 template <class F>
+constexpr Operation reducing(Operation operation, F) {
+  operation.fold = [](const void* values) {
+    const auto vector = [=](int at) {
+      return read<Floats>(static_cast<const char*>(values) + 4 * at);
+    };
+    Floats parts[kFolded / kLanes];
+    for (int at = 0; at < kFolded / kLanes; ++at) parts[at] = vector(at * kLanes);
+    for (int half = kFolded / kLanes / 2; half > 0; half /= 2) {
+      for (int at = 0; at < half; ++at) parts[at] = F()(parts[at], parts[at + half]);
+    }
+    return fold(parts[0], F());
+  };
+  return operation;
+}
+
+template <class F>
 constexpr Operation integral(const char* name, F, Apply float32 = nullptr,
                              Apply float64 = nullptr) {
   return row(name, map<int32_t, F>, map<int64_t, F>, float32, float64);
@@ -93,15 +115,19 @@ constexpr Operation transcendental(const char* name, Wide) {
   return row(name, nullptr, nullptr, map_vectors<kNarrow>, map<double, Wide>);
 }
 
+constexpr Operation narrow(const char* name, Apply float16, Apply bfloat16) {
+  Operation operation{name, {}, nullptr};
+  operation.apply[code_of(Float16)] = float16;
+  operation.apply[code_of(BFloat16)] = bfloat16;
+  return operation;
+}
+
 template <int kFirstBits, int kSecondBits, class F>
 constexpr Operation rounding(const char* name, F) {
-  Operation operation{name, {}};
-  const auto add = [&]<DType kOut>() {
-    operation.apply[code_of(kOut)] = narrowing < kFirstBits == 16 ? kOut : Float32,
-    kSecondBits == 16 ? kOut : Float32, kOut, F > ;
-  };
-  add.template operator()<Float16>(), add.template operator()<BFloat16>();
-  return operation;
+  constexpr auto operand = [](int bits, DType result) { return bits == 16 ? result : Float32; };
+  return narrow(
+      name, narrowing<operand(kFirstBits, Float16), operand(kSecondBits, Float16), Float16, F>,
+      narrowing<operand(kFirstBits, BFloat16), operand(kSecondBits, BFloat16), BFloat16, F>);
 }
 
 template <class T>
@@ -118,8 +144,8 @@ constexpr auto kFloatAbs = [](float a) { return fabsf(a); };
 constexpr auto kDoubleAbs = [](double a) { return fabs(a); };
 constexpr auto kDoubleOverOnePlusExp = [](double a, double b) { return a / (exp(b) + 1); };
 
-#define ARITHMETIC(name, F)                                                                  \
-  wrapping(name, F), rounding<16, 16>(name "_16_16", F), rounding<16, 32>(name "_16_32", F), \
+#define ROUNDING(name, F)                                                 \
+  rounding<16, 16>(name "_16_16", F), rounding<16, 32>(name "_16_32", F), \
       rounding<32, 16>(name "_32_16", F), rounding<32, 32>(name "_32_32", F)
 // From the C library, an element at a time. float32 goes by way of float64, which is closer.
 #define UNARY(f) \
@@ -132,11 +158,16 @@ constexpr auto kDoubleOverOnePlusExp = [](double a, double b) { return a / (exp(
 constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 constexpr auto kSub = [](auto a, auto b) { return a - b; };
 constexpr auto kMul = [](auto a, auto b) { return a * b; };
+constexpr auto kMinimum = [](auto a, auto b) { return (b < a) | (b != b) ? b : a; };
+constexpr auto kMaximum = [](auto a, auto b) { return (a < b) | (b != b) ? b : a; };
 
 constexpr Operation kOperations[] = {
-    ARITHMETIC("add", kAdd),
-    ARITHMETIC("sub", kSub),
-    ARITHMETIC("mul", kMul),
+    reducing(wrapping("add", kAdd), kAdd),
+    wrapping("sub", kSub),
+    wrapping("mul", kMul),
+    ROUNDING("add", kAdd),
+    ROUNDING("sub", kSub),
+    ROUNDING("mul", kMul),
     real(
         "div", [](float a, float b) { return a / b; }, [](double a, double b) { return a / b; }),
     integral(
@@ -156,8 +187,8 @@ constexpr Operation kOperations[] = {
     integral(
         "abs", [](auto a) { return a < 0 ? negated(a) : a; }, map<float, decltype(kFloatAbs)>,
         map<double, decltype(kDoubleAbs)>),
-    ordered("minimum", [](auto a, auto b) { return (b < a) | (b != b) ? b : a; }),
-    ordered("maximum", [](auto a, auto b) { return (a < b) | (b != b) ? b : a; }),
+    reducing(ordered("minimum", kMinimum), kMinimum),
+    reducing(ordered("maximum", kMaximum), kMaximum),
     real(
         "floor", [](float a) { return floorf(a); }, [](double a) { return floor(a); }),
     real(
@@ -208,12 +239,13 @@ constexpr Operation kOperations[] = {
     BINARY(copysign),
     row("over_one_plus_exp", nullptr, nullptr, over_one_plus_exp,
         map<double, decltype(kDoubleOverOnePlusExp)>),
+    narrow("silu_16", silu_16<Float16>, silu_16<BFloat16>),
     // erfc magnifies the error of its argument, so that is formed in extended precision.
     transcendental<vector_normal_cdf>(
         "normal_cdf", [](double a) -> double { return erfcl(a * -0.70710678118654752440L) / 2; }),
 };
 
-#undef ARITHMETIC
+#undef ROUNDING
 #undef UNARY
 #undef BINARY
 

@@ -1,6 +1,7 @@
 // Bringing strided elements together, and repeating parameters for their elements.
 #pragma once
 
+#include "cpu/kernels.h"
 #include "cpu/simd/vector.h"
 
 namespace fusedops::cpu {
@@ -41,6 +42,29 @@ void spread(const float* values, float* out, int64_t count, int64_t first_run, i
     const Floats repeated = __builtin_shuffle(read<Floats>(values), owners);
     write(out + done, repeated);
     for (int64_t at = kLanes; at < run; at += kLanes) write(out + done + at, repeated);
+  }
+}
+
+// The last piece may overlap the one before.
+template <class Piece>
+inline void copy_pieces(const std::byte* from, std::byte* to, int64_t bytes) {
+  constexpr int64_t kPiece = sizeof(Piece);
+  for (int64_t at = 0; at + kPiece < bytes; at += kPiece) write(to + at, read<Piece>(from + at));
+  write(to + bytes - kPiece, read<Piece>(from + bytes - kPiece));
+}
+
+// A call to `memcpy` would cost more than a run.
+template <bool kGathers>
+void copy_runs(const std::byte* in, std::byte* out, const Runs& runs) {
+  const auto [offsets, count, length, width] = runs;
+  for (int64_t at = 0; at < count; at += length) {
+    const std::byte* from = in + (kGathers ? offsets[at] : at) * width;
+    std::byte* to = out + (kGathers ? at : offsets[at]) * width;
+    if (length * width < int64_t{sizeof(Floats)}) {
+      copy_pieces<FloatsIn<16>>(from, to, length * width);
+    } else {
+      copy_pieces<Words>(from, to, length * width);
+    }
   }
 }
 

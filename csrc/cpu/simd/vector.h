@@ -74,15 +74,20 @@ struct FloatsIn {
   [[gnu::vector_size(kBytes)]] float values;
 };
 
-// Of 4, 8 or 16 floats, by halves.
-inline float sum_of(auto v) {
+// Joins 4, 8 or 16 floats by halves.
+inline float fold(auto v, auto join) {
   if constexpr (sizeof v > 16) {
     FloatsIn<sizeof v / 2> halves[2];
     std::memcpy(halves, &v, sizeof v);
-    return sum_of(halves[0].values + halves[1].values);
+    return fold(join(halves[0].values, halves[1].values), join);
   } else {
-    return (v[0] + v[2]) + (v[1] + v[3]);
+    v = join(v, decltype(v){v[2], v[3], v[2], v[3]});
+    return join(v, decltype(v){v[1], v[1], v[1], v[1]})[0];
   }
+}
+
+inline float sum_of(auto v) {
+  return fold(v, [](auto a, auto b) { return a + b; });
 }
 
 // A vector of 8- or 16-bit integers, extended to 32 bits.
