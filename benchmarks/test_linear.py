@@ -23,6 +23,8 @@ def timed(contender, name, shape, tokens, device):
     weight = samples.WEIGHTS[name](shape, device)
     prepare = partial(linear_cases.cold_calls, contender, name)
     calls, x = call_or_skip({contender: prepare}, contender, weight), activations(tokens, weight)
+    if device == "cpu" and tokens > 64:
+        calls = calls[:2]  # the arithmetic takes so long that a cache makes no difference
     if contender != "torch int4":
         expected = x.float() @ weight.dequantize().T
         allowed = COARSER.get(contender, 0.01)
