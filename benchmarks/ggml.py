@@ -38,7 +38,7 @@ def _backend() -> Any:
 
 
 def product(blocks: Tensor, ggml_type: int, tokens: int, width: int) -> Callable[[Tensor], Tensor]:
-    """On a copy of the blocks, as the file holds them: llama.cpp's loader would repack some types."""
+    """On a copy of the blocks as stored. llama.cpp's loader would repack some types."""
     rows = len(blocks)
     memory = torch.empty(blocks.nbytes + 4 * tokens * (rows + width) + 2**20, dtype=torch.uint8)
     context = _function("init", _Memory)(_Memory(len(memory), memory.data_ptr(), False))
