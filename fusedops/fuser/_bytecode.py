@@ -11,7 +11,7 @@ import torch
 
 from fusedops._ops.registry import ELEMENTWISE_OPS
 
-from ._recording import FUNCTIONS
+from ._spellings import FUNCTIONS
 
 _MODULES = {"torch": "torch", "F": "torch.nn.functional", "fusedops": "fusedops"}
 _OUTSIDE = ("GLOBAL", "DEREF", "NAME", "IMPORT", "MAKE_FUNCTION", "BUILD_CLASS")

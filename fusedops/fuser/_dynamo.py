@@ -18,7 +18,8 @@ from torch import Tensor
 from ._containers import leaves_of, map_leaves
 from ._errors import at_users_line
 from ._mutations import IN_PLACE
-from ._recording import NO_RESULT, OPERATORS_BY_NAME, StandIn, Tape, Watcher
+from ._recording import NO_RESULT, StandIn, Tape, Watcher
+from ._spellings import OPERATORS_BY_NAME
 
 # StandIn's methods, by the method of Tensor that each replaces.
 _METHODS = {

@@ -7,29 +7,26 @@ it, and so guards on whatever the function reads.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusedops._core.dtypes import name_of
 from fusedops._core.symbolic import on_host, varies
-from fusedops._ops.chain import cast_floordiv_by
-from fusedops._ops.registry import ELEMENTWISE_OPS
 from fusedops._runtime import private
 
 from . import _dispatch as dispatch
 from ._caches import keep
-from ._calls import ALIASES, CALLS
+from ._calls import CALLS
 from ._errors import at_users_line
 from ._formulas import POWERS
 from ._macros import MACROS
 from ._mutations import overlap, written_by
 from ._program import MEMORY_FORMATS, NO_GRAD, VERSION, Program, to_graph
+from ._spellings import FUNCTIONS, MUTATING, OPERATORS, OPERATORS_BY_NAME, OTHER_DUNDERS, SPELLINGS
 
 MOST_CALLS = 256
 _TOO_LONG = (MOST_CALLS, f"the function makes more than {MOST_CALLS} calls")
@@ -381,29 +378,6 @@ def _refusal(reason: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-_SPELLINGS = {name: name for name in (*CALLS, *MACROS) if name not in ELEMENTWISE_OPS} | ALIASES
-_MUTATING = {
-    f"{spelling}_": name
-    for spelling, name in _SPELLINGS.items()
-    if name in MACROS or not CALLS[name].aliases
-}
-_OPERATORS = {
-    "add": ("add", "+"),
-    "sub": ("sub", "-"),
-    "mul": ("mul", "*"),
-    "truediv": ("div", "/"),
-    "floordiv": ("floor_divide", "//"),
-    "mod": ("remainder", "%"),
-    "pow": ("pow", "**"),
-    "and": ("bitwise_and", "&"),
-    "or": ("bitwise_or", "|"),
-    "xor": ("bitwise_xor", "^"),
-    "lshift": ("bitwise_left_shift", "<<"),
-    "rshift": ("bitwise_right_shift", ">>"),
-}
-_OTHER_DUNDERS = {
-    name: name for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "getitem")
-}
 _CASTS = {
     "bool": torch.bool,
     "byte": torch.uint8,
@@ -426,16 +400,14 @@ _DATA_DEPENDENT = {
 _METHODS: dict[str, Any] = {
     **{
         spelling: _method(name)
-        for spelling, name in _SPELLINGS.items()
+        for spelling, name in SPELLINGS.items()
         if callable(getattr(Tensor, spelling, None))
     },
-    **{own: _mutating(own, name) for own, name in _MUTATING.items() if hasattr(Tensor, own)},
-    **{f"__{dunder}__": _operator(name) for dunder, (name, _) in _OPERATORS.items()},
-    **{f"__r{dunder}__": _reflected(name) for dunder, (name, _) in _OPERATORS.items()},
-    **{
-        f"__i{dunder}__": _mutating(f"{sign}=", name) for dunder, (name, sign) in _OPERATORS.items()
-    },
-    **{f"__{dunder}__": _method(name) for dunder, name in _OTHER_DUNDERS.items()},
+    **{own: _mutating(own, name) for own, name in MUTATING.items() if hasattr(Tensor, own)},
+    **{f"__{dunder}__": _operator(name) for dunder, (name, _) in OPERATORS.items()},
+    **{f"__r{dunder}__": _reflected(name) for dunder, (name, _) in OPERATORS.items()},
+    **{f"__i{dunder}__": _mutating(f"{sign}=", name) for dunder, (name, sign) in OPERATORS.items()},
+    **{f"__{dunder}__": _method(name) for dunder, name in OTHER_DUNDERS.items()},
     **{name: _method("to", dtype) for name, dtype in _CASTS.items()},
     **{
         name: _refusal(f"{what} depends on its data, which cannot be fused; use torch.where")
@@ -450,43 +422,3 @@ _METHODS: dict[str, Any] = {
 for _name, _function in _METHODS.items():
     if vars(StandIn).get(_name) is None:
         setattr(StandIn, _name, _function)
-
-OPERATORS_BY_NAME = {
-    f"__{side}{dunder}__": f".__{side}{dunder}__" for dunder in _OPERATORS for side in ("", "r")
-}
-OPERATORS_BY_NAME["__rdiv__"] = ".__rtruediv__"
-
-_quantize_dynamic = torch.ops.fusedops.quantize_dynamic
-# What `__torch_function__` may be handed. Tensor's methods are for captured tensors. A name that
-# starts with "." is a method of StandIn, and one that ends with "=" works in place.
-FUNCTIONS: dict[Any, str] = {
-    **{
-        getattr(owner, spelling): name
-        for spelling, name in _SPELLINGS.items()
-        for owner in (torch, F, Tensor, torch.special)
-        if callable(getattr(owner, spelling, None))
-    },
-    **{
-        getattr(owner, spelling): f"{name}="
-        for spelling, name in _MUTATING.items()
-        for owner in (torch, F, Tensor)
-        if hasattr(owner, spelling)
-    },
-    **{
-        getattr(owner, f"__{dunder}__"): name
-        for dunder, name in [
-            *((key, own[0]) for key, own in _OPERATORS.items()),
-            *_OTHER_DUNDERS.items(),
-        ]
-        for owner in (Tensor, operator)
-    },
-    **{getattr(Tensor, name): f".{name}" for name in ("where", "to", "type_as", "expand_as")},
-    **dict.fromkeys((_quantize_dynamic, _quantize_dynamic.default), "quantize_dynamic"),
-    cast_floordiv_by: "cast_floordiv",
-    **{
-        form: name
-        for name, op in ELEMENTWISE_OPS.items()
-        if name in CALLS
-        for form in (op.overloads, op.overloads.default)
-    },
-}
