@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/facts.h"
 #include "cpu/isa.h"
 #include "cpu/run.h"
 #include "cpu/tiles.h"
@@ -10,8 +11,7 @@
 namespace fusedops::cpu {
 namespace {
 
-constexpr int64_t kLongRun = 16;    // of a tile's first axis: moved whole, and not by elements
-constexpr int64_t kStretch = 1024;  // the usual tile, so that a longer one gives the same sums
+constexpr int64_t kLongRun = 16;  // of a tile's first axis: moved whole, and not by elements
 
 struct Step {
   int64_t opcode;
@@ -229,7 +229,8 @@ class Interpreter {
     return values;
   }
 
-  // Each stretch of a row joins the row's earlier ones.
+  // Each stretch of a row joins the row's earlier ones. A stretch is the usual tile, so that a
+  // longer tile gives the same sums.
   void reduce(const Step& step, const std::byte* values, std::byte* scratch, int64_t count) const {
     const Access& access = loop_.accesses[step.detail];
     const Operation& operation = kernels_.operations[step.sources[1]];
@@ -239,9 +240,9 @@ class Interpreter {
     for (int64_t start = 0; start < count; start += length) {
       const int64_t offset = access.contiguous ? start : access.uniform ? 0 : access.pattern[start];
       std::byte *target = first_target + offset * width, total[8];
-      for (int64_t at = 0; at < length; at += kStretch) {
+      for (int64_t at = 0; at < length; at += kFusedTileElements) {
         const std::byte* own = joined(operation, DType(step.dtype), values + (start + at) * width,
-                                      std::min(kStretch, length - at), scratch);
+                                      std::min(kFusedTileElements, length - at), scratch);
         const bool is_first = starts_rows && at == 0;
         if (!is_first) operation.apply[step.dtype](target, own, nullptr, total, 1);
         with_width(width, [&](auto size) { std::memcpy(target, is_first ? own : total, size); });

@@ -9,14 +9,13 @@ from collections.abc import Callable
 import torch
 
 from fusedops._runtime.native import library
-from fusedops._triton_kernels.facts.codes import Opcode
+from fusedops._triton_kernels.facts.codes import FUSED_TILE_ELEMENTS, Opcode
 
 from ._codes import code_of, counted
 from ._scheduling import Access, Loop
 from ._steps import Scalar, Step, live_steps
 
 _PER_THREAD, _PER_TILE, _PER_REPEAT = range(3)
-_TILE_ELEMENTS = 1024  # a few registers of this size fit the first-level cache
 _LONG_ROW = 96  # from here on, a row per tile beats gathering several
 _REPEATS = 16
 _LONG_RUN = 16
@@ -26,14 +25,14 @@ _ROUNDS = "rounds"  # the detail of a step that `_in_16_bits` made
 def _extents(loop: Loop) -> list[int]:
     """Whole inner axes, then part of one."""
     reads_own_reduction = any(step.kind == "reduce" for step in loop.steps[:-1])
-    extents, room = [], max(_TILE_ELEMENTS, loop.sizes[0] if reads_own_reduction else 0)
+    extents, room = [], max(FUSED_TILE_ELEMENTS, loop.sizes[0] if reads_own_reduction else 0)
     runs_on = all(
         own.strides[0] == 0 or own.strides[1:2] == (own.strides[0] * loop.sizes[0],)
         for own in loop.accesses
     )
     for axis, size in enumerate(loop.sizes):
         extents.append(min(size, room))
-        takes_more = (axis == 0 and runs_on) or _TILE_ELEMENTS * size < _LONG_ROW * room
+        takes_more = (axis == 0 and runs_on) or FUSED_TILE_ELEMENTS * size < _LONG_ROW * room
         room = room // size if size < room and takes_more else 1
     return extents
 

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+FUSED_TILE_ELEMENTS = 1024  # on a CPU: a few registers of this size fit the first-level cache
+
 
 class Slot(IntEnum):
     """The place of a packed weight's tensor, whatever its format calls it."""

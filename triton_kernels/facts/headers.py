@@ -42,6 +42,7 @@ def _codes() -> Iterator[str]:
             yield f"enum {kind.__name__} {{ {members} }};"
     yield f"inline constexpr int kSlotCount = {len(codes.Slot)};"
     yield f"inline constexpr int64_t kMostPackedElements = {MOST_ELEMENTS};"
+    yield f"inline constexpr int64_t kFusedTileElements = {codes.FUSED_TILE_ELEMENTS};"
 
 
 def _blocks() -> Iterator[str]:
