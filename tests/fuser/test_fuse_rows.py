@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import CPU_KERNELS
+from backends import CPU_KERNELS, cpu_threads
 from oracle import assert_same_bits
 
 import fusedops
@@ -85,15 +85,12 @@ def test_a_sum_is_within_its_bound(backend, length):
 
 
 def test_a_row_s_bits_depend_on_neither_threads_nor_other_rows():
-    x, threads = torch.randn(64, 5000), torch.get_num_threads()
+    x = torch.randn(64, 5000)
     fused = fusedops.fuse(lambda x: x.sum(-1))
     expected = fused(x)
-    try:
-        for backend, count in zip(CPU_KERNELS, (1, 3, 7), strict=False):
-            torch.set_num_threads(count)
+    for backend, count in zip(CPU_KERNELS, (1, 3, 7), strict=False):
+        with cpu_threads(count):
             assert_same_bits(backend.fuse(fused, x[5:]), expected[5:])
-    finally:
-        torch.set_num_threads(threads)
 
 
 def centred(x):

@@ -9,7 +9,7 @@ import products
 import pytest
 import torch
 import weights
-from backends import CPU_KERNELS, TRITON
+from backends import CPU_KERNELS, TRITON, cpu_threads
 from products import DTYPES, HALVES, activations, assert_accurate, check_linear, fuses, linear
 
 import fusedops
@@ -73,8 +73,8 @@ def test_a_row_keeps_its_bits(backend, name):
         if fused and backend.path != "reference":
             results = []
             for count in (1, 3, threads):
-                torch.set_num_threads(count)
-                results.append(torch.cat([linear(backend, x[:own], weight) for own in (1, 9)]))
+                with cpu_threads(count):
+                    results.append(torch.cat([linear(backend, x[:own], weight) for own in (1, 9)]))
             assert all(torch.equal(own, results[0]) for own in results)
 
 
@@ -198,15 +198,12 @@ def test_nibbles_in_any_groups(backend, k, group):
 @pytest.mark.parametrize("name", ["Q4_K", "nf4", "gptq4"])
 @pytest.mark.parametrize("tokens", [1, 12])
 def test_cpu_threads_take_each_row_once(name, tokens):
-    weight, threads = make(name, 9000, 256), torch.get_num_threads()
+    weight = make(name, 9000, 256)
     dense = weights.dense(weight)
     x, results = activations((tokens, 256), dense, torch.float32), []
-    try:
-        for count in (1, 2, 7):
-            torch.set_num_threads(count)
+    for count in (1, 2, 7):
+        with cpu_threads(count):
             results.append(fusedops.linear(x, weight, out=torch.full((tokens, len(dense)), 1e9)))
-    finally:
-        torch.set_num_threads(threads)
     assert_accurate(results[0], x, dense, None, None)
     assert all(torch.equal(own, results[0]) for own in results)
 

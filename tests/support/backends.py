@@ -119,3 +119,13 @@ def errors_of(process):
 
 def run_python(code, *arguments, **environment):
     return output_of(start_python(code, *arguments, **environment))
+
+
+@contextlib.contextmanager
+def cpu_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
