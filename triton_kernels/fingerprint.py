@@ -29,7 +29,7 @@ def _is_ours(module: str) -> bool:
 
 
 def fingerprint(value: Any, seen: set[Any]) -> str:
-    """A function's code with all that it names in turn, or any other value's text."""
+    """A function's or a module's code with all that it names in turn, or any other value's text."""
     value = getattr(value, "fn", value.value if isinstance(value, tl.constexpr) else value)
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else value
@@ -43,7 +43,7 @@ def fingerprint(value: Any, seen: set[Any]) -> str:
         return value.__name__
     seen.add(value)
     code, names = _code_of(value)
-    if not isinstance(value, FunctionType):
+    if isinstance(value, type):
         return code
-    scope = value.__globals__
+    scope = vars(value) if isinstance(value, ModuleType) else value.__globals__
     return code + "".join(fingerprint(scope[name], seen) for name in names if name in scope)

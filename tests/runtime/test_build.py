@@ -14,7 +14,8 @@ KEYS = """
     from triton_kernels import fingerprint, signatures, tiles
     from triton_kernels.facts import variants
     paired = variants.Paired("float16", "float16", 8)
-    for variant in (variants.Decode("Q4_0"), variants.Decode("Q6_K"), paired):
+    pack = variants.Encode("int4", "uint16", 32)
+    for variant in (variants.Decode("Q4_0"), variants.Decode("Q6_K"), paired, pack):
         signature = signatures.signature_of(variant, tiles.tile_of(variant), 90)
         print(hashlib.sha256(fingerprint.fingerprint(signature, set()).encode()).hexdigest())
 """
@@ -23,15 +24,16 @@ KEYS = """
 @pytest.mark.parametrize(
     ("file", "old", "new", "changed"),
     [
-        ("decode/gguf.py", "GGUF's block types", "\n\nOther words", [False, False, False]),
+        ("decode/gguf.py", "GGUF's block types", "\n\nOther words", [False, False, False, False]),
         (
             "decode/gguf.py",
             "half_at(b, b.at.d), 8)",
             "half_at(b, b.at.d), 7)",
-            [True, False, False],
+            [True, False, False, False],
         ),
-        ("facts/formats.py", "low=128, high=64", "high=64, low=128", [False, True, False]),
-        ("conversions.py", "0x7FC00000", "0x7FC00001", [True, True, True]),
+        ("facts/formats.py", "low=128, high=64", "high=64, low=128", [False, True, False, False]),
+        ("conversions.py", "0x7FC00000", "0x7FC00001", [True, True, True, True]),
+        ("encode/steps.py", "0x4B400000", "0x4B400001", [False, False, False, True]),
     ],
 )
 def test_an_edit_changes_only_the_kernels_that_use_it(tmp_path, file, old, new, changed):
