@@ -126,6 +126,13 @@ def linear_problems(variant: variants.Linear) -> Iterator[Problem]:
         yield fusedops.linear, (x, weight)
 
 
+def encode_problems(variant: variants.Encode) -> Iterator[Problem]:
+    dense = torch.randn(ROWS, COLUMNS, dtype=torch.bfloat16, device="cuda")
+    outer = torch.ones((), device="cuda") if variant.encoder == "nvfp4" else None
+    for group in [4096, COLUMNS] if variant.span == 4096 else [variant.span]:
+        yield torch.ops.fusedops.pack, (dense, variant.encoder, group, True, outer)
+
+
 PROBLEMS: dict[type, Callable[[Any], Iterator[Problem]]] = {
     variants.Runs: affine_problems,
     variants.Columns: affine_problems,
@@ -136,6 +143,7 @@ PROBLEMS: dict[type, Callable[[Any], Iterator[Problem]]] = {
     variants.Chain: chain_problems,
     variants.Decode: packed_problems,
     variants.Linear: linear_problems,
+    variants.Encode: encode_problems,
     variants.Route: lambda variant: iter(()),
 }
 
@@ -155,7 +163,7 @@ def floor_fraction(problem: Problem, variant: variants.Variant) -> float:
         measure = linear_cases.cold_time(linear_cases.cold_calls("fusedops", "", weight), x)
         moved = weight.nbytes
     else:
-        measure = timing.graph_time(partial(op, *args, out=ran.result), calls=4)
+        measure = timing.graph_time(partial(op, *args), calls=4)
         moved = bytes_moved(args, ran.result)
     seconds = timing.median(measure, 3)
     return moved / timing.copy_rate("cuda") / seconds

@@ -86,6 +86,20 @@ def decode(bits: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def widened(bits: tl.tensor, dtype: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """Any float as float32. The width of `bits` tells its dtype, or else the code `dtype` does."""
+    if bits.dtype == tl.uint64:
+        values = decode(bits, "float64", ARCH).to(tl.float32)
+    elif bits.dtype == tl.uint32:
+        values = from_bits(bits)
+    elif dtype == code_of("float16"):
+        values = decode(bits, "float16", ARCH).to(tl.float32)
+    else:
+        values = decode(bits, "bfloat16", ARCH)
+    return values
+
+
+@triton.jit
 def decode_as(
     bits: tl.tensor, DTYPE: tl.constexpr, FLOAT: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:

@@ -121,7 +121,7 @@ def _linear(variant: Linear, tile: Tile) -> Parts:
 
 
 def _encode(variant: Encode, tile: Tile) -> Parts:
-    return encode_kernel.pack, encode_kernel.constants_of(variant), {}
+    return encode_kernel.pack, encode_kernel.constants_of(variant) | {"DEPTH": tile.depth}, {}
 
 
 _PARTS: dict[type, Any] = {

@@ -11,6 +11,7 @@ namespace fusedops::cuda {
 bool run(const Encoding& encoding, int device) {
   const int64_t group = encoding.group;
   const int64_t span = encoding.encoder->group ? group
+                       : group > 1024          ? 4096
                        : group > 128           ? 1024
                                                : std::bit_ceil(std::max<uint64_t>(group, 32));
   Launches launches(device);

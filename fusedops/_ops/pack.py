@@ -101,13 +101,20 @@ def _nested_code() -> list[float]:
     return sorted([*sizes, *(-own for own in sizes), 0, 1])
 
 
+def _beside(tensor: Tensor, levels: list[float]) -> Tensor:
+    """On its device, without waiting for the kernels there."""
+    return torch.tensor(levels, dtype=torch.float32, device="cpu").to(
+        tensor.device, non_blocking=True
+    )
+
+
 def _nest(absmax: Tensor) -> tuple[Tensor, ...]:
     """The codes of the scales; and their own scales, levels and offset."""
     # Added in float64 and kept to 16 bits, so that the order of the sum does not show.
     offset = (absmax.sum(dtype=torch.float64) / max(len(absmax), 1)).float()
     offset = (offset.view(torch.int32) & -256).view(torch.float32)
     blocks = _padded(absmax - offset, _NESTED_BLOCK).view(-1, _NESTED_BLOCK)
-    sizes, code = blocks.abs().amax(1), absmax.new_tensor(_nested_code())
+    sizes, code = blocks.abs().amax(1), _beside(absmax, _nested_code())
     blocks /= torch.where(sizes == 0, 1, sizes)[:, None]
     codes = torch.bucketize(blocks, (code[:-1] + code[1:]) / 2, out_int32=True)
     return codes.flatten()[: len(absmax)].to(torch.uint8), sizes, code, offset
@@ -118,17 +125,15 @@ def _with_table(dense: Tensor, format: str, group: int, nested: bool) -> PackedW
     rows = _padded(dense.flatten(), group)[None] if dense.shape[-1] % group else dense
     packed, absmax, _ = _encoded(rows, format, group)
     absmax, *outer = _nest(absmax.flatten()) if nested else [absmax.flatten()]
-    packed, code = (
-        packed.view(-1, 1)[: (dense.numel() + 1) // 2],
-        absmax.new_tensor(TABLES[format], dtype=torch.float32),
-    )
+    packed, code = packed.view(-1, 1)[: (dense.numel() + 1) // 2], _beside(dense, TABLES[format])
     return PackedWeight.bnb4(packed, absmax, code, group, dense.shape, *outer)
 
 
 def _nvfp4(dense: Tensor, group: int) -> PackedWeight:
     size = dense.new_zeros(dense.shape[:-2], dtype=torch.float32)
     if dense.numel():
-        size = torch.maximum(dense.amax((-2, -1)), -dense.amin((-2, -1))).float()
+        lowest, highest = dense.aminmax() if dense.dim() == 2 else dense.flatten(-2).aminmax(dim=-1)
+        size = torch.maximum(highest, -lowest).float()
     outer = size / torch.full_like(size, 448 * 6)
     outer = torch.where(outer < 2**-100, 1, outer).nan_to_num(torch.nan, torch.nan)
     packed, scales, _ = _encoded(dense, "nvfp4", group, True, outer)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import weights
 import written
-from backends import Backend, move
+from backends import TRITON, Backend, move
 from oracle import assert_same_bits
 
 import fusedops
@@ -19,7 +19,7 @@ CALLS = [
     *(
         (name, {"group_size": size})
         for name in ("nf4", "fp4", "int4", "int8", "fp8")
-        for size in (24, 64, 128, 1536)
+        for size in (24, 64, 128, 768, 1536)
     ),
     *(
         (name, {"symmetric": False, "group_size": size})
@@ -81,15 +81,22 @@ def test_every_path_gives_the_same_bytes(backend, format, options):
         assert_same_bits(as_bytes(actual), as_bytes(expected))
 
 
-def test_those_calls_reach_every_shipped_variant():
-    def span_of(format, size):
-        size = ENCODERS[format].group or size or {"int4": 128, "nf4": 64, "fp4": 64}.get(format, -1)
-        return size if ENCODERS[format].group else 1024 if not 0 < size <= 128 else max(size, 32)
+@pytest.mark.parametrize("format", ["nf4", "int4", "int8", "fp8"])
+def test_rows_longer_than_a_program_holds(backend, format):
+    dense = sample(torch.bfloat16, (4, 9000))
+    dense[1, -1], dense[2, 5000], dense[3, 8500] = 3, -3, torch.nan
+    options = {"group_size": 9000, "symmetric": format != "int8"}
+    expected = packed_by(Backend("cpu", "reference"), dense, format, **options).result
+    assert_same_bits(
+        as_bytes(packed_by(backend, dense, format, **options).result), as_bytes(expected)
+    )
 
-    reached = {(format, span_of(format, options.get("group_size"))) for format, options in CALLS}
-    assert reached >= {
-        (own.encoder, own.span) for own in variants.PRECOMPILED if isinstance(own, variants.Encode)
-    }
+
+def test_those_calls_reach_every_shipped_variant():
+    dense = sample(torch.bfloat16, (1, 1536))
+    reached = {packed_by(TRITON, dense, format, **options).variant for format, options in CALLS}
+    shipped = (own for own in variants.PRECOMPILED if isinstance(own, variants.Encode))
+    assert reached >= set(map(variants.name_of, shipped))
 
 
 @every_call

@@ -8,9 +8,10 @@ edge stands for the last vector before it, which changes neither a maximum nor a
 import triton
 import triton.language as tl
 
+from ..conversions import widened
 from ..facts.arguments import Divisor, Space, Target
 from ..indexing import for_each_row, load_vectors, locate, quotient, vector_pointers
-from .quantizing import as_float32, divisor_of, store_quantized
+from .quantizing import divisor_of, store_quantized
 
 
 @triton.jit
@@ -106,7 +107,7 @@ def resident(
     for part in tl.static_range(1, PARTS):
         sizes = tl.maximum(sizes, _sizes(parts[part]))
     largest = _block_maxima(sizes, PART, RUN).to(x.dtype.element_ty)
-    scales = _scales_from(as_float32(largest, target, ARCH), target.highest)
+    scales = _scales_from(widened(largest, target.source, ARCH), target.highest)
     tl.store(scales_out + offsets[0][2], scales, exists & (first == 0))
     divisor = divisor_of(scales[:, None])
     for part in tl.static_range(PARTS):
@@ -233,7 +234,8 @@ def looping(
     block = tl.minimum(first_block + block, blocks - 1)
 
     sizes = _measure(x, dims, block, place, measured, False, PLACES, PARTS, GATHERS, LANES)
-    largest = as_float32(_block_maxima(sizes, PLACES, RUN).to(x.dtype.element_ty), target, ARCH)
+    largest = _block_maxima(sizes, PLACES, RUN).to(x.dtype.element_ty)
+    largest = widened(largest, target.source, ARCH)
     own_scale = scales_out + _offsets(block, place * 0, dims)[2]
     if finishes:
         scales = _scales_from(largest, target.highest)
@@ -269,7 +271,7 @@ def columns(
 
     sizes = _measure(x, dims, block, place, measured, True, PLACES, PARTS, False, LANES)
     largest = tl.max(tl.reshape(sizes, (PLACES, BLOCKS * LANES)), 0).to(x.dtype.element_ty)
-    largest = as_float32(largest, target, ARCH)
+    largest = widened(largest, target.source, ARCH)
     column = tl.arange(0, BLOCKS * LANES).to(tl.uint32)
     own_block = first_block + column // LANES
     at = _offsets(tl.minimum(own_block, blocks - 1), column * 0, dims)[2]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..conversions import code_of, decode, encode
+from ..conversions import code_of, encode, widened
 from ..facts.arguments import Target
 
 _ROUNDER = tl.constexpr(1.5 * 2.0**23)  # adding it leaves the nearest integer in the low bits
@@ -14,26 +14,13 @@ _LARGEST_ZERO = tl.constexpr(2.0**20)
 
 
 @triton.jit
-def as_float32(bits: tl.tensor, target: Target, ARCH: tl.constexpr) -> tl.tensor:
-    if bits.dtype == tl.uint64:
-        values = decode(bits, "float64", ARCH).to(tl.float32)
-    elif bits.dtype == tl.uint32:
-        values = decode(bits, "float32", ARCH)
-    elif target.source == code_of("float16"):
-        values = decode(bits, "float16", ARCH).to(tl.float32)
-    else:
-        values = decode(bits, "bfloat16", ARCH)
-    return values
-
-
-@triton.jit
 def _is_float8(target: Target) -> tl.tensor:
     return target.dtype >= code_of("float8_e4m3fn")
 
 
 @triton.jit
 def divisor_of(scales: tl.tensor) -> tuple[tl.tensor, ...]:
-    """What `_divide` needs: a factor for both operands that brings the scale within 2^50 of 1.
+    """What `divided` needs: a factor for both operands that brings the scale within 2^50 of 1.
 
     For a scale of zero or infinity, the factor alone is the reciprocal.
     """
@@ -54,7 +41,7 @@ def offset_of(zeros: tl.tensor, target: Target) -> tl.tensor:
 
 
 @triton.jit
-def _divide(x: tl.tensor, divisor: tl.tuple, MAY_OVERFLOW: tl.constexpr) -> tl.tensor:
+def divided(x: tl.tensor, divisor: tl.tuple, MAY_OVERFLOW: tl.constexpr = False) -> tl.tensor:
     """Correctly rounded up to 2^24, in a third of the instructions of a division.
 
     One correction of x times the rounded reciprocal is enough (Brisebarre, Muller and Raina, 2004).
@@ -93,7 +80,7 @@ def store_quantized(
 ) -> None:
     """The store is repeated in each branch: ptxas 12.8 corrupts FP8 pairs that outlive theirs."""
     BITS: tl.constexpr = pointers.dtype.element_ty
-    quotient = _divide(as_float32(bits, target, ARCH), divisor, MAY_OVERFLOW)
+    quotient = divided(widened(bits, target.source, ARCH), divisor, MAY_OVERFLOW)
     if tl.uint16 == BITS:
         tl.store(pointers, _to_integer(quotient, offset, target, BITS), mask)
     elif _is_float8(target):

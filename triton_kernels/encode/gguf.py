@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from ..conversions import count_of, decode, encode
-from ..facts import encoders
-from .steps import bits_of, clamped, ends_of, inverse, nearest, over, size_of
+from ..conversions import count_of, decode, encode, from_bits
+from ..facts.encoders import GRID
+from .steps import bits_of, clamped, ends_of, inverse, keys_of, nearest, over, size_of
 
-_GRID = tl.constexpr(float(encoders.GRID))
+_GRID = tl.constexpr(float(GRID))
 
 
 @triton.jit
@@ -38,19 +38,16 @@ def _put_planes(
     COUNT: tl.constexpr = codes.shape[1] // FIELDS
     fields = tl.reshape(codes & ((1 << BITS) - 1), (ROWS * COUNT // RUN, FIELDS, RUN))
     joined = tl.sum(fields << (tl.arange(0, FIELDS) * BITS)[None, :, None], 1)
-    tl.store(
-        out + tl.arange(0, COUNT)[None, :],
-        tl.reshape(joined, (ROWS, COUNT)).to(tl.uint8),
-        is_inside,
-    )
+    halves = tl.sum(tl.reshape(joined, (ROWS, COUNT // 2, 2)) << 8 * tl.arange(0, 2), 2)
+    targets = out.to(tl.pointer_type(tl.uint16)) + tl.arange(0, COUNT // 2)[None, :]
+    tl.store(targets, halves.to(tl.uint16), is_inside)
 
 
 @triton.jit
 def plain(
     out: tl.tensor,
     values: tl.tensor,
-    lowest: tl.tensor,
-    highest: tl.tensor,
+    keys: tl.tuple,
     is_finite: tl.tensor,
     is_inside: tl.tensor,
     BITS: tl.constexpr,
@@ -59,16 +56,18 @@ def plain(
 ) -> None:
     TOP: tl.constexpr = 2.0**BITS - 1
     if OFFSET:
+        lowest, highest = ends_of(keys)
         d = over(highest - lowest, TOP)
         codes = clamped((values - lowest) * inverse(d) + 0.5, 0.0, TOP).to(tl.int32)
         _put_half(out + 2, lowest, is_inside, is_inside, ARCH)
     elif BITS == 8:
-        d = over(size_of(lowest, highest), 127.0)
+        d = over(size_of(keys), 127.0)
         scaled = clamped(values * inverse(d), -127.0, 127.0)
-        codes = (scaled + tl.where(scaled < 0, -0.49999997, 0.49999997)).to(tl.int32)  # ties away
+        nearly_half = from_bits(bits_of(scaled) & -(2**31) | 0x3EFFFFFF)  # with its sign
+        codes = (scaled + nearly_half).to(tl.int32)  # ties go away from zero
     else:
         # The largest value, with its sign. Of two that are as large, the first.
-        size = size_of(lowest, highest)
+        size = size_of(keys)
         places = 2 * tl.arange(0, 32)[None, :] + (bits_of(values) < 0).to(tl.int32)
         first = tl.min(tl.where(tl.abs(values) == size, places, 64), 1, keep_dims=True)
         d = over(size * tl.where(first % 2 == 1, -1.0, 1.0), -(TOP + 1) / 2)
@@ -95,7 +94,7 @@ def _fit_with_offset(
     values: tl.tensor, TOP: tl.constexpr, TRIALS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """`scale * code - minimum` fits each row."""
-    lowest, highest = ends_of(values)
+    lowest, highest = ends_of(keys_of(values))
     lowest = tl.where(lowest < 0, lowest, 0.0)
     step = over(highest - lowest, _GRID)
     grid = nearest((values - lowest) * inverse(step), 0.0, _GRID)
@@ -138,8 +137,8 @@ def with_minima(
     subs = tl.reshape(values, (ROWS, 8, 32))
     scales, minima = _fit_with_offset(subs, TOP, TRIALS)
     scales, minima = tl.reshape(scales, (ROWS, 8)), tl.reshape(minima, (ROWS, 8))
-    d = _put_half(out, over(ends_of(scales)[1], 63.0), is_finite, is_inside, ARCH)
-    m = _put_half(out + 2, over(ends_of(minima)[1], 63.0), is_inside, is_inside, ARCH)
+    d = _put_half(out, over(ends_of(keys_of(scales))[1], 63.0), is_finite, is_inside, ARCH)
+    m = _put_half(out + 2, over(ends_of(keys_of(minima))[1], 63.0), is_inside, is_inside, ARCH)
     scales, minima = (
         nearest(scales * inverse(d), 0.0, 63.0),
         nearest(minima * inverse(m), 0.0, 63.0),
@@ -162,7 +161,7 @@ def with_minima(
 
 @triton.jit
 def _signed_size(values: tl.tensor) -> tl.tensor:
-    lowest, highest = ends_of(values)
+    lowest, highest = ends_of(keys_of(values))
     return tl.where(highest >= -lowest, highest, lowest)
 
 

@@ -1,31 +1,54 @@
 """One kernel for every encoder. A program takes whole groups, and reads a long one twice."""
 
-import math
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from ..conversions import widened
 from ..facts.encoders import BOUNDS, ENCODERS, LARGEST_SEARCHED, RANKED, TRIALS
 from ..facts.variants import Encode
 from . import gguf, scaled
-from .steps import INFINITY_BITS, keys_of, range_of, size_of, widened
-
-_LARGEST_SEARCHED_BITS = tl.constexpr((127 + int(math.log2(LARGEST_SEARCHED))) << 23)
+from .steps import joined_keys, keys_of, size_of
 
 
 def constants_of(variant: Encode) -> dict[str, Any]:
     own, ranked = ENCODERS[variant.encoder], RANKED.get(variant.encoder, 0)
-    numbers = (TRIALS | BOUNDS).get(variant.encoder, BOUNDS["e2m1"])
     return {
         "SPAN": variant.span,
+        "GROUP": own.group,
         "FAMILY": own.family,
         "BITS": own.bits,
         "BLOCK_BYTES": own.block_bytes,
         "OFFSET": own.offset,
-        "NUMBERS": numbers,
+        "LIMIT": LARGEST_SEARCHED if own.family == "searched" else float("inf"),
+        "NUMBERS": (TRIALS | BOUNDS).get(variant.encoder),
         "RANKED": (ranked % 2**32, ranked >> 32),
     }
+
+
+@triton.jit
+def _load_spans(
+    x: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    left: tl.tensor,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, SPAN], with zeros past `rows` and `left`.
+
+    A thread gets DEPTH neighbouring vectors, so that few repeat the work on a group's scale.
+    """
+    THREADS: tl.constexpr = ROWS * SPAN // (8 * DEPTH)
+    vector = tl.arange(0, DEPTH * THREADS).to(tl.uint32)
+    first = (vector % THREADS * DEPTH + vector // THREADS) * 8
+    row, place = (first // SPAN).to(tl.int32), (first % SPAN).to(tl.int32)
+    pointers = (x + (row * length + place))[None, :] + tl.arange(0, 8)[:, None]
+    wanted = (row < rows) & (place < left)
+    bits = tl.load(tl.multiple_of(pointers, [16, 2]), wanted[None, :], 0)
+    return tl.reshape(tl.permute(tl.reshape(bits, (8, DEPTH, THREADS)), (2, 1, 0)), (ROWS, SPAN))
 
 
 @triton.jit
@@ -63,38 +86,41 @@ def pack(
     dtype: tl.tensor,
     symmetric: tl.tensor,
     SPAN: tl.constexpr,
+    GROUP: tl.constexpr,
     FAMILY: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
     OFFSET: tl.constexpr,
+    LIMIT: tl.constexpr,
     NUMBERS: tl.constexpr,
     RANKED: tl.constexpr,
     VECTORS: tl.constexpr,
+    DEPTH: tl.constexpr,
     LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = VECTORS * LANES // SPAN
-    index = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    is_inside, places = index < groups, tl.arange(0, SPAN)[None, :]
-    length = group // 8 * 8  # which tells the compiler that vectors are whole
-    x += index * length + places
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    rows, row = tl.minimum(groups - first, ROWS).to(tl.int32), tl.arange(0, ROWS)[:, None]
+    index, is_inside = first + row, row < rows
+    length = GROUP if GROUP else group // 8 * 8  # which tells the compiler that vectors are whole
+    x += first * length
     # Zeros fill a short span. Where groups vary, the range counts from zero anyway.
-    values = widened(tl.load(x, is_inside & (places < length), 0), dtype, ARCH)
-    low, high = keys_of(values)
-    IS_LONG: tl.constexpr = SPAN > 256
+    values = widened(_load_spans(x, rows, length, length, ROWS, SPAN, DEPTH), dtype, ARCH)
+    keys = keys_of(values)
+    IS_LONG: tl.constexpr = SPAN > 1024
     if IS_LONG:
         done = length * 0 + SPAN
         while done < length:
-            later = tl.load(x + done // 8 * 8, is_inside & (places < (length - done) // 8 * 8), 0)
-            other_low, other_high = keys_of(widened(later, dtype, ARCH))
-            low, high, done = tl.minimum(low, other_low), tl.maximum(high, other_high), done + SPAN
-    LIMIT: tl.constexpr = _LARGEST_SEARCHED_BITS if FAMILY == "searched" else INFINITY_BITS
-    lowest, highest, is_finite = range_of(low, high, LIMIT)
-    values, size = tl.where(is_finite, values, 0.0), size_of(lowest, highest)
+            later = _load_spans(x + done, rows, length, length - done, ROWS, SPAN, DEPTH)
+            keys, done = joined_keys(keys, keys_of(widened(later, dtype, ARCH))), done + SPAN
+    is_finite = size_of(keys) < LIMIT
+    values, keys = tl.where(is_finite, values, 0.0), [tl.where(is_finite, own, 0) for own in keys]
+    size = size_of(keys)
 
     if FAMILY == "plain":
         out += index * BLOCK_BYTES
-        gguf.plain(out, values, lowest, highest, is_finite, is_inside, BITS, OFFSET, ARCH)
+        gguf.plain(out, values, keys, is_finite, is_inside, BITS, OFFSET, ARCH)
     elif FAMILY == "searched" and OFFSET:
         gguf.with_minima(
             out + index * BLOCK_BYTES, values, is_finite, is_inside, BITS, NUMBERS, ARCH
@@ -106,8 +132,7 @@ def pack(
         if FAMILY == "affine":
             own = scales.to(tl.pointer_type(x.dtype.element_ty)) + index
             factor, zero = scaled.affine(
-                lowest,
-                highest,
+                keys,
                 is_finite,
                 own,
                 zero_points + index,
@@ -134,9 +159,9 @@ def pack(
             done = length * 0 + SPAN
             while done < length:
                 left = (length - done) // 8 * 8
-                later = tl.load(x + done // 8 * 8, is_inside & is_finite & (places < left), 0)
+                later = _load_spans(x + done, rows, length, left, ROWS, SPAN, DEPTH)
                 codes = scaled.codes_of(
-                    widened(later, dtype, ARCH),
+                    tl.where(is_finite, widened(later, dtype, ARCH), 0.0),
                     factor,
                     zero,
                     FAMILY,

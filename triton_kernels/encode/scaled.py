@@ -3,27 +3,52 @@
 Each stores its groups' scales, and returns what `codes_of` needs.
 """
 
+from collections import Counter
+
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
-from ..conversions import count_of, decode, encode, from_bits
-from .steps import bits_of, clamped, inverse, narrowed, nearest, over, size_of, widened
+from ..conversions import count_of, decode, encode, from_bits, widened
+from ..elementwise.quantizing import divided, divisor_of
+from .steps import bits_of, clamped, ends_with_zero, inverse, narrowed, nearest, over, size_of
+
+_PARTS = tl.constexpr(15)  # of a unit, in the coarse grid on which a search among bounds starts
+
+
+@triton.constexpr_function
+def _cell_of(bound: float) -> int:
+    return round(bound * _PARTS.value) + _PARTS.value + 1
+
+
+@triton.constexpr_function
+def _most_in_a_cell(bounds: tuple[float, ...]) -> int:
+    return max(Counter(map(_cell_of, bounds)).values())
 
 
 @triton.jit
 def _rank(values: tl.tensor, BOUNDS: tl.constexpr) -> tl.tensor:
-    """A binary search among 7 or 15 bounds, which selects the half that is left at each step."""
-    COUNT: tl.constexpr = count_of(BOUNDS)
-    rank, left = tl.zeros(values.shape, tl.int32), ()
-    for at in tl.static_range(COUNT):
-        left = left + (tl.full((1, 1), BOUNDS[at], tl.float32),)
-    for step in tl.static_range(1, 5 if COUNT == 15 else 4):
-        is_above, half = values > left[COUNT >> step], ()
-        rank = tl.where(is_above, rank + (COUNT >> step) + 1, rank)
-        for at in tl.static_range(COUNT >> step):
-            half = half + (tl.where(is_above, left[(COUNT >> step) + 1 + at], left[at]),)
-        left = half
-    return rank
+    """How many bounds a value from -1 to 1 exceeds. A table counts those of the lower cells."""
+    at = tl.arange(0, 32)
+    bounds, below = tl.full((32,), 2.0, tl.float32), tl.zeros((32,), tl.int32)
+    for own in tl.static_range(count_of(BOUNDS)):
+        bounds = tl.where(at == own, BOUNDS[own], bounds)
+        below = tl.where(at > _cell_of(BOUNDS[own]), own + 1, below)
+    flat = tl.reshape(values, (values.numel,))
+    parts, rounder = tl.full(flat.shape, _PARTS, tl.float32), 2.0**23 + _PARTS + 1
+    rank = tl.gather(below, bits_of(tl.fma(flat, parts, tl.zeros_like(flat) + rounder)) & 31, 0)
+    for _ in tl.static_range(_most_in_a_cell(BOUNDS)):
+        rank += (flat > tl.gather(bounds, rank, 0)).to(tl.int32)
+    return tl.reshape(rank, values.shape)
+
+
+@triton.jit
+def _nearest_e2m1(values: tl.tensor) -> tl.tensor:
+    """Adding a number whose last place is one step makes the adder round, and count the steps."""
+    size = tl.minimum(tl.abs(values), 6.0)
+    power = from_bits(bits_of(tl.maximum(size, 1.0)) & 0x7F800000)
+    bits = bits_of(tl.fma(power, tl.full(size.shape, 2.0**22, tl.float32), size))
+    return (bits + (bits >> 22) - 2 * (127 + 22)) & 7  # two more codes for each power of two
 
 
 @triton.jit
@@ -67,8 +92,7 @@ def _rounded(
 
 @triton.jit
 def affine(
-    lowest: tl.tensor,
-    highest: tl.tensor,
+    keys: tl.tuple,
     is_finite: tl.tensor,
     scales: tl.tensor,
     zero_points: tl.tensor,
@@ -82,9 +106,9 @@ def affine(
     """Rounded to the input's dtype at each step, as in compressed-tensors."""
     WORD: tl.constexpr = scales.dtype.element_ty
     HALF: tl.constexpr = 2.0 ** (BITS - 1)
-    low, high = tl.minimum(lowest, 0.0), tl.maximum(highest, 0.0)
+    low, high = ends_with_zero(keys)
     if symmetric != 0:
-        scale = over(size_of(lowest, highest), HALF - 0.5 if IS_INTEGER else 448.0)
+        scale = over(size_of(keys), HALF - 0.5 if IS_INTEGER else 448.0)
     else:
         scale = over(_rounded(tl.abs(high - low), dtype, WORD, ARCH), 2 * HALF - 1)
     scale = _rounded(scale, dtype, WORD, ARCH)
@@ -115,13 +139,13 @@ def codes_of(
 ) -> tl.tensor:
     """For the affine family, `factor` is the divisor."""
     if FAMILY == "affine":
-        scaled = tl.div_rn(values, tl.broadcast_to(factor, values.shape))
+        scaled = divided(values, divisor_of(factor))
     else:
         scaled = values * factor
     if OFFSET:
         HALF: tl.constexpr = 2 ** (BITS - 1)
-        lowest, highest = (-HALF - zero).to(tl.float32), (HALF - 1 - zero).to(tl.float32)
-        codes = nearest(scaled, lowest, highest) + zero + (8 if BITS == 4 else 0)
+        codes = tl.minimum(libdevice.float2int_rn(scaled) + (zero + HALF), 2 * HALF - 1)
+        codes = tl.maximum(codes, 0) ^ (HALF if BITS == 8 else 0)
     elif BITS == 8:
         codes = encode(scaled, "float8_e4m3fn", ARCH)
     elif FAMILY == "table":
@@ -132,5 +156,5 @@ def codes_of(
                 tl.int32
             )
     else:
-        codes = _rank(tl.abs(scaled), BOUNDS) | ((bits_of(values) >> 28) & 8)
+        codes = _nearest_e2m1(scaled) | ((bits_of(values) >> 28) & 8)
     return codes

@@ -3,27 +3,15 @@
 import triton
 import triton.language as tl
 
-from ..conversions import code_of, decode, encode, from_bits
+from ..conversions import code_of, encode, from_bits
 
 _ROUNDER = tl.constexpr(1.5 * 2.0**23)  # adding it leaves the nearest integer in the low bits
 _ROUNDER_BITS = tl.constexpr(0x4B400000)
-INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 @triton.jit
 def bits_of(values: tl.tensor) -> tl.tensor:
     return values.to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def widened(bits: tl.tensor, dtype: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    if bits.dtype == tl.uint32:
-        values = from_bits(bits)
-    elif dtype == code_of("float16"):
-        values = decode(bits, "float16", ARCH).to(tl.float32)
-    else:
-        values = decode(bits, "bfloat16", ARCH)
-    return values
 
 
 @triton.jit
@@ -61,32 +49,38 @@ def nearest(values: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def in_order(bits: tl.tensor) -> tl.tensor:
-    """Integers that compare as the floats do, with NaN at the ends. It is its own inverse."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+def keys_of(values: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Of each row's bits: the largest signed, the largest unsigned and the smallest unsigned.
+
+    Integers compare three at a time, and lose no NaN.
+    """
+    unsigned = values.to(tl.uint32, bitcast=True)
+    return (
+        tl.max(bits_of(values), -1, keep_dims=True),
+        tl.max(unsigned, -1, keep_dims=True),
+        tl.min(unsigned, -1, keep_dims=True),
+    )
 
 
 @triton.jit
-def keys_of(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    keys = in_order(bits_of(values))
-    return tl.min(keys, -1, keep_dims=True), tl.max(keys, -1, keep_dims=True)
+def joined_keys(a: tl.tuple, b: tl.tuple) -> tuple[tl.tensor, ...]:
+    return tl.maximum(a[0], b[0]), tl.maximum(a[1], b[1]), tl.minimum(a[2], b[2])
 
 
 @triton.jit
-def range_of(low: tl.tensor, high: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The lowest and highest value; or zeros and False if a size is not below the limit."""
-    is_finite = (high < LIMIT) & (-1 - low < LIMIT)
-    lowest = from_bits(tl.where(is_finite, in_order(low), 0))
-    return lowest, from_bits(tl.where(is_finite, in_order(high), 0)), is_finite
+def size_of(keys: tl.tuple) -> tl.tensor:
+    """The largest magnitude, or NaN."""
+    return from_bits(tl.maximum(keys[0], bits_of(keys[1]) & 0x7FFFFFFF))
 
 
 @triton.jit
-def ends_of(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Of finite values."""
-    low, high = keys_of(values)
-    return from_bits(in_order(low)), from_bits(in_order(high))
+def ends_of(keys: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """The lowest and the highest value. Where all have one sign, the third key is an end."""
+    top, bottom, nearest_zero = keys[0], bits_of(keys[1]), bits_of(keys[2])
+    lowest = tl.where(bottom < 0, bottom, nearest_zero)
+    return from_bits(lowest), from_bits(tl.where(top >= 0, top, nearest_zero))
 
 
 @triton.jit
-def size_of(lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.abs(lowest), tl.abs(highest))
+def ends_with_zero(keys: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    return from_bits(tl.minimum(bits_of(keys[1]), 0)), from_bits(tl.maximum(keys[0], 0))
