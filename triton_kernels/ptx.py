@@ -74,17 +74,28 @@ def mma(a: tl.tuple, b: tl.tuple, c: tl.tuple, X: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def from_quad(value: tl.tensor, THREAD: tl.constexpr) -> tl.tensor:
-    """The value that one of four neighbouring threads has."""
+def _shuffled(value: tl.tensor, thread: tl.tensor, AMONG: tl.constexpr) -> tl.tensor:
     bits = tl.inline_asm_elementwise(
-        "shfl.sync.idx.b32 $0, $1, $2, 0x1C03, -1;",
-        "=r,r,r",
-        [value.to(tl.uint32, bitcast=True), constant(THREAD)],
+        "shfl.sync.idx.b32 $0, $1, $2, $3, -1;",
+        "=r,r,r,r",
+        [value.to(tl.uint32, bitcast=True), thread, constant(32 - AMONG << 8 | AMONG - 1)],
         tl.uint32,
         False,
         1,
     )
     return bits.to(value.dtype, bitcast=True)
+
+
+@triton.jit
+def from_quad(value: tl.tensor, THREAD: tl.constexpr) -> tl.tensor:
+    """The value that one of four neighbouring threads has."""
+    return _shuffled(value, constant(THREAD), 4)
+
+
+@triton.jit
+def from_lane(value: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """The value that one of the warp's threads has."""
+    return _shuffled(value, lane, 32)
 
 
 @triton.jit
@@ -136,6 +147,22 @@ def load_shared(address: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     else:
         bits = tl.inline_asm_elementwise(_shared_load(WIDTH), "=r,r", [address], tl.uint32, True, 1)
     return bits
+
+
+@triton.jit
+def load_transposed(address: tl.tensor) -> tl.tuple:
+    """A warp reads four squares of 8 x 8 halves, and each thread gives the address of one line.
+
+    Of each square, thread `t` of quad `g` gets half `g` of lines `2t` and `2t + 1`.
+    """
+    return tl.inline_asm_elementwise(
+        "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {$0, $1, $2, $3}, [$4];",
+        "=r,=r,=r,=r,r",
+        [address],
+        (tl.uint32, tl.uint32, tl.uint32, tl.uint32),
+        True,
+        1,
+    )
 
 
 @triton.jit

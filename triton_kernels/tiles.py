@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from .facts.codes import LINEAR_WARPS
 from .facts.dtypes import WIDTHS
 from .facts.variants import (
     Chain,
@@ -48,10 +49,11 @@ CANDIDATES: list[tuple[type, Tile]] = [
         if warps * depth <= 128
     ),
     *((Looping, Tile(*own)) for own in product((2, 4, 8, 16, 32), (1, 2, 4, 8), (1, 2, 4))),
+    *((Encode, Tile(*own)) for own in product((2, 4, 8), (2, 4))),
     *((Decode, Tile(*own)) for own in product((4, 8), (1, 2, 4))),
     *((Decode, Tile(warps, 1, height)) for warps, height in product((4, 8), (2, 4, 8, 32))),
     *(
-        (Linear, Tile(8, depth, *own))
+        (Linear, Tile(LINEAR_WARPS, depth, *own))
         for depth in (1, 2)
         for own in [(1, 128), (1, 255), (2, 128), (2, 255)]
     ),
@@ -80,8 +82,9 @@ def _suits(variant: Variant, tile: Tile) -> bool:
         fits = layout.shared_bytes <= MOST_SHARED_BYTES
         # Fewer registers would spill, and more would only keep a second program off the core.
         registers = 128 if variant.tokens * tile.repeats <= 16 else 255
-        return fits and tile.registers == registers and (tile.repeats == 2 or not layout.packs_rows)
-    if not isinstance(variant, Resident | Looping):
+        sixteens = 2 if layout.packs_rows else 1 if layout.indexed else tile.repeats
+        return fits and tile.registers == registers and tile.repeats == sixteens
+    if not isinstance(variant, Resident | Looping | Encode):
         return True
     parts_fit = (
         isinstance(variant, Looping) or variant.span >= 8 * tile.repeats or tile.repeats == 1
@@ -97,7 +100,7 @@ def _untuned(variant: Variant) -> Tile:
     if isinstance(variant, Decode):
         return Tile(4, 2 if variant.aligned and variant.rows == 1 else 1, min(variant.rows, 4))
     if isinstance(variant, Encode):
-        return Tile(4, 2)
+        return Tile(4, 2 if variant.span in (16, 256) else 4)  # a search needs many registers
     if isinstance(variant, Linear):
         depth, repeats = 2 if variant.tokens == 8 else 1, 2 if variant.tokens > 16 else 1
         return max(

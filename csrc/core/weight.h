@@ -20,7 +20,7 @@ class Binder;
 struct Format {
   struct Product {
     int group, bits;
-    bool down, nested, fp8, is_common;
+    bool down, nested, fp8, indexed, is_common;
   };
 
   const char* name;

@@ -43,14 +43,24 @@ bool has_usual_dtypes(const Weight& weight, bool fp8) {
               : (codes == Int8 || codes == UInt8) && (!zeros.data || zeros.dtype == codes));
 }
 
+// The kernel reads g_idx in vectors, and keeps all of a tile's scales in shared memory.
+bool has_usual_g_idx(const Weight& weight) {
+  const Matrix& g_idx = weight.parts[kTable];
+  return g_idx.dtype == DType::Int32 && g_idx.column_stride == 4 &&
+         is_aligned(weight, kTable, 16) && weight.groups <= kLinearWarps * kIndexedGroupsPerWarp;
+}
+
 bool fits(const Format::Product& form, const Weight& weight) {
   const Format& format = *weight.format;
-  const bool has_groups = format.flat ? weight.group % form.group == 0 && weight.K % form.group == 0
-                                      : format.block_bytes || weight.group % form.group == 0 ||
-                                            weight.group >= weight.K;
+  if (form.indexed != weight.is_indexed()) return false;
+  const bool has_groups =
+      form.indexed ? has_usual_g_idx(weight)
+      : format.flat
+          ? weight.group % form.group == 0 && weight.K % form.group == 0
+          : format.block_bytes || weight.group % form.group == 0 || weight.group >= weight.K;
   return has_groups && weight.K % std::min(form.group, 32) == 0 &&
          (!form.bits || form.bits == weight.bits) &&
-         form.nested == (weight.parts[kScaleTable].data != nullptr) && !weight.is_indexed() &&
+         form.nested == (weight.parts[kScaleTable].data != nullptr) &&
          (format.has_cells() || has_usual_dtypes(weight, form.fp8)) && has_lines(weight, form.down);
 }
 
@@ -89,11 +99,13 @@ struct Slots {
 };
 
 // Without experts it depends on the weight alone, and so do a token's bits.
-int halvings_of(const Product& product, const Slots& slots, int warps) {
+int halvings_of(const Product& product, const Slots& slots) {
   const Weight& weight = product.weight;
   const int64_t rows = weight.N * (product.ids.data ? std::min(slots.count, product.tokens) : 1);
   const int64_t parts = std::min(kRowsInFlight / rows, weight.K / kColumnsPerStep);
-  return std::bit_width(uint64_t(std::clamp<int64_t>(parts, 1, warps))) - 1;
+  const uint64_t fewest = weight.is_indexed() ? ceil_div(weight.groups, kIndexedGroupsPerWarp) : 1;
+  return std::bit_width(uint64_t(std::clamp<int64_t>(parts, std::bit_ceil(fewest), kLinearWarps))) -
+         1;
 }
 
 }  // namespace
@@ -136,10 +148,12 @@ bool run(const Product& product, int device) {
                                                       .bits = form.bits,
                                                       .down = form.down,
                                                       .nested = form.nested,
-                                                      .fp8 = form.fp8});
+                                                      .fp8 = form.fp8,
+                                                      .indexed = form.indexed});
   if (!launch) return false;
-  const int warps = launch.kernel().threads / 32, halvings = halvings_of(product, slots, warps);
-  const int64_t per_slot = ceil_div(weight.N, 16 * launch.kernel().repeats * (warps >> halvings));
+  const int halvings = halvings_of(product, slots);
+  const int64_t per_slot =
+      ceil_div(weight.N, 16 * launch.kernel().repeats * (kLinearWarps >> halvings));
   const StackAxis stack = weight.stack.empty() ? StackAxis{} : weight.stack[0];
   launch.fill(slots.count * per_slot,
               {.out = {.address = product.out.data,
@@ -161,7 +175,8 @@ bool run(const Product& product, int device) {
                           .experts = experts.data,
                           .experts_dtype = code_of(experts.dtype),
                           .matrices = weight.matrices()},
-               .weight = argument_of(weight, weight.parts, stack, form.group, device),
+               .weight = argument_of(weight, weight.parts, stack,
+                                     form.indexed ? weight.group : form.group, device),
                .programs_per_slot = divisor(per_slot),
                .halvings = halvings});
   return launches.start();

@@ -8,8 +8,10 @@ import oracle
 import products
 import pytest
 import torch
+import torch.nn.functional as F
 import weights
-from backends import CPU_KERNELS, TRITON, cpu_threads
+from backends import CPU_KERNELS, TRITON, Backend, cpu_threads
+from oracle import assert_same_bits
 from products import DTYPES, HALVES, activations, assert_accurate, check_linear, fuses, linear
 
 import fusedops
@@ -38,8 +40,13 @@ def test_one_hot_rows_give_the_weights(backend, name):
         result = linear(backend, x, weight, batch_invariant=True, fused=fuses(backend, name, dtype))
         products.assert_within_ulps(result, expected)
         if backend.path != "interpreter":
-            singly = [linear(backend, row, weight) for row in x[::29]]
-            products.assert_within_ulps(torch.stack(singly), expected[::29])
+            singly = torch.stack([linear(backend, row, weight) for row in x[::29]])
+            if backend == Backend("cpu", "reference"):
+                # This is PyTorch's product, which drops subnormals with bfloat16 instructions.
+                dense = weights.dense(weight, dtype)
+                assert_same_bits(singly, torch.stack([F.linear(row, dense) for row in x[::29]]))
+            else:
+                products.assert_within_ulps(singly, expected[::29])
 
 
 @every_format
@@ -69,7 +76,7 @@ def test_a_row_keeps_its_bits(backend, name):
         x, bias, whole = check_linear(backend, weight, 70, dtype, fused, batch_invariant=True)
         for rows in (slice(3, 4), slice(5, 12), slice(50, 66)):
             part = linear(backend, x[rows], weight, bias, batch_invariant=True)
-            oracle.assert_same_bits(part, whole[rows])
+            assert_same_bits(part, whole[rows])
         if fused and backend.path != "reference":
             results = []
             for count in (1, 3, threads):
@@ -190,7 +197,7 @@ def nibbles_in_groups(n, k, group):
 @pytest.mark.parametrize("k", [80, 96, 2112, 2128])
 def test_nibbles_in_any_groups(backend, k, group):
     for weight in nibbles_in_groups(16, k, group):
-        oracle.assert_same_bits(backend.run(weight.dequantize), weights.dense(weight))
+        assert_same_bits(backend.run(weight.dequantize), weights.dense(weight))
         for tokens in (1, 5):
             check_linear(backend, weight, tokens, torch.float32, fused=True)
 
@@ -206,6 +213,30 @@ def test_cpu_threads_take_each_row_once(name, tokens):
             results.append(fusedops.linear(x, weight, out=torch.full((tokens, len(dense)), 1e9)))
     assert_accurate(results[0], x, dense, None, None)
     assert all(torch.equal(own, results[0]) for own in results)
+
+
+@pytest.mark.parametrize(("k", "group"), [(96, 1), (288, 7), (512, 1), (544, 1), (4096, 32)])
+def test_any_number_of_groups_in_g_idx(backend, k, group):
+    """More of them need more warps to hold their scales, and above 512 no GPU kernel has room."""
+    weight = weights.with_g_idx(40, k, group, scales=torch.float32)
+    fused = k <= 512 * group or not backend.runs_triton
+    check_linear(backend, weight, 9, torch.float16, fused, outliers=True)
+
+
+def test_g_idx_outside_the_groups_is_clamped(backend):
+    packed, scales, zeros, g_idx = weights.with_g_idx(16, 256).tensors.values()
+    wild = torch.where(g_idx == 0, -(2**31), torch.where(g_idx == 3, 2**31 - 1, g_idx))
+    x = torch.randn(2, 256, dtype=torch.bfloat16)
+    results = (
+        linear(
+            backend,
+            x,
+            PackedWeight.pack_quantized(packed, scales, zeros, 4, 64, 256, own),
+            fused=True,
+        )
+        for own in (wild, g_idx)
+    )
+    assert_same_bits(*results)
 
 
 def test_a_ragged_last_group(backend):

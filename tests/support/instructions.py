@@ -56,10 +56,14 @@ def _mma(text, *operands):
     return [(own + c).reshape(operands[0].shape) for own, c in zip(sums, quads[6:], strict=True)]
 
 
-def _shuffle(text, value, thread):
+def _shuffle(text, value, thread, limits):
     if value.size == 1:
         return value
-    return value.reshape(-1, 4)[:, thread.flat[0]].repeat(4).reshape(value.shape)
+    among = int(limits.flat[0]) % 32 + 1
+    assert limits.flat[0] >> 8 == 32 - among
+    return np.take_along_axis(*(own.reshape(-1, among) for own in (value, thread)), 1).reshape(
+        value.shape
+    )
 
 
 def _read(address, size):
@@ -91,6 +95,12 @@ def _places(address, size):
 def _load_shared(text, address):
     size = int(re.search(r"\.u(\d+)", text)[1]) // 8
     return _memory[_places(address, size)].view(f"u{size}")[..., 0]
+
+
+def _load_transposed(text, address):
+    squares = _memory[_places(address, 16)].view(np.uint16).reshape(-1, 4, 8, 8)
+    words = np.ascontiguousarray(squares.swapaxes(2, 3)).view(np.uint32)
+    return [words[:, at].reshape(address.shape) for at in range(4)]
 
 
 def _store_shared(text, address, value):
@@ -133,6 +143,7 @@ _TWINS = {
     "ld.global": _load_global,
     ".shared .align": _start_program,
     "ld.shared": _load_shared,
+    "ldmatrix": _load_transposed,
     "st.shared": _store_shared,
     "cp.async.cg": _copy,
     "commit_group": _end_batch,

@@ -12,7 +12,7 @@ import fusedops
 HALVES = [torch.bfloat16, torch.float16]
 DTYPES = [*HALVES, torch.float32]
 # A GPU dequantizes these first.
-UNFUSED = {"F32", "F16", "BF16", "gptq4_g_idx", "packed4_g_idx", "mxfp8_e5m2"}
+UNFUSED = {"F32", "F16", "BF16", "packed4_g_idx_int64", "mxfp8_e5m2"}
 
 
 def on(device, weight):

@@ -70,10 +70,10 @@ def _bytes(*shape):
     return random_bits(shape, torch.uint8)
 
 
-def _with_g_idx(n, k):
-    g_idx = torch.randperm(k) // 64
-    parts = _words(n, k // 8), _scales(n, up(k, 64)), _words(up(n, 8), up(k, 64))
-    return PackedWeight.pack_quantized(*parts, 4, 64, k, g_idx)
+def with_g_idx(n, k, group=64, dtype=torch.int32, scales=torch.float16):
+    g_idx, groups = torch.randperm(k, dtype=dtype) // group, up(k, group)
+    parts = _words(n, k // 8), _scales(n, groups, dtype=scales), _words(up(n, 8), groups)
+    return PackedWeight.pack_quantized(*parts, 4, group, k, g_idx)
 
 
 def _swizzled(n, k):
@@ -95,7 +95,8 @@ MAKERS |= {
         _bytes(n, k // 32, 16), _bytes(n, k // 32) % 9 + 120
     ),
     "nvfp4_swizzled": _swizzled,
-    "packed4_g_idx": _with_g_idx,
+    "packed4_g_idx": with_g_idx,
+    "packed4_g_idx_int64": lambda n, k: with_g_idx(n, k, dtype=torch.int64),
     "packed4_symmetric": lambda n, k: PackedWeight.pack_quantized(
         _words(n, k // 8), _scales(n, k // 32, dtype=torch.bfloat16), None, 4, 32, k
     ),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..conversions import bits_type, code_of, decode, from_bits, unsigned_type
+from ..conversions import bits_type, code_of, decode, from_bits, unsigned_type, widened
 from ..facts.arguments import Matrices, PackedWeight
 from ..facts.codes import Flag
 
@@ -180,11 +180,7 @@ def load_scales(
     if part.dtype == code_of("float32"):
         scales = decode(load_bits(address, 4, ALONG), "float32", ARCH)
     else:
-        bits = load_bits(address, 2, ALONG)
-        if part.dtype == code_of("float16"):
-            scales = decode(bits, "float16", ARCH).to(tl.float32)
-        else:
-            scales = decode(bits, "bfloat16", ARCH)
+        scales = widened(load_bits(address, 2, ALONG), part.dtype, ARCH)
     return scales
 
 

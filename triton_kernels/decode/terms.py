@@ -77,8 +77,13 @@ def _float(part: Matrices, bits: tl.tuple, DTYPES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def word_of(row: tl.tensor, index: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    return ptx.load_shared(row + index * FORM.word_step, 4)
+
+
+@triton.jit
 def _word(codes: Codes, index: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    return ptx.load_shared(codes.address + index * FORM.word_step, 4)
+    return word_of(codes.address, index, FORM)
 
 
 @triton.jit
@@ -155,12 +160,9 @@ awq_fetch, awq_scale = stream_fetch, stream_scale
 @triton.jit
 def awq_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """Half a word holds a column of four rows, and one thread has them all."""
-    first, levels = codes.address + e // 8 * FORM.pitch, ()
-    for at in tl.static_range(4):
-        low, high = ptx.load_shared(first + 32 * at, 2), ptx.load_shared(first + 32 * at + 16, 2)
-        both = ptx.pick_bytes(low, high, ptx.constant(0x5410))
-        levels += (_nibbles_less_zero(both >> codes.row % 8 // 2 * 4, codes, FORM.x),)
-    return levels
+    columns = ptx.load_transposed(codes.address + e // 32 * 32 * FORM.pitch)
+    shift = codes.row % 8 // 2 * 4
+    return [_nibbles_less_zero(both >> shift, codes, FORM.x) for both in columns]
 
 
 @triton.jit

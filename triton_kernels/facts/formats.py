@@ -252,6 +252,7 @@ _GPTQ = Row(
         Product(32, 4, True),
         Product(128, 8, True),
         Product(32, down=True),
+        Product(32, 4, True, indexed=True),
     ),
 )
 
@@ -287,7 +288,13 @@ _PACK_QUANTIZED = _GPTQ._replace(
         ),
         _G_IDX,
     ),
-    products=(Product(128, 4, is_common=True), Product(32, 4), Product(128, 8), Product(32)),
+    products=(
+        Product(128, 4, is_common=True),
+        Product(32, 4),
+        Product(128, 8),
+        Product(32),
+        Product(32, 4, indexed=True),
+    ),
 )
 
 _AWQ = Row(

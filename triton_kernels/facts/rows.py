@@ -69,6 +69,7 @@ class Product(NamedTuple):
     down: bool = False  # the codes are contiguous along N
     nested: bool = False
     fp8: bool = False
+    indexed: bool = False  # a table gives each column's group
     is_common: bool = False  # it also has a kernel for 32 tokens
 
 

@@ -112,6 +112,7 @@ class Linear(NamedTuple):
     down: bool = False
     nested: bool = False
     fp8: bool = False
+    indexed: bool = False
 
 
 class Route(NamedTuple):
@@ -230,7 +231,7 @@ def _decode(row: Row) -> list[Decode]:
 def _linear(row: Row) -> list[Variant]:
     choices = product(row.products, ("float16", "bfloat16"), (8, 16, 32))
     return [
-        Linear(row.decoder, x, tokens, own.group, own.bits, own.down, own.nested, own.fp8)
+        Linear(row.decoder, x, tokens, *own[:-1])
         for own, x, tokens in choices
         if tokens < 32 or own.is_common
     ]
@@ -238,8 +239,8 @@ def _linear(row: Row) -> list[Variant]:
 
 def _encode(name: str) -> list[Variant]:
     own = ENCODERS[name]
-    spans = [own.group] if own.group else [64] if own.family == "table" else [32, 64, 128, 1024]
-    return [Encode(name, "uint16", span) for span in spans]
+    spans = [64] if own.family == "table" else [32, 64, 128, 1024, 4096]
+    return [Encode(name, "uint16", span) for span in ([own.group] if own.group else spans)]
 
 
 _CHAINS = [

@@ -20,6 +20,7 @@ from ..decode.pairs import twice
 from ..decode.terms import Codes, Place
 from ..facts.arguments import Dense, Divisor, PackedWeight, Tokens
 from ..indexing import quotient
+from . import indexed
 from .staging import row_in_tile, staged_row, start_copies
 
 
@@ -54,14 +55,17 @@ def _fetch_scales(
     matrix: tl.tensor,
     row: tl.tensor,
     step: tl.tensor,
-    t: tl.tensor,
+    lane: tl.tensor,
     FETCH: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    last, fetched = (weight.columns.to(tl.uint32) - 1) // FORM.group, ()
-    for turn in tl.static_range(FORM.groups // 2):
-        unit = tl.minimum(step * FORM.groups + _own_group(t, turn), last)
-        fetched += (t if FETCH is None else FETCH(weight, Place(matrix, row, unit), FORM),)
+    if FORM.indexed:
+        fetched = indexed.fetch_groups(weight, matrix, step, lane, FORM)
+    else:
+        t, last, fetched = lane % 4, (weight.columns.to(tl.uint32) - 1) // FORM.group, ()
+        for turn in tl.static_range(FORM.groups // 2):
+            unit = tl.minimum(step * FORM.groups + _own_group(t, turn), last)
+            fetched += (t if FETCH is None else FETCH(weight, Place(matrix, row, unit), FORM),)
     return fetched
 
 
@@ -100,12 +104,29 @@ def _decode_block(
 
 
 @triton.jit
+def _block_scales(
+    weight: PackedWeight,
+    address: tl.tensor,
+    step: tl.tensor,
+    group: tl.tensor,
+    DECODE: tl.constexpr,
+    FIELDS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    found = _decode_block(weight, address, group * FORM.group, DECODE, FIELDS, FORM)[1]
+    if FORM.skewed:  # what was copied from past the row's end may be NaN
+        exists = step * FORM.step + group * FORM.group < weight.columns.to(tl.uint32)
+        found = [tl.where(exists, value, 0.0) for value in found]
+    return found
+
+
+@triton.jit
 def _add_group(
     sums: tl.tuple,
     weight: PackedWeight,
     addresses: tl.tuple,
     rows: tl.tuple,
-    scales: tl.tuple,
+    found: tl.tuple,
     constants: tl.tuple,
     xs: tl.tuple,
     t: tl.tensor,
@@ -114,7 +135,11 @@ def _add_group(
     FIELDS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """`addresses`, `rows` and `scales` are those of the upper and the lower row."""
+    """`addresses` and `rows` are the upper and the lower row's. `found` is of `_own_group`."""
+    scales = (
+        [ptx.from_quad(value, GROUP % 2 * 2) for value in found],
+        [ptx.from_quad(value, GROUP % 2 * 2 + 1) for value in found],
+    )
     SPANS: tl.constexpr = FORM.group // (4 * FORM.width)
     HAS_OFFSET: tl.constexpr = FIELDS is not None and len(scales[0]) > 1
     zero, ones = tl.zeros(t.shape, tl.float32), ptx.constant(twice(1, FORM.x))
@@ -130,7 +155,7 @@ def _add_group(
                 levels += (_decode_block(weight, addresses[half], e, LEVELS, FIELDS, FORM)[0],)
         for at in tl.static_range(0, len(levels[0]), 2):
             left = levels[0][at], levels[1][at], levels[0][at + 1], levels[1][at + 1]
-            right = xs[span % SPANS][at], xs[span % SPANS][at + 1]
+            right = xs[GROUP][span % SPANS][at], xs[GROUP][span % SPANS][at + 1]
             dots = ptx.mma(left, right, dots, FORM.x)
             if HAS_OFFSET:
                 x_sums = ptx.mma((ones, ones, ones, ones), right, x_sums, FORM.x)
@@ -220,10 +245,11 @@ def linear(
     scales_row = tl.minimum(first_row + own_row, weight.rows - 1)
 
     source = (weight.codes.address + matrix * weight.codes.stack_stride).to(tl.uint64)
-    memory = ptx.shared_start() + warp * FORM.warp_bytes
+    shared = ptx.shared_start()
+    memory = shared + warp * FORM.warp_bytes
     start_copies(memory, source, weight, first_row, step, lane, FORM)
     ptx.end_batch(memory)
-    fetched = _fetch_scales(weight, matrix, scales_row, step, t, FETCH, FORM)
+    fetched = _fetch_scales(weight, matrix, scales_row, step, lane, FETCH, FORM)
     constants = CONSTANTS(weight, matrix, FORM)
     token = tl.maximum(_token(tokens, slot, eights + g), 0)
     x = tokens.x + quotient(token, tokens.per_row) * tokens.x_stride + t * (2 * FORM.width)
@@ -233,48 +259,51 @@ def linear(
     zero = tl.zeros((FORM.eights, FORM.sixteens, 32 * FORM.warps), tl.float32)
     sums, side = (zero, zero, zero, zero), ptx.constant(0)
     xs_ahead = _load_x(x, step, columns, 0, FORM.groups_ahead, FORM)
+    if FORM.indexed:
+        room = shared + FORM.warps * FORM.warp_bytes
+        entries = indexed.fill_entries(room, weight, matrix, scales_row, thread, parts, FORM)
     while rounds > 0:
         xs = xs_ahead + _load_x(x, step, columns, FORM.groups_ahead, FORM.groups, FORM)
         following, other_side, next_xs = fetched, FORM.stage_bytes - side, ()
         if rounds > 1:
-            following = _fetch_scales(weight, matrix, scales_row, step + parts, t, FETCH, FORM)
+            following = _fetch_scales(weight, matrix, scales_row, step + parts, lane, FETCH, FORM)
             start_copies(memory + other_side, source, weight, first_row, step + parts, lane, FORM)
         ptx.end_batch(memory)
 
         stage = ptx.after_copies(memory + side)
-        addresses = [staged_row(stage, source, weight, first_row, row, step, FORM) for row in rows]
+        addresses = [
+            staged_row(stage, source, weight, first_row, row, step, lane, FORM) for row in rows
+        ]
+        if FORM.indexed:
+            offsets = indexed.offsets_of(fetched, weight)
         for group in tl.static_range(FORM.groups):
-            if group % 2 == 0:
+            if FORM.indexed:
+                own_x = xs[group][0]
+                sums = indexed.add_span(sums, addresses, entries, offsets, own_x, t, group, FORM)
+            else:
                 own = _own_group(t, group // 2)
-                if FIELDS is None:
+                if group % 2 == 0 and FIELDS is None:
                     place = Place(matrix, scales_row, own)
                     found = SCALE(weight, place, fetched[group // 2], constants, FORM)
-                else:
-                    address = staged_row(stage, source, weight, first_row, own_row, step, FORM)
-                    found = _decode_block(weight, address, own * FORM.group, LEVELS, FIELDS, FORM)[
-                        1
-                    ]
-                    if FORM.skewed:  # what was copied from past the row's end may be NaN
-                        exists = step * FORM.step + own * FORM.group < columns
-                        found = [tl.where(exists, value, 0.0) for value in found]
-            scales = (
-                [ptx.from_quad(value, group % 2 * 2) for value in found],
-                [ptx.from_quad(value, group % 2 * 2 + 1) for value in found],
-            )
-            sums = _add_group(
-                sums,
-                weight,
-                addresses,
-                rows,
-                scales,
-                constants,
-                xs[group],
-                t,
-                group,
-                LEVELS,
-                FIELDS,
-                FORM,
-            )
+                elif group % 2 == 0:
+                    address = staged_row(
+                        stage, source, weight, first_row, own_row, step, lane, FORM
+                    )
+                    found = _block_scales(weight, address, step, own, LEVELS, FIELDS, FORM)
+                sums = _add_group(
+                    sums,
+                    weight,
+                    addresses,
+                    rows,
+                    found,
+                    constants,
+                    xs,
+                    t,
+                    group,
+                    LEVELS,
+                    FIELDS,
+                    FORM,
+                )
             if group < FORM.groups_ahead:  # into the registers that have just become free
                 next_xs += _load_x(x, step + parts, columns, group, group + 1, FORM)
         fetched, xs_ahead, side, step, rounds = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..facts.codes import INDEXED_GROUPS_PER_WARP
 from ..facts.formats import row_with
 from ..facts.rows import up
 from ..facts.variants import Linear
@@ -22,6 +23,7 @@ class Layout:
     down: bool
     nested: bool
     fp8: bool
+    indexed: bool
     packs_rows: bool
     alignment: int
     block_elements: int
@@ -38,7 +40,7 @@ class Layout:
     skewed: bool  # a step may start anywhere, so its copy starts up to 15 bytes earlier
     lines: int  # that are copied for a step
     pieces: int  # of 16 bytes, in each
-    pitch: int  # between the lines' copies; with `packs_rows`, between eights of them
+    pitch: int  # between the lines' copies
     word_step: int  # between the words of a row
     stage_bytes: int
     warp_bytes: int  # two stages, and later its sums
@@ -46,7 +48,9 @@ class Layout:
 
     @property
     def shared_bytes(self) -> int:
-        return self.warps * self.warp_bytes + 2 * self.pitch  # decoders may read a little ahead
+        entries = self.indexed * INDEXED_GROUPS_PER_WARP * 16 * 4
+        ahead = 2 * self.pitch  # decoders may read a little too far
+        return self.warps * (self.warp_bytes + entries) + ahead
 
 
 def layout_of(variant: Linear, warps: int, halves_ahead: int, sixteens: int) -> Layout:
@@ -56,16 +60,17 @@ def layout_of(variant: Linear, warps: int, halves_ahead: int, sixteens: int) -> 
     step_bytes = _STEP // elements * size
     # Pitches are such that the threads of a warp read different banks.
     if row.packs_rows:
-        lines, pieces, pitch = _STEP, 1, 144
+        lines, pieces, pitch = _STEP, 1, 16
     elif variant.down:
         lines, pieces, pitch = step_bytes // 4, 4 * sixteens, 64 * sixteens + 32
     else:
         lines, pieces = 16 * sixteens, up(step_bytes + skewed * (16 - row.alignment), 16)
         pitch = 16 * (pieces | 1)
-    stage_bytes = pitch * (lines // 8 if row.packs_rows else lines)
+    stage_bytes = pitch * lines
     return Layout(
         **{
-            name: getattr(variant, name) for name in ("x", "group", "bits", "down", "nested", "fp8")
+            name: getattr(variant, name)
+            for name in ("x", "group", "bits", "down", "nested", "fp8", "indexed")
         },
         packs_rows=row.packs_rows,
         alignment=row.alignment,

@@ -51,6 +51,8 @@ def _start_copies(
     for first in tl.static_range(0, FORM.pieces, 8):
         piece = first + lane % _lanes_per_line(FORM.pieces - first)
         own = lane // _lanes_per_line(FORM.pieces - first)
+        if FORM.packs_rows:  # in the order from which `load_transposed` gives a thread 8 neighbours
+            own = lane % 8 // 2 * 8 + lane // 8 * 2 + lane % 2
         byte = first_byte + 16 * piece
         start = matrix + ((first_line + own) * stride + byte)
         for top in tl.static_range(0, FORM.lines, 32 // _lanes_per_line(FORM.pieces - first)):
@@ -58,7 +60,7 @@ def _start_copies(
             wanted = (piece < FORM.pieces) & (line < FORM.lines)
             exists = first_line + line < lines
             if FORM.packs_rows:
-                place = target + line // 8 * FORM.pitch + line % 8 * 16
+                place = target + (top + lane) * FORM.pitch
             else:
                 place = target + line * FORM.pitch + 16 * piece
             left = (length - byte).to(tl.int32, bitcast=True)
@@ -104,11 +106,12 @@ def staged_row(
     first_row: tl.tensor,
     row: tl.tensor,
     step: tl.tensor,
+    lane: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Where the copy of a tile's row starts."""
+    """Where the copy of a tile's row starts. With AWQ, the line that this thread names."""
     if FORM.packs_rows:
-        address = stage + row // 8 * 4 + row % 2 * 2
+        address = stage + lane * FORM.pitch
     elif FORM.down:
         address = stage + row * 4
     else:
