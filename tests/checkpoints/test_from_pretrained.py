@@ -8,7 +8,7 @@ import tiny_models
 import torch
 import transformers
 import written
-from backends import errors_of, start_python
+from backends import errors_of, needs_tested_transformers, start_python
 from safetensors.torch import load_file
 from written import IDS, assert_same_model, edit_config, edit_tensors, logits
 
@@ -112,6 +112,7 @@ def test_convert_writes_what_stock_transformers_opens(checkpoint, tmp_path, case
             assert tokenizer.tokenize("abc") == ["ab", "c"]
 
 
+@needs_tested_transformers
 def test_transformers_newer_gguf_loader(tmp_path):
     count = tiny_models.write_gguf(tmp_path / "model.gguf", "lfm2")
     dequantized = transformers.GgufConfig(dequantize=True)

@@ -83,6 +83,9 @@ def agrees(entry, sample, dtype, device):
         expected = function(*args, **sample.kwargs)
     except (RuntimeError, TypeError):
         return None
+    if entry.name in ("fmod", "remainder") and expected.is_floating_point():
+        # Eager's vectors give NaN where the quotient overflows float32.
+        expected = function(args[0].double(), *args[1:]).to(expected.dtype)
     try:
         ran = fusedops.explain(fusedops.fuse(function), *args, **sample.kwargs)
     except FuseError:

@@ -10,8 +10,10 @@ import oracle
 import pytest
 import tiny_models
 import torch
+from backends import needs_tested_transformers
 from oracle import assert_same_bits, random_bits, random_values
 from products import assert_accurate, is_fused
+from torch.utils._pytree import tree_leaves
 
 import fusedops
 from fusedops._formats import samples
@@ -106,7 +108,9 @@ def test_an_enabled_diffusers_layer_compiles():
     assert kernels == 1
 
 
-@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", pytest.param("lfm2", marks=needs_tested_transformers)]
+)
 def test_transformers_loads_the_same_weights_from_gguf(tmp_path, monkeypatch, architecture):
     from transformers import AutoModelForCausalLM, GgufConfig
 
@@ -139,19 +143,14 @@ def test_transformers_mxfp4_and_fp8(device):
     on_load = finegrained_fp8.Fp8Dequantize(None)
 
     def converted(weight, scales):
-        return on_load.convert({"weight": [weight], "weight_scale_inv": [scales]})["weight"]
+        parts = {"weight": [weight], "weight_scale_inv": [scales]}
+        return tree_leaves(on_load.convert(parts)["weight"])[0]  # some releases give a list
 
     for call, ours in [
         (lambda: mxfp4.convert_moe_packed_tensors(blocks, exponents), 1),
         (lambda: converted(fp8, scales), 1),
         (lambda: converted(fp8[0], scales[0].bfloat16()), 1),
         (lambda: converted(fp8[0, :24, :96], exponents[0]), 1),
-        (
-            lambda: finegrained_fp8._dequantize_fp8_weight(
-                fp8[:, :200], scales, [128] * 2, torch.float
-            ),
-            1,
-        ),
         (lambda: converted(fp8[0], scales[0, 0, 0]), 0),
         (lambda: converted(blocks[0].flatten(1).view(torch.int8), exponents[0]), 0),
     ]:
@@ -160,6 +159,19 @@ def test_transformers_mxfp4_and_fp8(device):
             result, kernels = kernels_of(call)
         assert kernels == ours
         assert_same_bits(result, expected)
+
+
+@needs_tested_transformers
+def test_transformers_fp8_in_backward(device):
+    from transformers.integrations import finegrained_fp8
+
+    fp8 = random_values((2, 256, 384), torch.float8_e4m3fn).to(device)[:, :200]
+    args = fp8, random_values((2, 2, 3), torch.float32).to(device), [128] * 2, torch.float
+    expected = finegrained_fp8._dequantize_fp8_weight(*args)
+    with enable("transformers"):
+        result, kernels = kernels_of(finegrained_fp8._dequantize_fp8_weight, *args)
+    assert kernels == 1
+    assert_same_bits(result, expected)
 
 
 def test_transformers_fp8_takes_a_ragged_block_from_the_config():
@@ -232,6 +244,7 @@ def test_a_changed_host_is_refused_whole(monkeypatch, change, reason):
     assert not is_enabled("diffusers")
 
 
+@needs_tested_transformers
 def test_a_gguf_loader_that_would_get_other_values_is_refused(monkeypatch):
     theirs = gguf.dequantize
     monkeypatch.setattr(gguf, "dequantize", lambda data, qtype: theirs(data, qtype) * 2)
@@ -244,7 +257,9 @@ def test_an_older_host_gets_the_patches_that_fit(monkeypatch):
     from transformers.integrations import finegrained_fp8, mxfp4
 
     monkeypatch.setattr(sys.modules[transformers.__name__], "__version__", "5.8.0")
-    monkeypatch.setattr(finegrained_fp8, "_dequantize_fp8_weight", changed := lambda weight: None)
+    monkeypatch.setattr(
+        finegrained_fp8, "_dequantize_fp8_weight", changed := lambda weight: None, raising=False
+    )
     theirs = mxfp4._convert_moe_packed_tensors
     with enable("transformers"):
         assert finegrained_fp8._dequantize_fp8_weight is changed

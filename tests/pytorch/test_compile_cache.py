@@ -8,7 +8,6 @@ import pytest
 from backends import run_python
 
 import fusedops
-from fusedops import _triton_kernels as triton_kernels
 
 PROGRAM = """
     import sys, threading, torch
@@ -34,7 +33,6 @@ PROGRAM = """
 def test_a_changed_lowering_is_not_served_stale(tmp_path, backend_name):
     package = tmp_path / "site/fusedops"
     shutil.copytree(fusedops.__path__[0], package, ignore=shutil.ignore_patterns("kernels"))
-    shutil.copytree(triton_kernels.__path__[0], package / "triton_kernels", dirs_exist_ok=True)
 
     def run():
         path = os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
@@ -43,6 +41,6 @@ def test_a_changed_lowering_is_not_served_stale(tmp_path, backend_name):
 
     assert run() == "16.0 miss"
     assert run() == "16.0 hit"
-    lowerings = Path(package, "inductor/lowerings.py")
+    lowerings = Path(package, "_torch/inductor/lowerings.py")
     lowerings.write_text(lowerings.read_text().replace('binary("mul"', 'binary("sub"'))
     assert run() == "3.0 miss"

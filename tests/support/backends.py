@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import oracle
 import pytest
@@ -14,10 +15,14 @@ import torch
 
 import fusedops
 from fusedops._runtime import native, paths
+from fusedops.integrations._patching import release_of
 
 HAS_GPU = torch.cuda.is_available()
 DEVICES = ["cpu", "cuda"] if HAS_GPU else ["cpu"]
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA device")
+needs_tested_transformers = pytest.mark.skipif(
+    release_of(version("transformers")) < [5, 27], reason="an older transformers lacks this"
+)
 
 
 def move(value, device):
