@@ -9,6 +9,7 @@ import torch
 import transformers
 import written
 from backends import errors_of, needs_tested_transformers, start_python
+from products import assert_no_reference
 from safetensors.torch import load_file
 from written import IDS, assert_same_model, edit_config, edit_tensors, logits
 
@@ -79,7 +80,8 @@ def test_it_stays_packed_and_survives_saving(checkpoint, tmp_path, device, case)
             sum(name.startswith(("linear", "embedding")) for _, name in ran.kernels)
             >= CASES[case][-1] - 1
         )
-    assert len(ran.kernels) >= CASES[case][-1] and "reference" not in dict(ran.kernels)
+    assert len(ran.kernels) >= CASES[case][-1]
+    assert_no_reference(ran, device)
     assert_same_model(model, dense)
 
     model.save_pretrained(tmp_path / "packed", max_shard_size="30KB")
@@ -94,6 +96,15 @@ def test_it_stays_packed_and_survives_saving(checkpoint, tmp_path, device, case)
     assert not packed_layers(dequantize_model(again))
     again.save_pretrained(tmp_path / "dense")
     assert_same_model(written.load(tmp_path / "dense"), dense)
+
+
+@pytest.mark.parametrize("case", [own for own in CASES if own != "llm_int8"])
+def test_in_bfloat16_every_product_is_fused(checkpoint, device, case):
+    folder, dense = checkpoint(case)
+    ran = fusedops.explain(logits, load(folder, device_map=device, dtype=torch.bfloat16))
+    assert "reference" not in dict(ran.kernels)
+    assert sum(name.startswith("linear") for _, name in ran.kernels) >= CASES[case][-1] - 2
+    assert (ran.result - logits(dense)).norm() <= 0.1 * logits(dense).norm()
 
 
 @pytest.mark.parametrize("case", CASES)

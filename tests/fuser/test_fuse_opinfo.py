@@ -86,6 +86,8 @@ def agrees(entry, sample, dtype, device):
     if entry.name in ("fmod", "remainder") and expected.is_floating_point():
         # Eager's vectors give NaN where the quotient overflows float32.
         expected = function(args[0].double(), *args[1:]).to(expected.dtype)
+    if entry.name.endswith("hardsigmoid"):  # a GPU's takes 1 / 6 in float32, even for float64
+        expected = function(args[0].cpu()).to(args[0].device)
     try:
         ran = fusedops.explain(fusedops.fuse(function), *args, **sample.kwargs)
     except FuseError:

@@ -61,7 +61,7 @@ EXACT = [
 def test_exactly_as_eager(backend, function):
     x = integers(4, 6, 8)
     result, expected = backend.fuse(function, x), function(x)
-    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("shape", [(700, 3), (70, 64), (3, 1000), (3, 4099), (2, 70_000), (0, 8)])

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import weights
 from backends import output_of, start_python
 from oracle import assert_same_bits
+from products import assert_no_reference
 from safetensors.torch import load, load_file, save, save_file
 from torch import nn
 
@@ -52,7 +53,7 @@ def test_every_format_in_every_layer(tmp_path, device, name):
         save_file(layer.state_dict(), file := tmp_path / type(layer).__name__)
         again = type(layer).from_state_dict(load_file(file)).to(device)
         ran = fusedops.explain(again, *(own.to(device) for own in inputs))
-        assert ran.kernels and "reference" not in dict(ran.kernels)
+        assert_no_reference(ran, device)
         assert (ran.result.cpu() - expected).norm() <= 1e-5 * expected.norm()
         assert_same_bits(again.weight, experts if isinstance(layer, QuantizedExperts) else dense)
 

@@ -167,7 +167,13 @@ def check_call_on_a_weight(op, device, rng):
         assert result.startswith(f"{op.name}: "), result
         return "refused"
     with fusedops.force_path("reference"):
-        expected = op.overloads.default(*args)
+        if op.name == "embedding" and device == "cuda":  # where a stray id is no error
+            rows = len(torch.ops.fusedops.dequantize_weight(*args[1:]))
+            is_stray = (args[0] < 0) | (args[0] >= rows)
+            expected = op.overloads.default(args[0].masked_fill(is_stray, 0), *args[1:])
+            expected[is_stray] = torch.nan
+        else:
+            expected = op.overloads.default(*args)
     if op.name.startswith("linear"):
         # Damaged scales may overflow, and then the order of a sum decides what it gives.
         errors = (result.cpu().double() - expected.double()).nan_to_num(0, 0, 0)

@@ -181,7 +181,7 @@ def test_the_conversions_for_older_gpus(monkeypatch, tmp_path, architecture):
             variants_run.add(Backend("cuda", "jit").check(*call).variant)
         for format, group in [("fp8", 64), ("mxfp8", 32), ("int4", 128), ("Q4_1", 32)]:
             call = oracle.every_value(torch.bfloat16).view(-1, 128), format, group
-            ran = Backend("cuda", "jit").explain("pack", *call)
+            ran = Backend("cuda", "jit").explain(torch.ops.fusedops.pack, *call)
             for own, expected in zip(ran.result, torch.ops.fusedops.pack(*call), strict=True):
                 assert_same_bits(own, expected)
             variants_run.add(ran.variant)

@@ -29,7 +29,7 @@ def move(value, device):
     """To a device, with the same strides and offset, which `Tensor.to` would not keep."""
     if not isinstance(value, torch.Tensor) or value.device.type == device:
         return value
-    storage = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).to(device)
+    storage = value.new_empty(0, dtype=torch.uint8).set_(value.untyped_storage()).to(device)
     moved = torch.empty(0, dtype=value.dtype, device=device)
     return moved.set_(
         storage.untyped_storage(), value.storage_offset(), value.shape, value.stride()

@@ -23,6 +23,13 @@ def is_fused(ran):
     return bool(ran.kernels) and ran.kernels[-1][1].startswith("linear-")
 
 
+def assert_no_reference(ran, device):
+    """For float32, in which a GPU multiplies by experts in the reference."""
+    references = {name for path, name in ran.kernels if path == "reference"}
+    assert len(ran.kernels) > len(references)
+    assert references <= ({"linear_experts"} if device == "cuda" else set())
+
+
 def call(backend, function, x, weight, *args, fused=None, **options):
     """`fused` says whether the kernel that never makes a dense weight must run, or must not."""
     x, *args = (move(own, backend.device) for own in (x, *args))

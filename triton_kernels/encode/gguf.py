@@ -95,7 +95,7 @@ def _fit_with_offset(
 ) -> tuple[tl.tensor, ...]:
     """`scale * code - minimum` fits each row."""
     lowest, highest = ends_of(keys_of(values))
-    lowest = tl.where(lowest < 0, lowest, 0.0)
+    lowest = tl.minimum(lowest, 0.0) + 0.0  # not -0.0, whose sign would reach the scale
     step = over(highest - lowest, _GRID)
     grid = nearest((values - lowest) * inverse(step), 0.0, _GRID)
     total, places = tl.sum(grid, -1, keep_dims=True), grid.to(tl.float32)
