@@ -15,7 +15,7 @@ KERNEL_TESTS := $(wildcard tests/*/test_*values.py tests/*/test_*errors.py) \
 # Python compiles and caches the few modules that are imported, where pip would compile them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench figures wheel lint format aarch64 architectures sanitize memcheck
+.PHONY: demo test bench figures wheel lint format aarch64 architectures sanitize memcheck racecheck
 
 demo: $(INSTALLED)
 	$(BIN)/fusedops demo
@@ -104,6 +104,12 @@ memcheck: .venv/tools $(INSTALLED)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --padding 4096 --error-exitcode 1 \
 		$(BIN)/pytest -q $(KERNEL_TESTS) tests/runtime/test_cuda.py \
 		-k 'not (cpu or reference or random_graphs) and (test_every or not test_cuda)' $(ARGS)
+
+# The kernels whose threads exchange data. Checking those of torch too would be far slower.
+racecheck: .venv/tools $(INSTALLED)
+	compute-sanitizer --tool racecheck --kernel-name 'regex=^(linear|route|pack|fused)$$' --error-exitcode 1 \
+		$(BIN)/pytest -q tests/products/test_*values.py tests/formats/test_pack.py \
+		tests/fuser/test_fuse_rows.py -k 'not (cpu or reference)' $(ARGS)
 
 # A CUDA build of torch brings its own Triton. Otherwise take the one that the tiles were tuned with.
 NEED_TRITON = $(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0

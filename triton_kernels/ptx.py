@@ -46,6 +46,12 @@ def pair_fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, X: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Within 1 ULP, and zero if it would be subnormal."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def pair_of(low: tl.tensor, high: tl.tensor, X: tl.constexpr) -> tl.tensor:
     TEXT: tl.constexpr = _text("cvt.rn.HALFx2.f32 $0, $2, $1;", X)
     return tl.inline_asm_elementwise(TEXT, "=r,f,f", [low, high], tl.uint32, True, 1)
@@ -172,13 +178,13 @@ def store_shared(address: tl.tensor, value: tl.tensor) -> None:
 
 
 @triton.jit
-def start_copy(target: tl.tensor, source: tl.tensor, size: tl.tensor, wanted: tl.tensor) -> None:
-    """To 16 bytes of shared memory: `size` bytes, and then zeros. Both addresses are aligned."""
+def copy_byte(target: tl.tensor, source: tl.tensor, wanted: tl.tensor) -> None:
+    """To shared memory, at once."""
     tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.u32 p, $4, 0; "
-        "@p cp.async.cg.shared.global.L2::128B [$1], [$2], 16, $3; }",
-        "=r,r,l,r,r",
-        [target, source.to(tl.uint64), size, wanted.to(tl.uint32)],
+        "{ .reg .pred p; .reg .u32 byte; setp.ne.u32 p, $3, 0; "
+        "@p ld.global.u8 byte, [$2]; @p st.shared.u8 [$1], byte; }",
+        "=r,r,l,r",
+        [target, source.to(tl.uint64), wanted.to(tl.uint32)],
         tl.uint32,
         False,
         1,
@@ -186,10 +192,8 @@ def start_copy(target: tl.tensor, source: tl.tensor, size: tl.tensor, wanted: tl
 
 
 @triton.jit
-def start_whole_copy(
-    target: tl.tensor, source: tl.tensor, exists: tl.tensor, wanted: tl.tensor
-) -> None:
-    """The same in fewer instructions, for 16 bytes or none."""
+def start_copy(target: tl.tensor, source: tl.tensor, exists: tl.tensor, wanted: tl.tensor) -> None:
+    """To 16 bytes of shared memory, or zeros if they do not exist. Both addresses are aligned."""
     tl.inline_asm_elementwise(
         "{ .reg .pred p, q; setp.ne.u32 p, $4, 0; setp.eq.u32 q, $3, 0; "
         "@p cp.async.cg.shared.global.L2::128B [$1], [$2], 16, q; }",
@@ -204,6 +208,12 @@ def start_whole_copy(
 @triton.jit
 def _after(TEXT: tl.constexpr, address: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(TEXT, "=r,0,~{memory}", [address], tl.uint32, False, 1)
+
+
+@triton.jit
+def anew(word: tl.tensor) -> tl.tensor:
+    """The same word. What follows from it is worked out here, and takes no register elsewhere."""
+    return tl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", [word], tl.uint32, False, 1)
 
 
 @triton.jit

@@ -54,6 +54,7 @@ struct Driver {
   Symbol<int*, int> get_device{cuda, "cuDeviceGet"};
   Symbol<int*, int, int> device_attribute{cuda, "cuDeviceGetAttribute"};
   Symbol<void**, int> retain_primary_context{cuda, "cuDevicePrimaryCtxRetain"};
+  Symbol<void**> current_context{cuda, "cuCtxGetCurrent"};
   Symbol<int*> current_device{cuda, "cuCtxGetDevice"};
   Symbol<void*> push_context{cuda, "cuCtxPushCurrent_v2"};
   Symbol<void**> pop_context{cuda, "cuCtxPopCurrent_v2"};
@@ -109,8 +110,10 @@ void* primary_context(int device) {
 class ContextScope {
  public:
   explicit ContextScope(int device) {
+    void* context = nullptr;
     int current = -1;
-    pushed_ = driver().current_device(&current) != 0 || current != handle_of(device);
+    driver().current_context(&context);
+    pushed_ = !context || driver().current_device(&current) != 0 || current != handle_of(device);
     if (pushed_) check(driver().push_context(primary_context(device)));
   }
   ContextScope(const ContextScope&) = delete;

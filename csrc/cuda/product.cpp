@@ -28,7 +28,10 @@ bool has_lines(const Weight& weight, bool down) {
     return codes.row_stride == width && bytes % 16 == 0 && is_aligned(weight, kCodes, 16, true);
   }
   if (codes.column_stride != width) return false;
-  if (format.block_bytes % 16 != 0) return is_aligned(weight, kCodes, format.alignment);
+  if (format.block_bytes % 16 != 0) {  // only the last row may reach the matrix's last bytes
+    const bool rows_overlap = weight.N > 1 && codes.row_stride < row_bytes(weight);
+    return !rows_overlap && is_aligned(weight, kCodes, format.alignment);
+  }
   const bool has_gaps = format.block_axis && weight.block_stride != format.block_axis;
   return !has_gaps && row_bytes(weight) % 16 == 0 && is_aligned(weight, kCodes, 16);
 }

@@ -327,6 +327,11 @@ def test_a_weight_with_gaps_or_an_odd_start(backend, name):
     )
 
 
+def test_rows_that_overlap(backend):
+    weight = PackedWeight.gguf(weights.make("Q8_0", 1, 96).data.expand(20, -1), "Q8_0")
+    check_linear(backend, weight, 3, torch.bfloat16, fused=not backend.runs_triton)
+
+
 def test_many_tokens_may_take_the_dense_weight(backend):
     products.skip_in_interpreter(backend)
     weight = weights.make("Q4_K", 64, 512)

@@ -46,6 +46,17 @@ def _fma(text, *pairs):
     return _packed(text, a * b + c)
 
 
+def _reciprocal(text, x):
+    """As far off as the instruction may be, unless it is exact."""
+    nearest = 1 / x
+    other = np.nextafter(
+        nearest, np.where(nearest > 1 / x.astype(float), 0, np.inf).astype(x.dtype)
+    )
+    return np.where(
+        nearest < 2.0**-126, 0, np.where(nearest == 1 / x.astype(float), nearest, other)
+    )
+
+
 def _mma(text, *operands):
     *warps, threads = operands[0].shape
     quads = [own.reshape(*warps, threads // 32, 8, 4) for own in operands]
@@ -108,8 +119,14 @@ def _store_shared(text, address, value):
     return address
 
 
-def _copy(text, target, source, size, wanted):
-    sizes = 16 * size if "q;" in text else size
+def _copy_byte(text, target, source, wanted):
+    for place, address in zip(target[wanted != 0], source[wanted != 0], strict=True):
+        (_memory[place - _START],) = _read(address, 1)
+    return target
+
+
+def _copy(text, target, source, exists, wanted):
+    sizes = 16 * exists
     data = np.zeros((np.count_nonzero(wanted), 16), np.uint8)
     for row, address, count in zip(data, source[wanted != 0], sizes[wanted != 0], strict=True):
         assert address % 16 == 0
@@ -138,17 +155,20 @@ _TWINS = {
     "shf.r": _funnel,
     "fma.rn": _fma,
     "cvt.rn": lambda text, low, high: _packed(text, np.stack([low, high], -1)),
+    "rcp.approx": _reciprocal,
     "mma.sync": _mma,
     "shfl": _shuffle,
-    "ld.global": _load_global,
+    "ld.global.u8": _copy_byte,
+    "ld.global.v": _load_global,
     ".shared .align": _start_program,
     "ld.shared": _load_shared,
     "ldmatrix": _load_transposed,
-    "st.shared": _store_shared,
+    "st.shared.f32": _store_shared,
     "cp.async.cg": _copy,
     "commit_group": _end_batch,
     "wait_group": _wait,
     "bar.sync": lambda text, address: address,
+    "mov.u32 $0, $1": lambda text, word: word,
     "exit": lambda text, is_done: is_done,
 }
 shared_bytes = 0  # of the launch that is being interpreted

@@ -66,7 +66,8 @@ def layout_of(variant: Linear, warps: int, halves_ahead: int, sixteens: int) -> 
     else:
         lines, pieces = 16 * sixteens, up(step_bytes + skewed * (16 - row.alignment), 16)
         pitch = 16 * (pieces | 1)
-    stage_bytes = pitch * lines
+    # An unaligned read takes in the next word, which must not be of a copy that is under way.
+    stage_bytes = pitch * lines + 16 * skewed
     return Layout(
         **{
             name: getattr(variant, name)

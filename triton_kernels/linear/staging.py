@@ -29,7 +29,7 @@ def _start_copies(
     step: tl.tensor,
     lane: tl.tensor,
     FORM: tl.constexpr,
-    TO_THE_BYTE: tl.constexpr,
+    left_out: tl.tensor = None,
 ) -> None:
     """A line is a row, or if the form runs `down`, a word of each row. Past the ends come zeros."""
     codes, size = weight.codes, _step_bytes(weight, FORM)
@@ -67,11 +67,9 @@ def _start_copies(
             if FORM.skewed:
                 left += (source % 16).to(tl.int32)
                 source = source // 16 * 16
-            if TO_THE_BYTE:
-                some = tl.where(exists, tl.minimum(tl.maximum(left, 0), 16), 0)
-                ptx.start_copy(place, source, some, wanted)
-            else:
-                ptx.start_whole_copy(place, source, exists & (left > 0), wanted)
+            if left_out is not None:
+                wanted &= source != left_out
+            ptx.start_copy(place, source, exists & (left > 0), wanted)
 
 
 @triton.jit
@@ -87,9 +85,16 @@ def start_copies(
     """A skewed row's last piece may take in the next row's start. Nothing follows the last row."""
     last = (weight.rows - 1) * weight.codes.row_stride.to(tl.uint32)
     if FORM.skewed and (matrix.to(tl.uint32) + last + weight.row_bytes) % 16 != 0:
-        _start_copies(target, matrix, weight, first_row, step, lane, FORM, True)
+        last_row = matrix + ptx.anew(last)
+        end, line = last_row + weight.row_bytes, weight.rows - 1 - first_row
+        _start_copies(target, matrix, weight, first_row, step, lane, FORM, end // 16 * 16)
+        # The last piece goes by bytes, since even a partial `cp.async` counts as reading all 16.
+        source = end // 16 * 16 + lane
+        offset = (source - (last_row + step * FORM.step_bytes) // 16 * 16).to(tl.uint32)
+        wanted = (source < end) & (line < FORM.lines) & (offset < 16 * FORM.pieces)
+        ptx.copy_byte(target + line * FORM.pitch + offset, source, wanted)
     else:
-        _start_copies(target, matrix, weight, first_row, step, lane, FORM, False)
+        _start_copies(target, matrix, weight, first_row, step, lane, FORM)
 
 
 @triton.jit
