@@ -21,6 +21,7 @@ def time_first_call(name: str, work: Any, device: str) -> None:
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     start = time.perf_counter()
+    import fusedops
     from fusedops._cli import workloads
 
     print(f"import fusedops, after torch: {(time.perf_counter() - start) * 1e3:.1f} ms")
@@ -35,6 +36,13 @@ def main() -> None:
         importlib.import_module("triton")
     time_first_call("the graph workload", workloads.graph((6, 14, 20, 2), device), device)
     print("Triton imported:", "triton" in sys.modules)
+
+    def norm(x: torch.Tensor) -> Any:
+        normed = torch.nn.functional.rms_norm(x, x.shape[1:])
+        return fusedops.quantize_dynamic(normed, [1, x.shape[1]], torch.float8_e4m3fn)
+
+    x = torch.randn(16, 4096, dtype=torch.bfloat16, device=device)
+    time_first_call("RMSNorm and FP8", workloads.Workload(fusedops.fuse(norm), (x,), norm), device)
 
 
 if __name__ == "__main__":

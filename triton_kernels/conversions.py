@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from .facts import dtypes
+from .ptx import pair_of
 
 _NAN = tl.constexpr(0x7FC00000)
 
@@ -161,3 +162,13 @@ def encode(value: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tens
     else:
         bits = value.to(_builtin_type(DTYPE)).to(bits_type(DTYPE), bitcast=True)
     return bits
+
+
+@triton.jit
+def round_to_bfloat16(value: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """From float32 to float32. Converting a pair is four times as fast as converting one number."""
+    if ARCH >= 80:
+        rounded = from_bits(pair_of(tl.full(value.shape, 0.0, tl.float32), value, "bfloat16"))
+    else:
+        rounded = decode(encode(value, "bfloat16", ARCH), "bfloat16", ARCH)
+    return rounded

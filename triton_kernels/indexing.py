@@ -87,6 +87,19 @@ def load_vectors(
 
 
 @triton.jit
+def load_pairs(pointers: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd lanes of vectors."""
+    return tl.split(tl.reshape(tl.load(pointers), (pointers.shape[0], pointers.shape[1] // 2, 2)))
+
+
+@triton.jit
+def store_pairs(pointers: tl.tensor, even: tl.tensor, odd: tl.tensor, mask: tl.tensor) -> None:
+    zeros = tl.zeros((pointers.shape[0], pointers.shape[1] // 2), tl.int1)
+    pairs = tl.join(tl.broadcast(even, zeros)[0], tl.broadcast(odd, zeros)[0])
+    tl.store(pointers, tl.reshape(pairs, pointers.shape), mask)
+
+
+@triton.jit
 def for_each_row(values: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     return tl.broadcast_to(values[None, :], (ROWS, values.shape[0])).reshape(ROWS * values.shape[0])
 

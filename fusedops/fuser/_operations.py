@@ -112,6 +112,10 @@ OPERATIONS = {
     "sub": Operation(2, "numbers", torch.sub, "{0} - {1}", wide_scalars=True),
     "mul": Operation(2, "any", torch.mul, "{0} * {1}", wide_scalars=True),
     "div": Operation(2, "real", torch.div, "true_divide({0}, {1})", wide_scalars=True, slow=True),
+    # A quotient above 2^24, which is clamped anyway, may be inexact.
+    "quantizing_div": Operation(
+        2, "real", torch.div, "quantizing_divide({0}, {1})", wide_scalars=True, slow=True
+    ),
     "floor_divide": Operation(
         2, "numbers", division.floor_divide, "floor_divide({0}, {1})", wide_scalars=True, slow=True
     ),
@@ -156,13 +160,13 @@ OPERATIONS = {
     "tanh": Operation(1, "real", torch.tanh, "libdevice.tanh({0})", slow=True),
     **{name: _from_library(name) for name in _LIBRARY.split()},
     **{name: _from_library(name, 2) for name in ("atan2", "hypot", "pow", "fmod", "copysign")},
-    "normal_cdf": Operation(1, "real", _normal_cdf, "libdevice.normcdf({0})", slow=True),
+    "normal_cdf": Operation(1, "real", _normal_cdf, "normal_cdf({0})", slow=True),
     # One step, so that a CPU divides while it works out the next power.
     "over_one_plus_exp": Operation(
         2,
         "real",
         lambda a, b: a / (b.exp() + 1),
-        "true_divide({0}, libdevice.exp({1}) + 1.0)",
+        "over_one_plus_exp({0}, {1})",
         slow=True,
     ),
     "rsqrt": Operation(1, "real", expand=lambda emit, x: emit("div", 1, emit("sqrt", x))),

@@ -75,7 +75,7 @@ def affine(op: Op, graph: Graph, *args: Any, **kwargs: Any) -> Node:
 
     if call.limits:
         zero = None if call.zero is None else operand(2)
-        return _quantized(graph, graph.apply("div", operand(0), operand(1)), zero, call)
+        return _quantized(graph, graph.apply("quantizing_div", operand(0), operand(1)), zero, call)
     centred = operand(0) if call.zero is None else graph.apply("sub", operand(0), operand(2))
     return graph._cast(graph.apply("mul", centred, operand(1)), result.dtype, "once")
 

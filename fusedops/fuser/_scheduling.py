@@ -65,6 +65,10 @@ class Loop(NamedTuple):
         return self.accesses[reduced[0]].strides.count(0) if reduced else 0
 
     @property
+    def reduced_length(self) -> int:
+        return math.prod(self.sizes[: self.reduced_axes])
+
+    @property
     def count(self) -> int:  # type: ignore[override]
         return math.prod(self.sizes)
 
@@ -201,11 +205,12 @@ def _merge_axes(graph: Graph, leader: Piece, steps: list[Step]) -> Loop:
 
 
 def _default_tile(loops: list[Loop]) -> Tile:
-    """Enough bytes in flight to cover the memory's latency. It must not depend on sizes."""
+    """Enough bytes in flight to cover the memory's latency. Of sizes, only a reduction's counts."""
     if not loops or len(loops[0].steps) > 64:
         return Tile(4, 1)
-    are_bytes = all(access.dtype.itemsize == 1 for access in loops[0].accesses)
-    return Tile(4, 4 if are_bytes or loops[0].steps[-1].kind == "reduce" else 2)
+    if loops[0].reduced_accesses:  # more threads have the registers for a longer row
+        return Tile(4 if loops[0].reduced_length <= 4096 else 8, 4)
+    return Tile(4, 4 if all(access.dtype.itemsize == 1 for access in loops[0].accesses) else 2)
 
 
 def schedule(graph: Graph, tile: Tile | None = None) -> Schedule:

@@ -41,7 +41,7 @@ class Step(NamedTuple):
     """Only loads, stores and conversions meet dtypes that are not register types.
 
     `kind` is an operation, or one of these, each with its `detail`: "load" and "store" (an access),
-    "reduce" (an access, and the operation that joins two values),
+    "reduce" (an access, and the operation that joins two values), "across_row" (that operation),
     "scalar" and "divide_by" (a Scalar), "number" (a Scalar of our own, which may become source
     text), "convert".
     """

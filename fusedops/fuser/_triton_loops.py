@@ -54,7 +54,14 @@ class GpuProgram:
     unaligned_programs: int = 0
 
 
+def _partner(access: Access) -> Access:
+    return access._replace(offset=access.offset ^ 1)
+
+
 def _pattern(loop: Loop, access: Access) -> str:
+    """An "even" and an "odd" access interleave, and so share their vectors."""
+    if access.strides[0] == 2 and _partner(access) in loop.accesses:
+        return "odd" if access.offset % 2 else "even"
     if access.strides == (1, *accumulate(loop.sizes[:-1], mul)):
         return "dense"
     return {1: "rows", 0: "uniform"}.get(access.strides[0], "scattered")
@@ -78,9 +85,13 @@ class LoopWriter:
         self.lines: list[str] = []
         self.level = 1
         self.patterns = [_pattern(loop, access) for access in loop.accesses]
-        self.contiguous = [at for at, kind in enumerate(self.patterns) if kind in ("dense", "rows")]
-        widths = [loop.accesses[at].dtype.itemsize for at in self.contiguous]
-        self.lanes = 16 // max(widths, default=16)
+        # For the accesses that take vectors, the bytes that a lane covers.
+        self.widths = {
+            at: loop.accesses[at].dtype.itemsize * loop.accesses[at].strides[0]
+            for at, kind in enumerate(self.patterns)
+            if kind in ("dense", "rows", "even")
+        }
+        self.lanes = 16 // max(self.widths.values(), default=16)
         reach = max(
             sum(
                 stride * (size - 1) for stride, size in zip(access.strides, loop.sizes, strict=True)
@@ -114,9 +125,9 @@ class LoopWriter:
     @property
     def has_whole_vectors(self) -> bool:
         return self.loop.sizes[0] % self.lanes == 0 and all(
-            value % self.lanes == 0
+            value % (self.lanes * own.strides[0]) == 0
             for own, kind in zip(self.loop.accesses, self.patterns, strict=True)
-            if kind == "rows"
+            if kind in ("rows", "even")
             for value in (own.offset, *own.strides[1:])
         )
 
@@ -133,8 +144,8 @@ class LoopWriter:
             chosen = "elements"
         done = 0 if chosen == "elements" else loop.count // lanes * lanes
 
-        for at in self.contiguous:
-            self.program.alignments[self.pointer(at)] = lanes * loop.accesses[at].dtype.itemsize
+        for at, width in self.widths.items():
+            self.program.alignments[self.pointer(at)] = lanes * width
             if chosen == "vectors" or (chosen == "lanes" and self.patterns[at] == "dense"):
                 self.program.needs_aligned.append(self.pointer(at))
         for body in bodies:
@@ -200,7 +211,7 @@ class LoopWriter:
 
     def write_positions(self, body: str, lanes: int) -> None:
         if all(
-            kind == "dense" or not any(own.strides)
+            kind == "dense" or not (any(own.strides) or own.is_output)
             for own, kind in zip(self.loop.accesses, self.patterns, strict=True)
         ):
             return
@@ -231,6 +242,8 @@ class LoopWriter:
         terms = [
             "i0"
             if (axis, stride) == (0, 1)
+            else "i0 * 2"
+            if (axis, pattern) == (0, "even")
             else f"i{axis} * {self.index(f'stride{at}_axis{axis}', stride)}"
             for axis, stride in enumerate(access.strides)
             if stride
@@ -240,8 +253,8 @@ class LoopWriter:
             return pointer
         if body != "vectors":
             return f"{pointer} + ({offset})"
-        if pattern == "rows":
-            return f"vector_pointers({pointer}, {offset}, {lanes})"
+        if pattern in ("rows", "even"):
+            return f"vector_pointers({pointer}, {offset}, {lanes * access.strides[0]})"
         if pattern == "uniform":
             return f"{pointer} + ({offset})"
         step = self.index(f"stride{at}_axis0", access.strides[0])
@@ -253,12 +266,35 @@ class LoopWriter:
         per_vector = body == "vectors" and self.patterns[at] == "uniform" and any(strides)
         return f"tl.load({self.address(at, body, lanes)}{policy})" + "[:, None]" * per_vector
 
-    def store(self, at: int, value: str, body: str, lanes: int) -> str:
+    def mask(self, at: int, body: str) -> str:
         mask = "inside"
         for axis, stride in enumerate(self.loop.accesses[at].strides):
             if stride == 0:
                 mask += f" & (i{axis} == 0)" + "[:, None]" * (body == "vectors")
-        return f"tl.store({self.address(at, body, lanes)}, {value}, mask={mask})"
+        return mask
+
+    def write_loads(self, names: dict[int, str], body: str, lanes: int) -> None:
+        """`names` says what to call the value of each access."""
+        for at, name in names.items():
+            if body != "vectors" or self.patterns[at] not in ("even", "odd"):
+                self.line(f"{name} = {self.load(at, body, lanes)}")
+            elif self.patterns[at] == "even":
+                odd = names[self.loop.accesses.index(_partner(self.loop.accesses[at]))]
+                self.line(f"{name}, {odd} = load_pairs({self.address(at, body, lanes)})")
+
+    def write_stores(self, values: dict[int, str], body: str, lanes: int) -> None:
+        for at, value in values.items():
+            pattern = self.patterns[at] if body == "vectors" else None
+            if pattern == "odd":
+                continue
+            address, mask = self.address(at, body, lanes), self.mask(at, body)
+            if pattern == "even":
+                odd = values[self.loop.accesses.index(_partner(self.loop.accesses[at]))]
+                self.line(f"store_pairs({address}, {value}, {odd}, {mask})")
+            elif pattern == "uniform":
+                self.line(f"tl.store(({address} + index * 0)[:, None], {value}, mask={mask})")
+            else:
+                self.line(f"tl.store({address}, {value}, mask={mask})")
 
     def expression(self, number: int, step: Step) -> str:
         operands = [f"t{operand}" for operand in step.operands]
@@ -267,7 +303,16 @@ class LoopWriter:
         if step.kind == "number":
             return f"tl.full((), {step.detail.constant!r}, tl.{name_of(step.dtype)})"
         if step.kind == "convert":
-            return _conversion(operands[0], self.loop.steps[step.operands[0]].dtype, step.dtype)
+            source = self.loop.steps[step.operands[0]]
+            if (source.kind, source.dtype, step.dtype) == (
+                "convert",
+                torch.bfloat16,
+                torch.float32,
+            ):
+                (wide,) = source.operands
+                if self.loop.steps[wide].dtype == torch.float32:
+                    return f"round_to_bfloat16(t{wide}, ARCH)"
+            return _conversion(operands[0], source.dtype, step.dtype)
         if step.kind == "divide_by":
             header = self.parameter(f"header{number}", "i32", Divisor(step.detail, "header"))
             word = f"u{8 * register_of(step.dtype).itemsize}"
@@ -283,7 +328,7 @@ class LoopWriter:
         loads = [(number, step) for number, step in steps if step.kind == "load"]
         by_table = (
             body == "vectors"
-            and self.loop.steps[-1].kind == "store"
+            and not any(step.kind in ("reduce", "across_row") for _, step in steps)
             and [self.patterns[step.detail] for _, step in loads] in (["dense"], ["rows"])
             and loads[0][1].dtype.itemsize == 1
             and any(
@@ -291,25 +336,15 @@ class LoopWriter:
                 for _, s in steps
             )
         )
-        for number, step in loads:
-            self.line(
-                f"{'entries' if by_table else f't{number}'} = {self.load(step.detail, body, lanes)}"
-            )
-            if by_table:
-                # Given a literal range, Triton 3.6's LLVM folds `int8(128 + n) < 0` to false.
-                every_byte = f"{self.parameter('first_byte', 'i32', 0)} + tl.arange(0, 256)"
-                self.line(f"t{number} = ({every_byte}).to(tl.uint8)")
+        names = {step.detail: "entries" if by_table else f"t{number}" for number, step in loads}
+        self.write_loads(names, body, lanes)
+        if by_table:
+            # Given a literal range, Triton 3.6's LLVM folds `int8(128 + n) < 0` to false.
+            every_byte = f"{self.parameter('first_byte', 'i32', 0)} + tl.arange(0, 256)"
+            self.line(f"t{loads[0][0]} = ({every_byte}).to(tl.uint8)")
         for number, step in steps:
             if step.access is None:
                 self.line(f"t{number} = {self.expression(number, step)}")
-        for _, step in steps:
-            if step.kind == "store":
-                value = f"t{step.operands[0]}"
-                self.line(
-                    self.store(
-                        step.detail,
-                        f"look_up({value}, entries)" if by_table else value,
-                        body,
-                        lanes,
-                    )
-                )
+        value = "look_up(t{}, entries)" if by_table else "t{}"
+        stores = (step for _, step in steps if step.kind == "store")
+        self.write_stores({own.detail: value.format(*own.operands) for own in stores}, body, lanes)

@@ -34,6 +34,7 @@ CASES = {
     "gptq8_v2": (written.gptq, "llama", {"bits": 8, "checkpoint_format": "gptq_v2"}, 14),
     "gptq_desc_act_experts": (written.gptq, "mixtral", {"desc_act": True}, 14),
     "awq_experts": (written.awq, "qwen3_moe", {}, 14),
+    "fp8": (written.fp8, "llama", {"block": (32, 32)}, 14),
     "fp8_experts": (written.fp8, "qwen3_moe", {}, 14),
     "int4_experts": (written.compressed_tensors, "qwen3_moe", INT4 | {"symmetric": False}, 14),
     "modelopt_experts": (written.modelopt, "mixtral", {}, 14),
@@ -98,7 +99,8 @@ def test_it_stays_packed_and_survives_saving(checkpoint, tmp_path, device, case)
     assert_same_model(written.load(tmp_path / "dense"), dense)
 
 
-@pytest.mark.parametrize("case", [own for own in CASES if own != "llm_int8"])
+# The blocks of fp8_experts are ragged, so a GPU dequantizes them.
+@pytest.mark.parametrize("case", [own for own in CASES if own != "fp8_experts"])
 def test_in_bfloat16_every_product_is_fused(checkpoint, device, case):
     folder, dense = checkpoint(case)
     ran = fusedops.explain(logits, load(folder, device_map=device, dtype=torch.bfloat16))

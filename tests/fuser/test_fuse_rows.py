@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import CPU_KERNELS, cpu_threads
+from backends import CPU_KERNELS, TRITON, cpu_threads
 from oracle import assert_same_bits
 
 import fusedops
@@ -118,6 +118,75 @@ def test_a_cpu_loop_joins_a_reduction_of_its_own_rows_alone(backend, function, l
     schedule = fusedops.fuser.schedule(fusedops.fuser.trace(function, x))
     assert len(join_by_rows(schedule._loops)) == loops
     torch.testing.assert_close(backend.fuse(function, x), function(x), rtol=0, atol=0)
+
+
+def holds_rows(function, *args):
+    kernel = fusedops.fuser.codegen(fusedops.fuser.schedule(fusedops.fuser.trace(function, *args)))
+    return any(name.startswith("resident_programs") for name in kernel.launch)
+
+
+# A function, and whether a GPU holds its rows in registers.
+HELD = [
+    (centred, True),
+    (lambda x: centred(x).amax(-1), True),
+    (lambda x: centred(x[0, 0]).amin(), True),
+    (lambda x: (x.sum(-1), centred(x.clamp(-1, 1)).amin(-1, keepdim=True) + x * x[:, :1]), True),
+    (lambda x: (x.char() / 4 + x.char().amax(-1, keepdim=True), x[:1] + 1), True),
+    (lambda x: (x.long() - 9).amax(-1) + x[..., :1].expand_as(x).sum(-1) + x[..., 0], True),
+    (lambda x: centred(x.unflatten(-1, (-1, 8))).flatten(-2) * x[0, 0], True),
+    (lambda x: centred(x[..., ::2] * x[..., 1::2]), True),
+    (lambda x: x - x.sum(-1, keepdim=True).transpose(0, 1), True),
+    (lambda x: x - x.sum(-1, keepdim=True)[:1], False),
+    (lambda x: x - torch.cat([x, x * 2], -1).sum(-1, keepdim=True), False),
+    (lambda x: centred(x)[1:], False),
+    (lambda x: centred(x).unflatten(-1, (2, -1)).amax(-1), False),
+]
+
+
+@pytest.mark.parametrize("function, is_held", HELD, ids=range(len(HELD)))
+@pytest.mark.parametrize("length", [16, 1200])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_gpu_holds_rows_that_need_their_own_reductions_alone(function, is_held, length, offset):
+    x = integers(9 * length + offset)[offset:].view(3, 3, length)
+    assert holds_rows(function, x) == is_held
+    result = TRITON.fuse(function, x)
+    torch.testing.assert_close(result, function(x), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("length", [16384, 16392])
+def test_the_longest_row_that_a_gpu_holds(length):
+    x = integers(3, length, dtype=torch.bfloat16)
+    x[1, -1], x[2, -2:] = torch.nan, torch.tensor([torch.inf, -torch.inf])
+
+    def function(x):
+        return x - x.amax(-1, keepdim=True), x.float().amin(-1)
+
+    assert holds_rows(lambda x: function(x)[0], x) == (length == 16384)
+    assert_same_bits(TRITON.fuse(function, x), function(x))
+
+
+def turned(x):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("columns", [slice(32), slice(1, 33), slice(2, 34), slice(30)], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [
+        turned,
+        lambda x: x[:, ::2] + x[:, 1::2] * x[:1, ::2],
+        lambda x: torch.stack([x // 3, torch.ones_like(x)], -1),
+    ],
+    ids=range(3),
+)
+def test_a_gpu_moves_interleaved_elements_together(function, columns, dtype):
+    x = integers(70, 48, dtype=dtype)[:, columns]
+    source = fusedops.fuser.codegen(
+        fusedops.fuser.schedule(fusedops.fuser.trace(function, x))
+    ).source
+    assert "_pairs(" in source
+    assert_same_bits(TRITON.fuse(function, x), function(x))
 
 
 @pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)

@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ..indexing import divide
+from .quantizing import divided, divisor_of
 
 
 @triton.jit
@@ -15,6 +16,16 @@ def true_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def square_root(a: tl.tensor) -> tl.tensor:
     return tl.sqrt(a) if a.dtype == tl.float64 else tl.sqrt_rn(a)
+
+
+@triton.jit
+def quantizing_divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Preparing a divisor pays if it serves several elements."""
+    if scale.numel < x.numel and x.dtype == tl.float32:
+        quotient = divided(x, divisor_of(scale), MAY_OVERFLOW=True)
+    else:
+        quotient = true_divide(x, scale)
+    return quotient
 
 
 @triton.jit

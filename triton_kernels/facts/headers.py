@@ -9,7 +9,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from . import arguments, codes, dtypes, encoders, formats, variants
+from . import arguments, codes, dtypes, encoders, formats, series, variants
 from .rows import MOST_ELEMENTS, Let, Part, Row, Written
 
 _WEIGHT_FIELDS = ("N", "K", "bits", "group", "groups", "row_group", "flags")
@@ -83,6 +83,10 @@ def _encoders() -> Iterator[str]:
             yield f"inline constexpr float {_constant(f'{name}_{kind}')}[] = {{{listed}}};"
     yield f"inline constexpr float kGrid = {encoders.GRID};"
     yield f"inline constexpr float kLargestSearched = {encoders.LARGEST_SEARCHED};"
+
+
+def _series() -> Iterator[str]:
+    yield f"#define FUSEDOPS_NORMAL_TAIL {', '.join(f'{own}f' for own in series.NORMAL_TAIL)}"
 
 
 class _Expression(Written):
@@ -240,7 +244,7 @@ def _kernels() -> Iterator[str]:
 def write_headers(folder: Path) -> None:
     """Each is included where the C++ types that it uses are known."""
     (folder / "facts").mkdir(parents=True, exist_ok=True)
-    for lines in (_dtypes, _codes, _blocks, _encoders, _formats, _kernels):
+    for lines in (_dtypes, _codes, _blocks, _encoders, _series, _formats, _kernels):
         path = folder / f"facts/{lines.__name__[1:]}.h"
         text = "\n".join(
             ["// Written by triton_kernels/facts/headers.py.", "#pragma once", *lines(), ""]

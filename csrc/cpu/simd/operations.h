@@ -105,6 +105,8 @@ constexpr Operation integral(const char* name, F, Apply float32 = nullptr,
   return row(name, map<int32_t, F>, map<int64_t, F>, float32, float64);
 }
 
+constexpr auto kDivide = []<class T>(T a, T b) { return a / b; };
+
 template <class Narrow, class Wide>
 constexpr Operation real(const char* name, Narrow, Wide) {
   return row(name, nullptr, nullptr, map<float, Narrow>, map<double, Wide>);
@@ -168,8 +170,8 @@ constexpr Operation kOperations[] = {
     ROUNDING("add", kAdd),
     ROUNDING("sub", kSub),
     ROUNDING("mul", kMul),
-    real(
-        "div", [](float a, float b) { return a / b; }, [](double a, double b) { return a / b; }),
+    real("div", kDivide, kDivide),
+    real("quantizing_div", kDivide, kDivide),
     integral(
         "floor_divide",
         []<class T>(T a, T b) -> T {

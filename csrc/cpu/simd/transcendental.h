@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "cpu/simd/formats.h"
+#include "facts/series.h"
 
 namespace fusedops::cpu {
 namespace {
@@ -82,16 +83,12 @@ inline Floats vector_tanh(Floats x) {
   return Floats(Words(expm1 / (expm1 + 2.f)) | (Words(x) ^ Words(magnitude(x))));
 }
 
-// The tail beyond a is e^(-a^2 / 2) * P((a - 3) / (a + 3)) / (a + 3). P is a least-squares fit of
-// the relative error at Chebyshev nodes of [0, 15].
+// triton_kernels/facts/series.py has the formula.
 inline Floats vector_normal_cdf(Floats x) {
   const Floats a = at_most(magnitude(x), 15);
   const Floats leading = Floats(Words(a) & ~0xFFF);  // its square is exact
   const Exponential e(-0.5f * leading * leading, -0.5f * (a - leading) * (a + leading));
-  const Floats ratio = polynomial((a - 3.f) / (a + 3.f), 5.39140638e-05f, -0.000199858638f,
-                                  -0.000946387008f, 0.00101402507f, 0.00693642441f, -0.0104616899f,
-                                  -0.0472579263f, 0.230017647f, -0.50933218f, 0.729083717f) /
-                       (a + 3.f);
+  const Floats ratio = polynomial((a - 3.f) / (a + 3.f), FUSEDOPS_NORMAL_TAIL) / (a + 3.f);
   const Floats tail = e.scale(ratio + ratio * e.fraction);
   return x > 0.f ? 1.f - tail : tail;
 }

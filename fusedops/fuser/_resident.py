@@ -1,0 +1,85 @@
+"""Loops over the same rows as one loop, for a GPU program that holds whole rows in registers.
+
+Nothing is then read or computed twice, and no reduction goes through memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from typing import NamedTuple
+
+from ._rows import split_axis
+from ._scheduling import Access, Loop
+from ._steps import StepBuilder
+
+
+class Resident(NamedTuple):
+    """A step "across_row" of the loop gives each element the reduction of its row."""
+
+    length: int
+    loop: Loop
+
+
+def _ends_of_axes(loop: Loop) -> list[int]:
+    return [*itertools.accumulate(loop.sizes, operator.mul)]
+
+
+def _along_rows(loop: Loop, length: int) -> Loop:
+    """A loop with one position for each row repeats it along the row."""
+    outer = slice(None if loop.count > 1 else 0)
+    accesses = [own._replace(strides=(0, *own.strides[outer])) for own in loop.accesses]
+    return loop._replace(sizes=(length, *loop.sizes[outer]), accesses=accesses)
+
+
+def _split_at(loop: Loop, ends: list[int]) -> Loop:
+    for axis, (start, end) in enumerate(itertools.pairwise([1, *ends])):
+        if loop.sizes[axis] > end // start:
+            loop = split_axis(loop, axis, end // start)
+    return loop
+
+
+def _joined(loops: list[Loop], outputs: int) -> Loop | None:
+    """None if a loop reads the reduction of another row."""
+    builder, reductions = StepBuilder([]), dict[Access, int]()
+    for loop in loops:
+        values: list[int] = []
+        for step in loop.steps:
+            operands = tuple(values[own] for own in step.operands)
+            access = None if step.access is None else loop.accesses[step.access]
+            if access is None:
+                values.append(builder.add(*step._replace(operands=operands)))
+            elif step.kind == "reduce":
+                reductions[access] = builder.add("across_row", step.dtype, operands, step.detail[1])
+                values.append(reductions[access])
+            elif not access.is_output or access.tensor < outputs:
+                values.append(builder.add(step.kind, step.dtype, operands, access))
+            elif access in reductions:
+                values.append(reductions[access])
+            else:
+                return None
+    steps = builder.finish()
+    accesses = [step.access for step in steps if step.access is not None]
+    numbered = [
+        step if step.access is None else step.with_access(accesses.index(step.access))
+        for step in steps
+    ]
+    return Loop(loops[0].sizes, accesses, numbered)
+
+
+def as_resident(loops: list[Loop], outputs: int) -> Resident | None:
+    """None unless all reductions are over the same rows. The first loop is one of them."""
+    count = loops[0].count
+    lengths = {own.reduced_length for own in loops if own.reduced_accesses}
+    length = max(lengths)
+    if len(lengths) > 1 or length == 1 or any(own.accumulates for own in loops):
+        return None
+    loops = [
+        own if own.count == count or own.reduced_accesses else _along_rows(own, length)
+        for own in loops
+    ]
+    ends = sorted({end for own in loops for end in _ends_of_axes(own)})
+    if any(own.count != count for own in loops) or any(b % a for a, b in itertools.pairwise(ends)):
+        return None
+    loop = _joined([_split_at(own, ends) for own in loops], outputs)
+    return Resident(length, loop) if loop else None
