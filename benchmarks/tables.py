@@ -140,12 +140,29 @@ TABLES = {
         },
         _beside_torch("cpu", "quantize {}"),
     ),
-    "CPU pack": Table(
+    "pack": Table(
         "Format",
         "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K nf4 fp4 mxfp4 mxfp8 nvfp4 int4 int8 fp8",
         {
-            "fusedops": Column("cpu", "pack {}"),
-            "Its library": Column("cpu", "pack {}", "its library"),
+            "H100 us": Column("cuda", "pack {}"),
+            "Of the floor": Column("cuda", "pack {}", figure="floor"),
+            "Library us": Column("cuda", "pack {}", "its library"),
+            "CPU ms": Column("cpu", "pack {}"),
+            "Library ms": Column("cpu", "pack {}", "its library"),
+        },
+    ),
+    "H100 call cost": Table(
+        "Workload",
+        {
+            "scale, 2048 x 1024": "scale",
+            "chain, 512 x 256": "chain",
+            "dequantize, first axis, 512 x 1024": "first_axis",
+            "dequantize, last axis, 16 x 32 x 1024": "last_axis",
+        },
+        {
+            "fusedops": Column("cuda", "{} autograd cost"),
+            "Grad mode": Column("cuda", "{} autograd cost", "grad_mode"),
+            "eager": Column("cuda", "{} call cost", "eager"),
         },
     ),
     "H100 compiled": Table(
@@ -173,7 +190,7 @@ TABLES = {
             "Of the floor": Column("cuda", "fuse {}", figure="floor"),
         },
     ),
-    "CPU fuse": Table(
+    "model functions": Table(
         "Function",
         {
             "Llama's RoPE": "llama_rope",
@@ -189,7 +206,15 @@ TABLES = {
             "residual, RMSNorm, FP8": "add_norm_fp8",
             "SiLU-mul, FP8": "silu_mul_fp8",
         },
-        _beside_torch("cpu", "fuse model {}"),
+        {
+            "H100 us": Column("cuda", "fuse model {}"),
+            "Of the floor": Column("cuda", "fuse model {}", figure="floor"),
+            "eager us": Column("cuda", "fuse model {}", "eager"),
+            "compiled us": Column("cuda", "fuse model {}", "compile"),
+            "CPU ms": Column("cpu", "fuse model {}"),
+            "eager ms": Column("cpu", "fuse model {}", "eager"),
+            "compiled ms": Column("cpu", "fuse model {}", "compile"),
+        },
     ),
 }
 
