@@ -70,7 +70,7 @@ def rounded_number(number: float, compute: torch.dtype) -> float:
 def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round float32 or float64 values to nearest even. FP8 saturates."""
     if values.dtype == torch.float64 and dtype.itemsize < 4:
-        # Eager goes through float32 and so rounds twice. Rounding to odd first undoes the harm.
+        # Eager may go through float32 and so round twice. Rounding to odd first undoes the harm.
         rounded = values.float()
         nearest, exact = rounded.detach(), values.detach()
         truncated = nearest.view(torch.int32) - (nearest.abs().double() > exact.abs()).int()

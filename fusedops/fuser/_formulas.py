@@ -170,9 +170,6 @@ FORMULAS = {
     "addcmul": Formula(
         lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2, "any", 3
     ),
-    "angle": Formula(
-        lambda input: where(input < 0, math.pi, where(input == input, 0.0, input)), "real"
-    ),
     "celu": Formula(
         lambda input, alpha=1.0: where(input > 0, input, (input / alpha).expm1() * alpha)
     ),

@@ -42,7 +42,8 @@ OTHER_DUNDERS = {
 OPERATORS_BY_NAME = {
     f"__{side}{dunder}__": f".__{side}{dunder}__" for dunder in OPERATORS for side in ("", "r")
 }
-OPERATORS_BY_NAME["__rdiv__"] = ".__rtruediv__"
+# These bear the names of the functions that they wrap.
+OPERATORS_BY_NAME |= {"__rdiv__": ".__rtruediv__", "pow": "pow", "pow_": "pow="}
 
 _quantize_dynamic = torch.ops.fusedops.quantize_dynamic
 # What `__torch_function__` may be handed. Tensor's methods are for captured tensors. A name that

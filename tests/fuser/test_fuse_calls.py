@@ -122,6 +122,16 @@ def test_spellings_under_dynamo(function):
         assert_same_bits(result, expected)
 
 
+def test_powers_under_dynamo():
+    def powers(x):
+        doubled = x * 2
+        doubled **= 2
+        return x**2, torch.pow(x, 2), x.pow(2), (x + 1).pow_(2), doubled
+
+    torch.compiler.reset()
+    assert_same_bits(torch.compile(fuse(powers), backend="eager", fullgraph=True)(X), powers(X))
+
+
 def test_results_are_new_and_have_eagers_strides(device):
     x = torch.randn(2, 3, 4, 5, device=device).to(memory_format=torch.channels_last)
     same, doubled, spread = fuse(lambda x: (x, x * 2, x[0, 0].expand(3, 4, 5)))(x)

@@ -211,6 +211,15 @@ def test_no_combination_of_dtypes_changes_a_bit(device, q_dtype):
         assert_same_bits(result, expected)
 
 
+def test_a_cast_of_float64_to_16_bits_is_left_to_pytorch():
+    def graph(q, zero, scale, x):
+        return ((q.half() - zero) * scale).half(), (x // 3).half()
+
+    q, zero, x = torch.ones(4, 4, dtype=torch.int8), torch.arange(4).int(), torch.rand(4).double()
+    _, rewrites = rewritten(graph, q, zero, x, x * 100)
+    assert [own.replaced[-1] for own in rewrites] == ["aten.mul.Tensor", "aten.div.Tensor_mode"]
+
+
 def test_a_rewritten_op_fuses_and_trains(device):
     def layer(q, scales, bias):
         return torch.relu((q.half() - 3) * scales + bias)

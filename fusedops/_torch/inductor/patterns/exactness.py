@@ -9,6 +9,11 @@ import torch
 from fusedops._core.dtypes import CHAIN, WIDE_FLOATS, Span, compute_dtype, exact_integers, holds
 
 
+def depends_on_release(source: torch.dtype, target: torch.dtype) -> bool:
+    """Torch 2.13 casts float64 to a small float through float32, and torch 2.16 directly."""
+    return source == torch.float64 and target.is_floating_point and target.itemsize < 4
+
+
 class Steps(NamedTuple):
     """The dtype after each of eager's steps."""
 
@@ -26,7 +31,7 @@ class Steps(NamedTuple):
         if compute != compute_dtype(self.x, self.result):
             return False
         if self.result != self.product and self.product != torch.float32:
-            return False  # eager rounds twice
+            return False  # eager may round twice
 
         def reaches_product(dtype: torch.dtype) -> bool:
             return self.product == compute or holds(self.product, dtype)
@@ -47,5 +52,7 @@ class Steps(NamedTuple):
 
     def can_be_fused(self, operands: list[torch.dtype]) -> bool:
         """Whether `fuse` has these steps. Its casts to FP8 saturate, and eager's may not."""
+        if depends_on_release(self.product, self.result):
+            return False
         computed = (self.difference, self.product, self.result)
         return self.result in WIDE_FLOATS and all(own in CHAIN for own in (*operands, *computed))
