@@ -18,8 +18,9 @@ from torch import Tensor
 from ._containers import leaves_of, map_leaves
 from ._errors import at_users_line
 from ._mutations import IN_PLACE
-from ._recording import NO_RESULT, StandIn, Tape, Watcher
+from ._recording import NO_RESULT, StandIn, Tape
 from ._spellings import OPERATORS_BY_NAME
+from ._watcher import Watcher
 
 # StandIn's methods, by the method of Tensor that each replaces.
 _METHODS = {

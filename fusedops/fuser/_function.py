@@ -19,7 +19,8 @@ from ._dynamo import record_with_dynamo
 from ._errors import FuseError, at_users_line
 from ._graph import Graph
 from ._program import Program, to_graph
-from ._recording import NO_RESULT, StandIn, Tape, Watcher
+from ._recording import NO_RESULT, StandIn, Tape
+from ._watcher import Watcher
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _is_compiling = torch.compiler.is_compiling

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from fusedops._core.dtypes import name_of
 from fusedops._core.symbolic import on_host, varies
@@ -24,7 +23,6 @@ from ._calls import CALLS
 from ._errors import at_users_line
 from ._formulas import POWERS
 from ._macros import MACROS
-from ._mutations import overlap, written_by
 from ._program import MEMORY_FORMATS, NO_GRAD, VERSION, Program, to_graph
 from ._spellings import FUNCTIONS, MUTATING, OPERATORS, OPERATORS_BY_NAME, OTHER_DUNDERS, SPELLINGS
 
@@ -211,28 +209,6 @@ def _tapes_among(args: tuple[Any, ...], kwargs: Any) -> list[Tape]:
     values = [*args, *(kwargs or {}).values()]
     flat = [item for own in values for item in (own if isinstance(own, (list, tuple)) else [own])]
     return [value._tape for value in flat if isinstance(value, StandIn)]
-
-
-class Watcher(TorchFunctionMode):
-    """Sees every PyTorch call that the function makes, and refuses one that changes an input."""
-
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if function.__name__ == "__get__":  # of an attribute, such as the shape
-            return function(*args)
-        if StandIn in types:
-            return StandIn.__torch_function__(function, types, args, kwargs)
-        for target in written_by(function, args, kwargs or {}):
-            if any(overlap(target, own) for own in self._tape.tensors):
-                raise at_users_line(
-                    f"{function.__name__} mutates a tensor that the function has already taken or "
-                    "read, which cannot be fused"
-                )
-        return function(*args, **(kwargs or {}))
 
 
 class StandIn:
