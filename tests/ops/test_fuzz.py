@@ -170,8 +170,8 @@ def check_call_on_a_weight(op, device, rng):
         if op.name == "embedding" and device == "cuda":  # where a stray id is no error
             rows = len(torch.ops.fusedops.dequantize_weight(*args[1:]))
             is_stray = (args[0] < 0) | (args[0] >= rows)
-            expected = op.overloads.default(args[0].masked_fill(is_stray, 0), *args[1:])
-            expected[is_stray] = torch.nan
+            found = op.overloads.default(args[0].masked_fill(is_stray, 0), *args[1:])
+            expected = found.double().masked_fill(is_stray[..., None], torch.nan).to(found.dtype)
         else:
             expected = op.overloads.default(*args)
     if op.name.startswith("linear"):
