@@ -151,20 +151,6 @@ TABLES = {
             "Library ms": Column("cpu", "pack {}", "its library"),
         },
     ),
-    "H100 call cost": Table(
-        "Workload",
-        {
-            "scale, 2048 x 1024": "scale",
-            "chain, 512 x 256": "chain",
-            "dequantize, first axis, 512 x 1024": "first_axis",
-            "dequantize, last axis, 16 x 32 x 1024": "last_axis",
-        },
-        {
-            "fusedops": Column("cuda", "{} autograd cost"),
-            "Grad mode": Column("cuda", "{} autograd cost", "grad_mode"),
-            "eager": Column("cuda", "{} call cost", "eager"),
-        },
-    ),
     "H100 compiled": Table(
         "Workload",
         _WORKLOADS,
@@ -190,7 +176,7 @@ TABLES = {
             "Of the floor": Column("cuda", "fuse {}", figure="floor"),
         },
     ),
-    "model functions": Table(
+    "CPU fuse": Table(
         "Function",
         {
             "Llama's RoPE": "llama_rope",
@@ -206,15 +192,7 @@ TABLES = {
             "residual, RMSNorm, FP8": "add_norm_fp8",
             "SiLU-mul, FP8": "silu_mul_fp8",
         },
-        {
-            "H100 us": Column("cuda", "fuse model {}"),
-            "Of the floor": Column("cuda", "fuse model {}", figure="floor"),
-            "eager us": Column("cuda", "fuse model {}", "eager"),
-            "compiled us": Column("cuda", "fuse model {}", "compile"),
-            "CPU ms": Column("cpu", "fuse model {}"),
-            "eager ms": Column("cpu", "fuse model {}", "eager"),
-            "compiled ms": Column("cpu", "fuse model {}", "compile"),
-        },
+        _beside_torch("cpu", "fuse model {}"),
     ),
 }
 
