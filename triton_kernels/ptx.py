@@ -229,6 +229,18 @@ def after_copies(address: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def end_reads(address: tl.tensor) -> None:
+    """Once all of the warp's threads have come here, what they read may be written over."""
+    _after("bar.warp.sync -1;", address)
+
+
+@triton.jit
+def end_copies(address: tl.tensor) -> None:
+    """Waits for all of the warp's copies, so that none lands on what is stored next."""
+    _after("cp.async.wait_group 0; bar.warp.sync -1;", address)
+
+
+@triton.jit
 def after_stores(address: tl.tensor) -> tl.tensor:
     """The address, once all of the program's warps have come here."""
     return _after("bar.sync 0;", address)

@@ -5,7 +5,7 @@ import products
 import pytest
 import torch
 import weights
-from products import activations, assert_accurate, call, fuses
+from products import call, check_experts, fuses
 
 import fusedops
 
@@ -14,19 +14,6 @@ every_format = pytest.mark.parametrize("name", weights.MAKERS)
 
 def random_ids(shape, count):
     return torch.randint(count, shape, generator=torch.Generator().manual_seed(count))
-
-
-def check_experts(backend, weight, ids, dtype, fused, shares_rows=True):
-    dense = weights.dense(weight)
-    experts, n, k = dense.shape
-    x = activations((*ids.shape[: ids.dim() - shares_rows], k), dense, dtype)
-    bias = activations((experts, n), dense, dtype)
-    result = call(backend, fusedops.linear_experts, x, weight, ids, bias, fused=fused)
-    is_known = (ids >= 0) & (ids < experts)
-    assert (result[~is_known] == 0).all()
-    rows = x.unsqueeze(-2).expand(*ids.shape, k) if shares_rows else x
-    assert_accurate(result[is_known], rows[is_known], dense[ids[is_known]], bias[ids[is_known]])
-    return result
 
 
 @every_format

@@ -12,18 +12,13 @@ import torch.nn.functional as F
 import weights
 from backends import CPU_KERNELS, TRITON, Backend, cpu_threads
 from oracle import assert_same_bits
-from products import DTYPES, HALVES, activations, assert_accurate, check_linear, fuses, linear
+from products import DTYPES, HALVES, activations, assert_accurate, check_linear, fuses, linear, make
 
 import fusedops
 from fusedops import PackedWeight
 from fusedops._triton_kernels.facts import variants
 
 every_format = pytest.mark.parametrize("name", weights.MAKERS)
-
-
-def make(name, n, k):
-    """GPTQ and AWQ get the rows that a GPU's kernel needs."""
-    return weights.make(name, -(-n // 32) * 32 if name.startswith(("gptq", "awq")) else n, k)
 
 
 def ones(n, k, scale=1.0, code=1):
@@ -217,7 +212,7 @@ def test_cpu_threads_take_each_row_once(name, tokens):
 
 @pytest.mark.parametrize(("k", "group"), [(96, 1), (288, 7), (512, 1), (544, 1), (4096, 32)])
 def test_any_number_of_groups_in_g_idx(backend, k, group):
-    """More of them need more warps to hold their scales, and above 512 no GPU kernel has room."""
+    """Above 512 no GPU kernel has room for their scales."""
     weight = weights.with_g_idx(40, k, group, scales=torch.float32)
     fused = k <= 512 * group or not backend.runs_triton
     check_linear(backend, weight, 9, torch.float16, fused, outliers=True)

@@ -5,6 +5,7 @@ too early gives a wrong result.
 """
 
 import ctypes
+import itertools
 import re
 
 import ml_dtypes
@@ -116,6 +117,8 @@ def _load_transposed(text, address):
 
 def _store_shared(text, address, value):
     _memory[_places(address, 4)] = np.ascontiguousarray(value)[..., None].view(np.uint8)
+    for places, _ in itertools.chain(*_batches):  # such a copy may yet land on what was stored
+        _memory[places] = 0xFF
     return address
 
 
@@ -143,13 +146,14 @@ def _end_batch(text, address):
 
 
 def _wait(text, address):
-    while len(_batches) > 2:
+    left = int(re.search(r"wait_group (\d)", text)[1])
+    while len(_batches) > left + 1:
         for places, data in _batches.pop(0):
             _memory[places] = data
     return address
 
 
-_TWINS = {
+_TWINS = {  # the first that an instruction's text names
     "prmt": _prmt,
     "lop3": lambda text, word, mask, bits: word & mask | bits,
     "shf.r": _funnel,
@@ -167,7 +171,7 @@ _TWINS = {
     "cp.async.cg": _copy,
     "commit_group": _end_batch,
     "wait_group": _wait,
-    "bar.sync": lambda text, address: address,
+    "bar.": lambda text, address: address,
     "mov.u32 $0, $1": lambda text, word: word,
     "exit": lambda text, is_done: is_done,
 }
@@ -175,7 +179,7 @@ shared_bytes = 0  # of the launch that is being interpreted
 
 
 def inline_asm_elementwise(text, constraints, args, dtype, is_pure, pack, **_):
-    (twin,) = (twin for name, twin in _TWINS.items() if name in text)
+    twin = next(twin for name, twin in _TWINS.items() if name in text)
     results = twin(text, *np.broadcast_arrays(*(own.handle.data for own in args)))
     is_scalar = not any(own.type.is_block() for own in args)
 

@@ -15,6 +15,11 @@ DTYPES = [*HALVES, torch.float32]
 UNFUSED = {"F32", "F16", "BF16", "packed4_g_idx_int64", "mxfp8_e5m2"}
 
 
+def make(name, n, k):
+    """GPTQ and AWQ get the rows that a GPU's kernel needs."""
+    return weights.make(name, -(-n // 32) * 32 if name.startswith(("gptq", "awq")) else n, k)
+
+
 def on(device, weight):
     return tree_map(lambda own: move(own, device) if own.dim() else own.to(device), weight)
 
@@ -118,3 +123,16 @@ def check_linear(backend, weight, tokens, dtype, fused, outliers=False, **option
         result, x, dense, bias, None if fused and backend.path != "reference" else backend.device
     )
     return x, bias, result
+
+
+def check_experts(backend, weight, ids, dtype, fused, shares_rows=True):
+    dense = weights.dense(weight)
+    experts, n, k = dense.shape
+    x = activations((*ids.shape[: ids.dim() - shares_rows], k), dense, dtype)
+    bias = activations((experts, n), dense, dtype)
+    result = call(backend, fusedops.linear_experts, x, weight, ids, bias, fused=fused)
+    is_known = (ids >= 0) & (ids < experts)
+    assert (result[~is_known] == 0).all()
+    rows = x.unsqueeze(-2).expand(*ids.shape, k) if shares_rows else x
+    assert_accurate(result[is_known], rows[is_known], dense[ids[is_known]], bias[ids[is_known]])
+    return result

@@ -306,6 +306,7 @@ def linear(
                 )
             if group < FORM.groups_ahead:  # into the registers that have just become free
                 next_xs += _load_x(x, step + parts, columns, group, group + 1, FORM)
+        ptx.end_reads(memory)
         fetched, xs_ahead, side, step, rounds = (
             following,
             next_xs,
@@ -313,6 +314,7 @@ def linear(
             step + parts,
             rounds - 1,
         )
+    ptx.end_copies(memory)  # for an unknown expert, no round has waited for the first
 
     is_first = warp & parts - 1 == 0
     if parts > 1:
