@@ -67,10 +67,14 @@ def rounded_number(number: float, compute: torch.dtype) -> float:
     return float(number) if compute == torch.float64 else ctypes.c_float(number).value
 
 
+def may_round_twice(source: torch.dtype, target: torch.dtype) -> bool:
+    """Torch 2.13 casts float64 to a small float through float32, and torch 2.16 directly."""
+    return source == torch.float64 and target.is_floating_point and target.itemsize < 4
+
+
 def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round float32 or float64 values to nearest even. FP8 saturates."""
-    if values.dtype == torch.float64 and dtype.itemsize < 4:
-        # Eager may go through float32 and so round twice. Rounding to odd first undoes the harm.
+    if may_round_twice(values.dtype, dtype):  # harmless, if the first rounding is to odd
         rounded = values.float()
         nearest, exact = rounded.detach(), values.detach()
         truncated = nearest.view(torch.int32) - (nearest.abs().double() > exact.abs()).int()

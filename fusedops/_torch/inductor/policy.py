@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusedops._core.dtypes import FLOAT8, WIDE_FLOATS
+from fusedops._core.dtypes import FLOAT8, WIDE_FLOATS, may_round_twice
 from fusedops._ops.chain import DTYPE_BY_NAME
 from fusedops._ops.registry import OPS, as_tuple
 
@@ -131,11 +131,9 @@ def _can_be_exact(node: Node) -> bool:
     scale = _arguments(node).get("scale")
     if isinstance(scale, int | float) and not 1e-45 < abs(scale) < 3e38:
         return False  # generated source loses the sign of a zero, and has no infinity
-    narrows_float64 = (
-        node.all_input_nodes[0].meta["val"].dtype == torch.float64 and result.itemsize < 4
-    )
+    source = node.all_input_nodes[0].meta["val"].dtype
     rounds_once = "out_dtype" in _arguments(node)  # the others go through float32, as Inductor does
-    return not (narrows_float64 and rounds_once)
+    return not (rounds_once and may_round_twice(source, result.dtype))
 
 
 def _should_reduce(node: Node) -> bool:

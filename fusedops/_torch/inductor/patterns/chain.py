@@ -8,9 +8,8 @@ import torch
 from torch.fx import Node
 
 from fusedops._core.division import wrap
-from fusedops._core.dtypes import CHAIN, FLOAT8, name_of
+from fusedops._core.dtypes import CHAIN, FLOAT8, may_round_twice, name_of
 
-from .exactness import depends_on_release
 from .graph import CAST, Match, dtype_of, is_call, is_tensor, tensor_of
 
 # Eager's cast to FP8 does not saturate in every release.
@@ -33,7 +32,7 @@ def _is_link(node: Any) -> bool:
         return _divides(node)
     x = node.args[0]
     dtypes = dtype_of(x), dtype_of(node)
-    if not _DTYPES.issuperset(dtypes) or depends_on_release(*dtypes):
+    if not _DTYPES.issuperset(dtypes) or may_round_twice(*dtypes):
         return False
     # Each step divides before it casts, and only for an integer does `// 1` change nothing.
     return not dtype_of(x).is_floating_point or (_divides(x) and len(x.users) == 1)

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from fusedops._core.dtypes import CHAIN, WIDE_FLOATS, Span, compute_dtype, exact_integers, holds
-
-
-def depends_on_release(source: torch.dtype, target: torch.dtype) -> bool:
-    """Torch 2.13 casts float64 to a small float through float32, and torch 2.16 directly."""
-    return source == torch.float64 and target.is_floating_point and target.itemsize < 4
+from fusedops._core.dtypes import (
+    CHAIN,
+    WIDE_FLOATS,
+    Span,
+    compute_dtype,
+    exact_integers,
+    holds,
+    may_round_twice,
+)
 
 
 class Steps(NamedTuple):
@@ -52,7 +55,7 @@ class Steps(NamedTuple):
 
     def can_be_fused(self, operands: list[torch.dtype]) -> bool:
         """Whether `fuse` has these steps. Its casts to FP8 saturate, and eager's may not."""
-        if depends_on_release(self.product, self.result):
+        if may_round_twice(self.product, self.result):
             return False
         computed = (self.difference, self.product, self.result)
         return self.result in WIDE_FLOATS and all(own in CHAIN for own in (*operands, *computed))
