@@ -62,4 +62,10 @@ int64_t broadcast_stride(const Tensor& tensor, Ints shape, size_t axis);
 // The strides that eager PyTorch gives the result of an elementwise op. Earlier inputs count more.
 std::vector<int64_t> result_strides(Ints shape, std::span<const Tensor* const> inputs);
 
+// Contiguous, with no values yet.
+inline Tensor allocate_like(const Tensor& tensor) {
+  return Tensor::allocate(tensor.sizes, result_strides(tensor.sizes, {}), tensor.dtype,
+                          tensor.device);
+}
+
 }  // namespace fusedops

@@ -82,6 +82,10 @@ Tensor Tensor::viewed(Ints sizes, Ints strides) const {
   return Tensor(alias);
 }
 
+void Tensor::copy_from(const Tensor& source) {
+  check_torch(aoti_torch_copy_(detached().handle(), source.detached().handle(), 0));
+}
+
 AtenTensorOpaque* Tensor::new_handle() const {
   return read(aoti_torch_new_tensor_handle, handle());
 }

@@ -46,6 +46,9 @@ class Tensor {
   // As `detached`, with another shape.
   Tensor viewed(Ints sizes, Ints strides) const;
 
+  // Unknown to autograd too.
+  void copy_from(const Tensor& source);
+
   AtenTensorOpaque* handle() const { return handle_.get(); }
   AtenTensorOpaque* new_handle() const;
   AtenTensorOpaque* release() { return handle_.release(); }

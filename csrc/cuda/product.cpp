@@ -14,7 +14,6 @@ namespace {
 constexpr int64_t kMostSlots = 2;
 // Warps split K until the GPU has about this many rows to work on.
 constexpr int64_t kRowsInFlight = 1 << 15;
-constexpr int64_t kColumnsPerStep = 256;
 // The kernel counts in 32 bits, also a little past the ends.
 constexpr int64_t kMostCount = (int64_t{1} << 31) - (1 << 24);
 
@@ -105,7 +104,7 @@ struct Slots {
 int halvings_of(const Product& product, const Slots& slots) {
   const Weight& weight = product.weight;
   const int64_t rows = weight.N * (product.ids.data ? std::min(slots.count, product.tokens) : 1);
-  const int64_t parts = std::min(kRowsInFlight / rows, weight.K / kColumnsPerStep);
+  const int64_t parts = std::min(kRowsInFlight / rows, weight.K / kLinearStep);
   const uint64_t fewest = weight.is_indexed() ? ceil_div(weight.groups, kIndexedGroupsPerWarp) : 1;
   return std::bit_width(uint64_t(std::clamp<int64_t>(parts, std::bit_ceil(fewest), kLinearWarps))) -
          1;

@@ -71,9 +71,8 @@ void pack(Call& call, Tensor& dense, std::string& format, int64_t& group, bool& 
 
   OptionalTensor copy;
   if (!is_plain(dense)) {
-    copy =
-        Tensor::allocate(dense.sizes, result_strides(dense.sizes, {}), dense.dtype, dense.device);
-    check_torch(aoti_torch_copy_(copy->detached().handle(), dense.detached().handle(), 0));
+    copy = allocate_like(dense);
+    copy->copy_from(dense);
   }
   call.dispatch(Encoding{
       .encoder = &encoder,

@@ -18,15 +18,6 @@ Shape with_last(Ints leading, int64_t last) {
 
 Ints leading(const Tensor& tensor) { return tensor.sizes.first(tensor.rank() - 1); }
 
-Tensor allocate_like(const Tensor& tensor) {
-  return Tensor::allocate(tensor.sizes, result_strides(tensor.sizes, {}), tensor.dtype,
-                          tensor.device);
-}
-
-void copy(Tensor& target, const Tensor& source) {
-  check_torch(aoti_torch_copy_(target.detached().handle(), source.detached().handle(), 0));
-}
-
 // All but the last dimension as one, if a single stride steps through them.
 std::optional<Matrix> as_rows(const Tensor& tensor) {
   const int width = width_of(tensor.dtype);
@@ -73,7 +64,7 @@ Rows rows_to_read(Tensor& tensor, bool is_list) {
                : length % 16 != 0 ||
                      (reinterpret_cast<intptr_t>(rows->data) | rows->row_stride) % 16 == 0);
   Rows result(tensor, is_usable);
-  if (result.spare) copy(*result.spare, tensor);
+  if (result.spare) result.spare->copy_from(tensor);
   return result;
 }
 
@@ -81,7 +72,7 @@ Rows rows_to_read(Tensor& tensor, bool is_list) {
 void write_rows(Call& call, auto write) {
   Rows out(call.out(), as_rows(call.out()).has_value());
   write(out);
-  if (out.spare && !call.needs_reference()) copy(out.given, *out.spare);
+  if (out.spare && !call.needs_reference()) out.given.copy_from(*out.spare);
 }
 
 void check_weight(const Weight& weight, bool is_stack) {

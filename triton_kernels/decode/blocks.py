@@ -20,9 +20,7 @@ from .operands import join_halves, lanes, load_bits, read_bytes, tiny_e2m1
 class Block(NamedTuple):
     """Triton turns constants into tensors when it assigns a tuple, so make one only to pass it."""
 
-    address: (
-        Any  # a pointer, whose element type says how it is aligned; for a product, in shared memory
-    )
+    address: Any  # a pointer whose type says how it is aligned; for a product, in shared memory
     start: Any  # of the block, from there
     step: Any  # between its bytes
     books: Any  # the address of the codebooks

@@ -17,14 +17,15 @@ import triton.language as tl
 
 from .. import ptx
 from ..conversions import code_of, count_of, decode, floats, from_bits, width_of
+from ..facts import dtypes
 from ..facts.arguments import Matrices, PackedWeight
 from ..indexing import quotient
 from . import pairs
 from .decoders import place_in_word, swizzled_place
 from .operands import has_flag, is_given, join_halves, load_bits, load_if, load_scalar, row_of
 
-_FLOATS = tl.constexpr(("float16", "bfloat16", "float32"))
-_ANY_SCALES = tl.constexpr(("float16", "bfloat16", "float32", "float64", "float8_e8m0fnu"))
+_FLOATS = tl.constexpr(dtypes.FLOATS)
+_ANY_SCALES = tl.constexpr(tuple(dict.fromkeys(dtypes.FLOATS + dtypes.COMMON_SCALES)))
 
 
 class Place(NamedTuple):
@@ -59,7 +60,7 @@ def _group(weight: PackedWeight, at: Place) -> tl.tensor:
 
 @triton.jit
 def _fetch_float(part: Matrices, address: tl.tensor, DTYPES: tl.constexpr) -> tl.tuple:
-    """A load for each dtype that the part may have. float16's also serves bfloat16."""
+    """A load for each dtype that the part may have. float16 and bfloat16 lead, and share one."""
     is_half = (part.dtype == code_of("float16")) | (part.dtype == code_of("bfloat16"))
     bits = (load_if(is_half, address, 2),)
     for at in tl.static_range(2, count_of(DTYPES)):

@@ -1,4 +1,4 @@
-"""The encoders of GGUF's blocks. `out` has the address of each row's block."""
+"""The encoders of GGUF's blocks. `out` has each row's block, and `AT` where its fields start."""
 
 import triton
 import triton.language as tl
@@ -50,6 +50,7 @@ def plain(
     keys: tl.tuple,
     is_finite: tl.tensor,
     is_inside: tl.tensor,
+    AT: tl.constexpr,
     BITS: tl.constexpr,
     OFFSET: tl.constexpr,
     ARCH: tl.constexpr,
@@ -59,7 +60,7 @@ def plain(
         lowest, highest = ends_of(keys)
         d = over(highest - lowest, TOP)
         codes = clamped((values - lowest) * inverse(d) + 0.5, 0.0, TOP).to(tl.int32)
-        _put_half(out + 2, lowest, is_inside, is_inside, ARCH)
+        _put_half(out + AT.m, lowest, is_inside, is_inside, ARCH)
     elif BITS == 8:
         d = over(size_of(keys), 127.0)
         scaled = clamped(values * inverse(d), -127.0, 127.0)
@@ -72,12 +73,12 @@ def plain(
         first = tl.min(tl.where(tl.abs(values) == size, places, 64), 1, keep_dims=True)
         d = over(size * tl.where(first % 2 == 1, -1.0, 1.0), -(TOP + 1) / 2)
         codes = clamped(values * inverse(d) + (TOP / 2 + 1), 0.0, TOP).to(tl.int32)
-    _put_half(out, d, is_finite, is_inside, ARCH)
-    out += 4 if OFFSET else 2
+    _put_half(out + AT.d, d, is_finite, is_inside, ARCH)
     if BITS == 5:
-        _put_planes(out, codes >> 4, is_inside, 1, 1)
-        out += 4
-    _put_planes(out, codes, is_inside, 8 if BITS == 8 else 4, 16)
+        _put_planes(out + AT.high, codes >> 4, is_inside, 1, 1)
+        _put_planes(out + AT.low, codes, is_inside, 4, 16)
+    else:
+        _put_planes(out + AT.codes, codes, is_inside, BITS, 16)
 
 
 @triton.jit
@@ -128,6 +129,7 @@ def with_minima(
     values: tl.tensor,
     is_finite: tl.tensor,
     is_inside: tl.tensor,
+    AT: tl.constexpr,
     BITS: tl.constexpr,
     TRIALS: tl.constexpr,
     ARCH: tl.constexpr,
@@ -137,8 +139,8 @@ def with_minima(
     subs = tl.reshape(values, (ROWS, 8, 32))
     scales, minima = _fit_with_offset(subs, TOP, TRIALS)
     scales, minima = tl.reshape(scales, (ROWS, 8)), tl.reshape(minima, (ROWS, 8))
-    d = _put_half(out, over(ends_of(keys_of(scales))[1], 63.0), is_finite, is_inside, ARCH)
-    m = _put_half(out + 2, over(ends_of(keys_of(minima))[1], 63.0), is_inside, is_inside, ARCH)
+    d = _put_half(out + AT.d, over(ends_of(keys_of(scales))[1], 63.0), is_finite, is_inside, ARCH)
+    m = _put_half(out + AT.m, over(ends_of(keys_of(minima))[1], 63.0), is_inside, is_inside, ARCH)
     scales, minima = (
         nearest(scales * inverse(d), 0.0, 63.0),
         nearest(minima * inverse(m), 0.0, 63.0),
@@ -150,13 +152,15 @@ def with_minima(
 
     first_scales, last_scales = _halves(scales)
     first_minima, last_minima = _halves(minima)
-    four = out + 4 + tl.arange(0, 4)[None, :]
+    four = out + AT.scales + tl.arange(0, 4)[None, :]
     tl.store(four, (first_scales | (last_scales >> 4 << 6)).to(tl.uint8), is_inside)
     tl.store(four + 4, (first_minima | (last_minima >> 4 << 6)).to(tl.uint8), is_inside)
     tl.store(four + 8, ((last_scales & 15) | (last_minima << 4)).to(tl.uint8), is_inside)
     if BITS == 5:
-        _put_planes(out + 16, codes >> 4, is_inside, 1, 32)
-    _put_planes(out + (48 if BITS == 5 else 16), codes, is_inside, 4, 32)
+        _put_planes(out + AT.high, codes >> 4, is_inside, 1, 32)
+        _put_planes(out + AT.low, codes, is_inside, 4, 32)
+    else:
+        _put_planes(out + AT.codes, codes, is_inside, 4, 32)
 
 
 @triton.jit
@@ -171,6 +175,7 @@ def centred(
     values: tl.tensor,
     is_finite: tl.tensor,
     is_inside: tl.tensor,
+    AT: tl.constexpr,
     TRIALS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
@@ -185,10 +190,10 @@ def centred(
         gain = slope * products.to(tl.float32)
         scales, best = tl.where(gain > best, slope * step, scales), tl.maximum(gain, best)
     scales = tl.reshape(scales, (ROWS, 16))
-    d = _put_half(out + 208, 0.0 - over(_signed_size(scales), 128.0), is_finite, is_inside, ARCH)
+    d = _put_half(out + AT.d, 0.0 - over(_signed_size(scales), 128.0), is_finite, is_inside, ARCH)
     stored = nearest(scales * inverse(d), -128.0, 127.0)
-    tl.store(out + 192 + tl.arange(0, 16)[None, :], stored.to(tl.uint8), is_inside)
+    tl.store(out + AT.scales + tl.arange(0, 16)[None, :], stored.to(tl.uint8), is_inside)
     factors = inverse(d * stored.to(tl.float32))
     codes = tl.reshape(nearest(subs * factors[:, :, None], -32.0, 31.0), (ROWS, 256)) + 32
-    _put_planes(out, codes, is_inside, 4, 64)
-    _put_planes(out + 128, codes >> 4, is_inside, 2, 32)
+    _put_planes(out + AT.low, codes, is_inside, 4, 64)
+    _put_planes(out + AT.high, codes >> 4, is_inside, 2, 32)

@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 
 from ..conversions import widened
+from ..decode.forms import fields_of
 from ..facts.encoders import BOUNDS, ENCODERS, LARGEST_SEARCHED, RANKED, TRIALS
+from ..facts.formats import ROWS as FORMATS
 from ..facts.variants import Encode
 from . import gguf, scaled
 from .steps import joined_keys, keys_of, size_of
@@ -20,6 +22,7 @@ def constants_of(variant: Encode) -> dict[str, Any]:
         "FAMILY": own.family,
         "BITS": own.bits,
         "BLOCK_BYTES": own.block_bytes,
+        "FIELDS": fields_of(FORMATS[variant.encoder]) if own.block_bytes else None,
         "OFFSET": own.offset,
         "LIMIT": LARGEST_SEARCHED if own.family == "searched" else float("inf"),
         "NUMBERS": (TRIALS | BOUNDS).get(variant.encoder),
@@ -90,6 +93,7 @@ def pack(
     FAMILY: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
+    FIELDS: tl.constexpr,
     OFFSET: tl.constexpr,
     LIMIT: tl.constexpr,
     NUMBERS: tl.constexpr,
@@ -118,15 +122,14 @@ def pack(
     values, keys = tl.where(is_finite, values, 0.0), [tl.where(is_finite, own, 0) for own in keys]
     size = size_of(keys)
 
-    if FAMILY == "plain":
+    if BLOCK_BYTES:
         out += index * BLOCK_BYTES
-        gguf.plain(out, values, keys, is_finite, is_inside, BITS, OFFSET, ARCH)
-    elif FAMILY == "searched" and OFFSET:
-        gguf.with_minima(
-            out + index * BLOCK_BYTES, values, is_finite, is_inside, BITS, NUMBERS, ARCH
-        )
-    elif FAMILY == "searched":
-        gguf.centred(out + index * BLOCK_BYTES, values, is_finite, is_inside, NUMBERS, ARCH)
+        if FAMILY == "plain":
+            gguf.plain(out, values, keys, is_finite, is_inside, FIELDS, BITS, OFFSET, ARCH)
+        elif OFFSET:
+            gguf.with_minima(out, values, is_finite, is_inside, FIELDS, BITS, NUMBERS, ARCH)
+        else:
+            gguf.centred(out, values, is_finite, is_inside, FIELDS, NUMBERS, ARCH)
     else:
         zero = 0
         if FAMILY == "affine":

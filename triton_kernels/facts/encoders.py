@@ -17,9 +17,7 @@ class Encoder(NamedTuple):
     family: str  # the name of its function in each back end
     bits: int
     group: int = 0  # 0 if the caller chooses
-    scales: str = (
-        ""  # their dtype, if they lie in a tensor of their own; or "dense" for the input's
-    )
+    scales: str = ""  # their dtype, if they lie in a tensor of their own. "dense" is the input's
     block_bytes: int = 0  # of a group, if it holds its own scales
     offset: bool = False  # its range need not be symmetric
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..facts.codes import INDEXED_GROUPS_PER_WARP
+from ..facts.codes import INDEXED_GROUPS_PER_WARP, LINEAR_STEP
 from ..facts.formats import row_with
 from ..facts.rows import up
 from ..facts.variants import Linear
 
 MOST_SHARED_BYTES = 99 * 1024  # of a program, on every GPU from sm_80 on
-_STEP = 256  # for every tile, so that all variants add in one order
 
 
 @dataclass(frozen=True)
@@ -57,10 +56,10 @@ def layout_of(variant: Linear, warps: int, halves_ahead: int, sixteens: int) -> 
     row = row_with(variant.decoder)
     elements, size = (row.block.elements, row.block.size) if row.block else (8, variant.bits or 8)
     skewed = bool(row.block) and size % 16 != 0
-    step_bytes = _STEP // elements * size
+    step_bytes = LINEAR_STEP // elements * size
     # Pitches are such that the threads of a warp read different banks.
     if row.packs_rows:
-        lines, pieces, pitch = _STEP, 1, 16
+        lines, pieces, pitch = LINEAR_STEP, 1, 16
     elif variant.down:
         lines, pieces, pitch = step_bytes // 4, 4 * sixteens, 64 * sixteens + 32
     else:
@@ -81,9 +80,9 @@ def layout_of(variant: Linear, warps: int, halves_ahead: int, sixteens: int) -> 
         eights=variant.tokens // 8,
         sixteens=sixteens,
         width=min(variant.group, 32) // 4,
-        step=_STEP,
-        groups=_STEP // variant.group,
-        groups_ahead=_STEP // variant.group * halves_ahead // 2,
+        step=LINEAR_STEP,
+        groups=LINEAR_STEP // variant.group,
+        groups_ahead=LINEAR_STEP // variant.group * halves_ahead // 2,
         step_bytes=step_bytes if row.block or variant.bits else 0,
         skewed=skewed,
         lines=lines,

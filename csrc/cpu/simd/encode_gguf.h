@@ -2,7 +2,9 @@
 #pragma once
 
 #include <iterator>
+#include <type_traits>
 
+#include "core/facts.h"
 #include "cpu/simd/encode_steps.h"
 
 namespace fusedops::cpu {
@@ -10,7 +12,7 @@ namespace {
 
 // `kBits` of each code, from bit `kFrom` on: the inverse of `planes` in gguf.h.
 template <int kBits, int kRun, int kFrom, int kCount>
-inline uint8_t* put_planes(uint8_t* __restrict out, const uint8_t (&codes)[kCount]) {
+inline void put_planes(uint8_t* __restrict out, const uint8_t (&codes)[kCount]) {
   constexpr int kFields = 8 / kBits;
   for (int start = 0; start < kCount; start += kRun * kFields, out += kRun) {
     uint8_t run[kRun] = {};
@@ -22,7 +24,6 @@ inline uint8_t* put_planes(uint8_t* __restrict out, const uint8_t (&codes)[kCoun
     }
     std::memcpy(out, run, kRun);
   }
-  return out;
 }
 
 // Of two that are as large, the first.
@@ -110,11 +111,12 @@ inline void fit_with_offset(float* values, float& scale, float& minimum) {
 template <int kBits>
 inline void with_minima(float* values, bool is_finite, uint8_t* out) {
   constexpr int kTop = (1 << kBits) - 1;
+  auto& block = *reinterpret_cast<std::conditional_t<kBits == 4, Q4_K, Q5_K>*>(out);
   float scales[8], minima[8];
   for (int sub = 0; sub < 8; ++sub)
     fit_with_offset<kTop>(values + 32 * sub, scales[sub], minima[sub]);
-  const float d = put<Float16>(out, range_of(scales, 8).highest / 63, is_finite);
-  const float m = put<Float16>(out + 2, range_of(minima, 8).highest / 63);
+  const float d = put<Float16>(block.d, range_of(scales, 8).highest / 63, is_finite);
+  const float m = put<Float16>(block.m, range_of(minima, 8).highest / 63);
   uint8_t six_bits[2][8], codes[256];
   for (int sub = 0; sub < 8; ++sub) {
     six_bits[0][sub] = nearest(scales[sub] * inverse(d), 0, 63);
@@ -127,10 +129,15 @@ inline void with_minima(float* values, bool is_finite, uint8_t* out) {
   }
   for (int at = 0; at < 4; ++at) {
     for (int kind = 0; kind < 2; ++kind)
-      out[4 + 4 * kind + at] = six_bits[kind][at] | six_bits[kind][at + 4] >> 4 << 6;
-    out[12 + at] = (six_bits[0][at + 4] & 15) | six_bits[1][at + 4] << 4;
+      block.scales[4 * kind + at] = six_bits[kind][at] | six_bits[kind][at + 4] >> 4 << 6;
+    block.scales[8 + at] = (six_bits[0][at + 4] & 15) | six_bits[1][at + 4] << 4;
   }
-  put_planes<4, 32, 0>(kBits == 5 ? put_planes<1, 32, 4>(out + 16, codes) : out + 16, codes);
+  if constexpr (kBits == 4) {
+    put_planes<4, 32, 0>(block.codes, codes);
+  } else {
+    put_planes<4, 32, 0>(block.low, codes);
+    put_planes<1, 32, 4>(block.high, codes);
+  }
 }
 
 inline float signed_size(Range range) {
@@ -151,20 +158,21 @@ inline float fit_centred(float* values) {
   return scale;
 }
 
-inline void centred(float* values, bool is_finite, uint8_t* out) {
+inline void centred(float* values, bool is_finite, Q6_K& block) {
   float scales[16];
   for (int sub = 0; sub < 16; ++sub) scales[sub] = fit_centred(values + 16 * sub);
-  const float d = put<Float16>(out + 208, 0 - signed_size(range_of(scales, 16)) / 128, is_finite);
+  const float d = put<Float16>(block.d, 0 - signed_size(range_of(scales, 16)) / 128, is_finite);
   uint8_t codes[256];
   for (int sub = 0; sub < 16; ++sub) {
     const int scale = nearest(scales[sub] * inverse(d), -128, 127);
     const float factor = inverse(d * scale);
-    out[192 + sub] = scale;
+    block.scales[sub] = scale;
 #pragma GCC unroll 1
     for (int at = 16 * sub; at < 16 * sub + 16; ++at)
       codes[at] = nearest(values[at] * factor, -32, 31) + 32;
   }
-  put_planes<2, 32, 4>(put_planes<4, 64, 0>(out, codes), codes);
+  put_planes<4, 64, 0>(block.low, codes);
+  put_planes<2, 32, 4>(block.high, codes);
 }
 
 template <int kNumber>
@@ -173,7 +181,7 @@ inline void searched(const Encoding&, int64_t, float* values, uint8_t* out) {
   if constexpr (kEncoders[kNumber].offset) {
     with_minima<kEncoders[kNumber].bits>(values, is_finite, out);
   } else {
-    centred(values, is_finite, out);
+    centred(values, is_finite, *reinterpret_cast<Q6_K*>(out));
   }
 }
 
