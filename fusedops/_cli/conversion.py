@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops._core.dtypes import name_of
 from fusedops.checkpoints._contents import CheckpointError, Contents, needed
 from fusedops.checkpoints._locating import read
 from fusedops.checkpoints._rows import Rows, as_dense_checkpoint
@@ -32,9 +33,7 @@ def _without_quantization(config: dict[str, Any], dtype: torch.dtype) -> dict[st
         for key, value in config.items()
         if key not in ("quantization_config", "compression_config", "transformers_weights")
     }
-    return kept | {
-        key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in kept
-    }
+    return kept | {key: name_of(dtype) for key in ("dtype", "torch_dtype") if key in kept}
 
 
 def _dtype_for(contents: Contents, name: str | None) -> torch.dtype:

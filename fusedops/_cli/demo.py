@@ -16,6 +16,8 @@ from fusedops._runtime import paths
 
 from . import workloads
 
+_row = "{:<20}{:<21}{:>10}{:>13}{:>10}  {:<11}{}".format
+
 
 def _microseconds(call: Callable[[], object], device: str, calls: int) -> float:
     """Median wall time per call, with the GPU drained after each batch."""
@@ -30,6 +32,13 @@ def _microseconds(call: Callable[[], object], device: str, calls: int) -> float:
     return statistics.median(times[1:])
 
 
+def _show(
+    title: str, shape: Sequence[int], theirs: float, ours: float, verdict: str, path: str
+) -> None:
+    timings = (f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.1f}x")
+    print(_row(title, " x ".join(map(str, shape)), *timings, verdict, path))
+
+
 @torch.inference_mode()
 def show_workloads(device: str) -> bool:
     large = (14336, 8192) if device == "cuda" else (4096, 8192)
@@ -41,8 +50,7 @@ def show_workloads(device: str) -> bool:
         ("chain", workloads.chain, (512, 256), large),
         ("graph", workloads.graph, (6, 14, 20, 2), workloads.large_graph_shape(device)),
     ]
-    row = "{:<20}{:<21}{:>10}{:>13}{:>10}  {:<11}{}".format
-    print(row("workload", "shape", "eager us", "fusedops us", "speed-up", "bits", "path"))
+    print(_row("workload", "shape", "eager us", "fusedops us", "speed-up", "bits", "path"))
     all_equal = True
     for title, make, small, big in cases:
         for shape in (small, big):
@@ -53,19 +61,16 @@ def show_workloads(device: str) -> bool:
             calls = (20 if shape is small else 1) * (10 if device == "cuda" else 1)
             eager = _microseconds(partial(work.eager, *work.args), device, calls)
             ours = _microseconds(partial(work.op, *work.args), device, calls)
-            timings = (f"{eager:.1f}", f"{ours:.1f}", f"{eager / ours:.1f}x")
-            size = " x ".join(map(str, shape))
-            print(row(title, size, *timings, "identical" if equal else "DIFFER", ran.path))
+            _show(title, shape, eager, ours, "identical" if equal else "DIFFER", ran.path)
     return all_equal
 
 
 @torch.inference_mode()
 def show_linear(device: str) -> bool:
     shape, dtype = (28672, 8192) if device == "cuda" else (14336, 4096), torch.bfloat16
-    row = "{:<20}{:<21}{:>10}{:>13}{:>10}  {:<11}{}".format
+    print()
     print(
-        "\n"
-        + row("linear, 1 token", "weight", "dense us", "fusedops us", "speed-up", "values", "path")
+        _row("linear, 1 token", "weight", "dense us", "fusedops us", "speed-up", "values", "path")
     )
     x, all_close = torch.randn(1, shape[1], dtype=dtype, device=device), True
     for name in ("Q4_K", "Q6_K", "nf4", "gptq4", "int8"):
@@ -77,14 +82,5 @@ def show_linear(device: str) -> bool:
         calls = 20 if device == "cuda" else 1
         theirs = _microseconds(partial(F.linear, x, dense), device, calls)
         ours = _microseconds(partial(linear, x, weight), device, calls)
-        timings = (f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.1f}x")
-        print(
-            row(
-                name,
-                " x ".join(map(str, shape)),
-                *timings,
-                "close" if is_close else "DIFFER",
-                ran.path,
-            )
-        )
+        _show(name, shape, theirs, ours, "close" if is_close else "DIFFER", ran.path)
     return all_close

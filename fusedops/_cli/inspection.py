@@ -6,8 +6,8 @@ from collections import defaultdict
 
 from torch import Tensor
 
-from fusedops._formats.checking import Checked, Stored
-from fusedops._formats.weight import PackedWeight
+from fusedops._core.dtypes import name_of
+from fusedops._formats.weight import PackedWeight, checked_of
 from fusedops.checkpoints._locating import read
 
 _MOST_PROBLEMS = 20
@@ -15,8 +15,8 @@ _MOST_PROBLEMS = 20
 
 def _format_of(value: Tensor | PackedWeight) -> str:
     if isinstance(value, Tensor):
-        return str(value.dtype).removeprefix("torch.")
-    w = Checked(Stored(*value._arguments))
+        return name_of(value.dtype)
+    w = checked_of(value)
     if value.format == "affine":
         return f"{_format_of(value.q)}, scaled"
     if value.format == "bnb4":

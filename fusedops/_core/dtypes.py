@@ -15,6 +15,7 @@ def named(names: tuple[str, ...]) -> tuple[torch.dtype, ...]:
 
 
 FLOAT8, WIDE_FLOATS, REAL = named(_names.FLOAT8), named(_names.WIDE_FLOATS), named(_names.REAL)
+FLOATS, IDS = named(_names.FLOATS), named(_names.IDS)
 SCALES, ZERO_POINTS = named(_names.SCALES), named(_names.ZERO_POINTS)
 QUANTIZED, RESULTS, CHAIN = named(_names.QUANTIZED), named(_names.RESULTS), named(_names.CHAIN)
 TARGETS, SYMMETRIC_TARGETS = named(_names.TARGETS), named(_names.SYMMETRIC_TARGETS)

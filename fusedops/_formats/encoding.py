@@ -79,9 +79,8 @@ def _plain(own: Encoder, groups: _Groups) -> Tensor:
     elif own.bits == 8:
         d = _over(size, 127)
         scaled = _clamped(values * _inverse(d), -127, 127)
-        codes = (
-            scaled + torch.where(scaled < 0, -0.49999997, 0.49999997).float()
-        ).int()  # ties away
+        nearly_half = torch.where(scaled < 0, -0.49999997, 0.49999997).float()
+        codes = (scaled + nearly_half).int()  # ties go away from zero
     else:
         d = _over(values.gather(1, values.abs().argmax(1, keepdim=True)), -(top + 1) / 2)
         codes = _clamped(values * _inverse(d) + (top / 2 + 1), 0, top).int()
@@ -226,7 +225,6 @@ def encode(
     if own.family == "affine":
         return [*_affine(own, groups, dense.dtype, symmetric)]
     if global_scale is not None:
-        global_scale = global_scale.flatten().repeat_interleave(dense.shape[-2:].numel() // group)[
-            :, None
-        ]
+        per_matrix = dense.shape[-2:].numel() // group
+        global_scale = global_scale.flatten().repeat_interleave(per_matrix)[:, None]
     return [*_microscaled(own, groups, global_scale)]

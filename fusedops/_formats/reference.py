@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedops._core.affine import Affine
 from fusedops._core.dtypes import round_once
 from fusedops._triton_kernels.facts.codes import Flag
-from fusedops._triton_kernels.facts.formats import CODES, SCALES, ZEROS
+from fusedops._triton_kernels.facts.formats import CODES, SCALES, TABLE, ZEROS
 from fusedops._triton_kernels.facts.rows import up
 
 from .checking import Checked
@@ -110,7 +110,7 @@ def nvfp4(w: Checked) -> Tensor:
 
 def _scaled(w: Checked, codes: Tensor, row_places: Tensor) -> Tensor:
     """Integer codes, less their group's zero and times its scale."""
-    g_idx = w.tensors[3]
+    g_idx = w.tensors[TABLE]
     groups = _count(w.K, codes) // w.group if g_idx is None else g_idx.long().clamp(0, w.groups - 1)
     groups = groups[..., None, :].expand(codes.shape)
     zeros: Tensor | int = 2 ** (w.bits - 1)

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from fusedops._core.checks import BadArgument
 
-from .checking import Checked, Stored
 from .reference import block_scales, flat_bytes
-from .weight import PackedWeight, from_named, options_of, wrap
+from .weight import PackedWeight, checked_of, from_named, options_of, wrap
 
 
 def _of_flat(weights: Sequence[PackedWeight]) -> PackedWeight:
     """bitsandbytes nests each matrix's scales on their own, so these become plain."""
-    checked = [Checked(Stored(*weight._arguments)) for weight in weights]
+    checked = [checked_of(weight) for weight in weights]
     first = checked[0]
     if first.count % first.group or any(not own.code.equal(weights[0].code) for own in weights):
         raise BadArgument("their blocks or their codes differ")
@@ -30,7 +29,7 @@ def _of_flat(weights: Sequence[PackedWeight]) -> PackedWeight:
 def _tensors_of(weight: PackedWeight, needs_g_idx: bool) -> dict[str, Tensor]:
     tensors = weight.tensors
     if needs_g_idx and "g_idx" not in tensors:
-        w = Checked(Stored(*weight._arguments))
+        w = checked_of(weight)
         tensors["g_idx"] = (torch.arange(w.K, device=weight.device) // w.group).int()
     return tensors
 
@@ -39,14 +38,12 @@ def stack(weights: Sequence[PackedWeight]) -> PackedWeight:
     kinds = {(weight.format, *options_of(weight), *weight.shape) for weight in weights}
     if len(kinds) > 1:
         raise BadArgument("their formats differ")
-    if weights[0].format == "bnb4":
+    if checked_of(weights[0]).row.flat:
         return _of_flat(weights)
     needs_g_idx = any("g_idx" in weight.tensors for weight in weights)
     each = [_tensors_of(weight, needs_g_idx) for weight in weights]
-    if (
-        len({frozenset((name, own.dtype, own.shape) for name, own in one.items()) for one in each})
-        > 1
-    ):
+    layouts = [{name: (own.dtype, own.shape) for name, own in one.items()} for one in each]
+    if any(own != layouts[0] for own in layouts):
         raise BadArgument("their tensors differ")
     tensors = {name: torch.stack([one[name] for one in each]) for name in each[0]}
     return wrap(from_named(weights[0].format, options_of(weights[0]), tensors))

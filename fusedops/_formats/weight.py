@@ -145,7 +145,7 @@ class PackedWeight:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(Checked(Stored(*self._arguments)).shape)
+        return torch.Size(checked_of(self).shape)
 
     @property
     def format(self) -> str:
@@ -184,7 +184,7 @@ class PackedWeight:
 
         The result shares memory with this weight, unless the format's layout forces a copy.
         """
-        checked = Checked(Stored(*self._arguments))
+        checked = checked_of(self)
         shape = list(checked.shape)
         try:
             if not -len(shape) <= dim < len(shape):
@@ -222,6 +222,10 @@ def from_named(format: str, options: Sequence[int], tensors: Mapping[str, Any]) 
     """From tensors with the names of `PackedWeight.tensors`."""
     slots = {part.slot: tensors.get(part.name) for part in find_row("format", format).parts}
     return Stored.of(format, options, *(slots.get(slot) for slot in range(max(slots) + 1)))
+
+
+def checked_of(weight: PackedWeight) -> Checked:
+    return Checked(Stored(*weight._arguments))
 
 
 def options_of(weight: PackedWeight) -> list[int]:

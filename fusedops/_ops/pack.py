@@ -29,7 +29,7 @@ def encoder_of(format: str) -> Encoder:
 
 
 def _check(dense: Tensor, format: str, group: int, symmetric: bool, global_scale: Any) -> Result:
-    check_tensor("dense", dense, dtypes.WIDE_FLOATS[:3])
+    check_tensor("dense", dense, dtypes.FLOATS)
     own = encoder_of(format)
     if dense.dim() < 2:
         raise BadArgument(f"dense has shape {list(dense.shape)}, but must be [..., N, K]")
@@ -151,11 +151,8 @@ def _affine(dense: Tensor, format: str, group: int, symmetric: bool) -> PackedWe
         words = None if symmetric else as_words(zeros + 8, 4, -2)
         packed = codes.flatten().view(torch.int32).view(*codes.shape[:-1], codes.shape[-1] // 4)
         return PackedWeight.pack_quantized(packed, scales, words, 4, group, columns)
-    q = (
-        codes[..., :columns]
-        .contiguous()
-        .view(torch.int8 if format == "int8" else torch.float8_e4m3fn)
-    )
+    dtype = torch.int8 if format == "int8" else torch.float8_e4m3fn
+    q = codes[..., :columns].contiguous().view(dtype)
     return PackedWeight.affine(q, scales, None if symmetric else zeros, [1, group])
 
 

@@ -8,18 +8,16 @@ import torch
 from torch import Tensor
 
 from fusedops._core.checks import BadArgument, Result, check_device, check_dtype, check_tensor
-from fusedops._core.dtypes import RESULTS, name_of, named
+from fusedops._core.dtypes import FLOATS, IDS, RESULTS, name_of
 from fusedops._core.symbolic import agree
 from fusedops._formats import products, samples
 from fusedops._formats.checking import Checked, Stored
 from fusedops._formats.weight import PackedWeight
-from fusedops._triton_kernels.facts import dtypes
 
 from .packed import WEIGHT
 from .registry import Op, register
 
 _ops = torch.ops.fusedops
-_FLOATS, _IDS = named(dtypes.FLOATS), named(dtypes.IDS)
 
 
 def split(args: Any) -> tuple[Any, Stored, Any]:
@@ -43,11 +41,11 @@ def _check_operand(name: str, tensor: Tensor, allowed: Any, w: Checked) -> None:
 
 def _checked_product(x: Tensor, stored: Stored, bias: Tensor | None, is_stack: bool) -> Checked:
     w = _checked_weight(stored, is_stack)
-    _check_operand("x", x, _FLOATS, w)
+    _check_operand("x", x, FLOATS, w)
     if not agree(x.shape[-1:], [w.K]):
         raise BadArgument(f"x has shape {list(x.shape)}, but the weight needs [..., {w.K}]")
     if bias is not None:
-        _check_operand("bias", bias, _FLOATS, w)
+        _check_operand("bias", bias, FLOATS, w)
         if bias.dtype != x.dtype:
             raise BadArgument(f"bias is {name_of(bias.dtype)}, but x is {name_of(x.dtype)}")
         if not agree(bias.shape, needed := [*w.stack, w.N]):
@@ -64,7 +62,7 @@ def _check_linear(*args: Any) -> Result:
 def _check_experts(*args: Any) -> Result:
     x, stored, (ids, bias) = split(args)
     w = _checked_product(x, stored, bias, is_stack=True)
-    _check_operand("expert_ids", ids, _IDS, w)
+    _check_operand("expert_ids", ids, IDS, w)
     if not agree(x.shape[:-1], ids.shape[:-1] if ids.dim() == x.dim() else ids.shape):
         raise BadArgument(
             f"expert_ids has shape {list(ids.shape)}, but x (shape {list(x.shape)}) needs "
@@ -76,7 +74,7 @@ def _check_experts(*args: Any) -> Result:
 def _check_embedding(*args: Any) -> Result:
     ids, stored, (dtype,) = split(args)
     w = _checked_weight(stored, is_stack=False)
-    _check_operand("ids", ids, _IDS, w)
+    _check_operand("ids", ids, IDS, w)
     check_dtype("out_dtype", dtype or torch.float32, RESULTS)
     return Result([*ids.shape, w.K], dtype or torch.float32, ())
 

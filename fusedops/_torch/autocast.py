@@ -8,19 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops._core.dtypes import named
+from fusedops._core.dtypes import FLOATS
 from fusedops._ops.registry import Op
 from fusedops._runtime.frames import runs_uncompiled
-from fusedops._triton_kernels.facts.dtypes import FLOATS
-
-_CASTABLE = named(FLOATS)
 
 
 @runs_uncompiled
 def _cast_and_call(op: Op, device: str, *given: Any) -> Tensor:
     dtype, args = torch.get_autocast_dtype(device), list(given)
     for at, (_, name) in enumerate(op.parameters[: len(args)]):
-        if (name == "x" and getattr(args[at], "dtype", None) in _CASTABLE) or (
+        if (name == "x" and getattr(args[at], "dtype", None) in FLOATS) or (
             name == "bias" and args[at] is not None and args[at].is_floating_point()
         ):
             args[at] = args[at].to(dtype)

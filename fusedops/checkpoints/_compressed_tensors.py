@@ -18,6 +18,7 @@ _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"),
 )
+_STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 _PARTS = ("", "_packed", "_scale", "_zero_point", "_shape", "_g_idx", "_global_scale")
 
 
@@ -34,19 +35,14 @@ def _checked(options: Options) -> Options:
 
 def _block(scheme: Options, columns: int) -> list[int] | None:
     """None for the whole matrix."""
-    size, strategies = (
-        scheme.number("group_size", -1),
-        ("tensor", "channel", "group", "tensor_group", "block"),
-    )
+    size = scheme.number("group_size", -1)
     usual = "group" if size > 0 else "channel" if "group_size" in scheme.values else "tensor"
-    strategy = scheme.text("strategy", usual, strategies)
+    strategy = scheme.text("strategy", usual, _STRATEGIES)
     if strategy == "block":
         return scheme.block("block_structure")
-    return (
-        None
-        if strategy == "tensor"
-        else [1, size if "group" in strategy and size > 0 else max(columns, 1)]
-    )
+    if strategy == "tensor":
+        return None
+    return [1, size if "group" in strategy and size > 0 else max(columns, 1)]
 
 
 def _zero_points(scheme: Options, parts: dict[str, Any]) -> Tensor | None:
@@ -107,10 +103,8 @@ def _of_words(scheme: Options, parts: dict[str, Any]) -> PackedWeight:
         raise ValueError(f"weight_shape does not fit weight_packed {list(packed.shape)}")
 
     block = _block(scheme, columns) or [max(rows, 1), max(columns, 1)]
-    zeros, blank = (
-        _zero_points(scheme, parts),
-        packed.new_empty((), dtype=torch.int8).expand(*shape),
-    )
+    zeros = _zero_points(scheme, parts)
+    blank = packed.new_empty((), dtype=torch.int8).expand(*shape)
     is_packed = zeros is None or zeros.dtype == torch.int32
     plain = scaled(blank, parts["_scale"], None if is_packed else zeros, block)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops._formats.weight import PackedWeight
+from fusedops._formats.weight import PackedWeight, options_of
 
 from ._contents import CheckpointError, Contents
 
@@ -123,7 +123,7 @@ def the_one_that_fits(
         except (RuntimeError, ValueError) as error:
             errors.append(error)
         else:
-            sizes = [min(own, max(weight.shape)) for own in weight._arguments[-1] or ()]
+            sizes = [min(own, max(weight.shape)) for own in options_of(weight)]
             fits[(weight.format, *sizes, *weight.shape, *weight.tensors)] = weight
     if len(fits) > 1:
         raise ValueError("its shapes fit more than one of the config's settings")

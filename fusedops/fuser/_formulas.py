@@ -32,23 +32,9 @@ class Value:
         return lambda *others: self.apply(name, self, *others)
 
 
-_OPERATORS = {"truediv": "div", "and": "bitwise_and", "or": "bitwise_or"}
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "and",
-    "or",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "neg",
-):
-    _own = _OPERATORS.get(_name, _name)
+_OPERATORS = {own: own for own in ("add", "sub", "mul", "lt", "le", "gt", "ge", "eq", "ne", "neg")}
+_OPERATORS |= {"truediv": "div", "and": "bitwise_and", "or": "bitwise_or"}
+for _name, _own in _OPERATORS.items():
     setattr(Value, f"__{_name}__", lambda a, *b, name=_own: a.apply(name, a, *b))
     setattr(Value, f"__r{_name}__", lambda a, b, name=_own: a.apply(name, b, a))
 

@@ -82,10 +82,7 @@ def run_reference(schedule: Schedule, arguments: Sequence[Any]) -> list[Tensor]:
             elif step.kind == "divide_by":
                 value = floor_divide(operands[0], _scalar(step.detail, arguments, device))
             elif step.kind == "convert":
-                narrows = step.dtype.is_floating_point and step.dtype.itemsize < 4
-                value = (
-                    round_once(operands[0], step.dtype) if narrows else operands[0].to(step.dtype)
-                )
+                value = round_once(operands[0], step.dtype)
             else:
                 reference = OPERATIONS[step.kind].reference
                 assert reference is not None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ._rows import split_axis
 from ._scheduling import Access, Loop
-from ._steps import StepBuilder
+from ._steps import StepBuilder, numbered_accesses
 
 
 class Resident(NamedTuple):
@@ -58,13 +58,7 @@ def _joined(loops: list[Loop], outputs: int) -> Loop | None:
                 values.append(reductions[access])
             else:
                 return None
-    steps = builder.finish()
-    accesses = [step.access for step in steps if step.access is not None]
-    numbered = [
-        step if step.access is None else step.with_access(accesses.index(step.access))
-        for step in steps
-    ]
-    return Loop(loops[0].sizes, accesses, numbered)
+    return Loop(loops[0].sizes, *numbered_accesses(builder.finish()))
 
 
 def as_resident(loops: list[Loop], outputs: int) -> Resident | None:

@@ -13,7 +13,7 @@ from fusedops._core.dtypes import name_of
 from ._errors import FuseError
 from ._graph import Graph, Node, common_device, dense_strides, is_number
 from ._pieces import Piece, Place, Use, cut_outputs, targets_of, uses_of
-from ._steps import Step, StepBuilder
+from ._steps import Step, StepBuilder, numbered_accesses
 
 MOST_STEPS = 2048
 
@@ -184,7 +184,7 @@ def _steps_of(graph: Graph, group: list[Piece], device: torch.device) -> list[St
 
 
 def _merge_axes(graph: Graph, leader: Piece, steps: list[Step]) -> Loop:
-    accesses = [step.access for step in steps if step.access is not None]
+    accesses, numbered = numbered_accesses(steps)
     axes: list[int] = []
     sizes: list[int] = []
     for axis in _memory_order(graph, leader):
@@ -196,10 +196,6 @@ def _merge_axes(graph: Graph, leader: Piece, steps: list[Step]) -> Loop:
     # A single element is a dense loop of one, and so shares the kernel of larger sizes.
     merged = [
         own._replace(strides=tuple(own.strides[axis] for axis in axes) or (1,)) for own in accesses
-    ]
-    numbered = [
-        step if step.access is None else step.with_access(accesses.index(step.access))
-        for step in steps
     ]
     return Loop(tuple(sizes) or (1,), merged, numbered)
 

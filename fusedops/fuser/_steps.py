@@ -70,6 +70,15 @@ class Step(NamedTuple):
         return f"{name_of(self.dtype)} {self.kind}({', '.join(arguments)})"
 
 
+def numbered_accesses(steps: list[Step]) -> tuple[list[Any], list[Step]]:
+    """The accesses that the steps hold, and the steps with a place in that list for each."""
+    accesses = [step.access for step in steps if step.access is not None]
+    return accesses, [
+        step if step.access is None else step.with_access(accesses.index(step.access))
+        for step in steps
+    ]
+
+
 def live_steps(steps: list[Step]) -> list[Step]:
     """Those that lead to a write, numbered anew."""
     live = {number for number, step in enumerate(steps) if step.kind in ("store", "reduce")}

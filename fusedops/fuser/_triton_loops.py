@@ -251,12 +251,10 @@ class LoopWriter:
         offset = " + ".join(terms)
         if not terms:
             return pointer
-        if body != "vectors":
+        if body != "vectors" or pattern == "uniform":
             return f"{pointer} + ({offset})"
         if pattern in ("rows", "even"):
             return f"vector_pointers({pointer}, {offset}, {lanes * access.strides[0]})"
-        if pattern == "uniform":
-            return f"{pointer} + ({offset})"
         step = self.index(f"stride{at}_axis0", access.strides[0])
         return f"{pointer} + (({offset})[:, None] + tl.arange(0, {lanes}) * {step})"
 
@@ -304,11 +302,8 @@ class LoopWriter:
             return f"tl.full((), {step.detail.constant!r}, tl.{name_of(step.dtype)})"
         if step.kind == "convert":
             source = self.loop.steps[step.operands[0]]
-            if (source.kind, source.dtype, step.dtype) == (
-                "convert",
-                torch.bfloat16,
-                torch.float32,
-            ):
+            was_narrowed = source.kind == "convert" and source.dtype == torch.bfloat16
+            if was_narrowed and step.dtype == torch.float32:
                 (wide,) = source.operands
                 if self.loop.steps[wide].dtype == torch.float32:
                     return f"round_to_bfloat16(t{wide}, ARCH)"

@@ -119,9 +119,10 @@ class _StageWriter(_RowWriter):
                 wide = ".to(tl.int64)" if self.index_bits == 64 else ""
                 self.line(f"start, end = first_row{wide} * {per_row}, end_row{wide} * {per_row}")
                 with self.block("while start < end:"):
-                    self._write_reduction(body, own, length) if reduces else self._write_part(
-                        body, own
-                    )
+                    if reduces:
+                        self._write_reduction(body, own, length)
+                    else:
+                        self._write_part(body, own)
         self.line("tl.debug_barrier()")
         return self.lines
 
@@ -172,13 +173,12 @@ def _write_stages(
     count = leader.parameter("row_programs", "i32", aligned, programs)
     kind = "i32" if rows.count < 2**30 else "i64"
     each, total = leader.parameter("share", kind, share), leader.parameter("rows", kind, rows.count)
+    stages = [line for own in writers for line in own.write_stage(rows.count, is_for_unaligned)]
     return [
         f"    if (program >= 0) & (program < {count}):",
         f"        first_row = program * {each}",
         f"        end_row = tl.minimum(first_row + {each}, {total})",
-        *[line for writer in writers for line in writer.write_stage(rows.count, is_for_unaligned)][
-            :-1
-        ],
+        *stages[:-1],  # the last needs no barrier
         f"    program -= {count}",
     ]
 

@@ -62,6 +62,18 @@ class Applied(NamedTuple):
             function.is_serving = False
 
 
+def _until_undone(theirs: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
+    """The host may import our function by name, and so keep it after `disable`."""
+
+    @functools.wraps(theirs)
+    def ours(*args: Any, **kwargs: Any) -> Any:
+        is_serving = ours.is_serving  # type: ignore[attr-defined]
+        return wrapper(theirs, *args, **kwargs) if is_serving else theirs(*args, **kwargs)
+
+    ours.is_serving = True  # type: ignore[attr-defined]
+    return ours
+
+
 def replacing(owner: Any, name: str, wrapper: Callable[..., Any]) -> Applied:
     """`wrapper` takes the host's function, and then that function's first parameters."""
     held, theirs = vars(owner)[name], getattr(owner, name)
@@ -72,13 +84,7 @@ def replacing(owner: Any, name: str, wrapper: Callable[..., Any]) -> Applied:
     ][1:]
     if (found := [*inspect.signature(theirs).parameters])[: len(wanted)] != wanted:
         raise ValueError(f"{name} takes ({', '.join(found)}), not ({', '.join(wanted)})")
-
-    @functools.wraps(theirs)
-    def ours(*args: Any, **kwargs: Any) -> Any:
-        is_serving = ours.is_serving  # type: ignore[attr-defined]
-        return wrapper(theirs, *args, **kwargs) if is_serving else theirs(*args, **kwargs)
-
-    ours.is_serving = True  # type: ignore[attr-defined]
+    ours = _until_undone(theirs, wrapper)
     return Applied(
         owner, name, held, staticmethod(ours) if isinstance(held, staticmethod) else ours
     )
@@ -113,19 +119,14 @@ def sample_bytes(*shape: int) -> Tensor:
 def _replacement(patch: Patch, module: ModuleType, theirs: Callable[..., Any]) -> Any:
     serve, around = patch.serve, patch.around
 
-    @functools.wraps(theirs)
-    def ours(*args: Any, **kwargs: Any) -> Any:
-        # The host may have imported this function by name, and so keep it after `disable`.
-        if ours.is_serving:  # type: ignore[attr-defined]
-            if around:
-                with around():
-                    return theirs(*args, **kwargs)
-            if serve and (result := serve(module, *args, **kwargs)) is not NotImplemented:
-                return result
-        return theirs(*args, **kwargs)
+    def wrapper(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if around:
+            with around():
+                return theirs(*args, **kwargs)
+        result = serve(module, *args, **kwargs) if serve else NotImplemented
+        return theirs(*args, **kwargs) if result is NotImplemented else result
 
-    ours.is_serving = True  # type: ignore[attr-defined]
-    return ours
+    return _until_undone(theirs, wrapper)
 
 
 def _prepare(patch: Patch) -> list[Applied]:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops._core.dtypes import FLOAT8, SCALES, WIDE_FLOATS
+from fusedops._core.dtypes import FLOAT8, FLOATS, SCALES, WIDE_FLOATS
 from fusedops._formats.names import GGUF_NAMES, QUANTIZED_GGUF_TYPES
 from fusedops._formats.spelling import from_array
 from fusedops._ops.dequantize import dequantize_per_block
@@ -109,7 +109,7 @@ def _fp8_blocks(weight: Tensor, scales: Tensor, block: list[int], dtype: torch.d
     block = [1] * (weight.dim() - 2) + block
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
-    is_ours = weight.dtype in FLOAT8 and scales.dtype in SCALES and dtype in WIDE_FLOATS[:3]
+    is_ours = weight.dtype in FLOAT8 and scales.dtype in SCALES and dtype in FLOATS
     fits = (
         list(scales.shape) == block_counts(weight.shape, block) and scales.device == weight.device
     )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops._core.dtypes import name_of
 from fusedops._formats.weight import PackedWeight
 
 from ._parallel import Shardable
@@ -35,7 +36,7 @@ class QuantizedEmbedding(Shardable, torch.nn.Embedding):  # type: ignore[overrid
 
     def _extras(self) -> dict[str, Any]:
         # Padded, because accelerate refuses settings of another length.
-        return super()._extras() | {"dtype": str(self._dtype).removeprefix("torch.").ljust(8)}
+        return super()._extras() | {"dtype": name_of(self._dtype).ljust(8)}
 
     def _look_up(self, ids: Tensor) -> Tensor:
         return _embedding(ids, *self._stored(), self._dtype)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fusedops._core.dtypes import WIDE_FLOATS
+from fusedops._core.dtypes import WIDE_FLOATS, name_of
 from fusedops._formats.checking import Stored
 from fusedops._formats.products import dense
 from fusedops._formats.weight import PackedWeight, options_of, wrap
@@ -246,4 +246,4 @@ class Holder(Module):
 
 def _dtype_in(extras: dict[str, Any]) -> torch.dtype | None:
     name = str(extras.get("dtype")).strip()
-    return next((dtype for dtype in WIDE_FLOATS if str(dtype) == f"torch.{name}"), None)
+    return next((dtype for dtype in WIDE_FLOATS if name_of(dtype) == name), None)

@@ -39,9 +39,8 @@ def _adapters_of(model: Module) -> set[Module]:
 
 
 def _has_own_forward(layer: Any) -> bool:
-    forward = vars(layer).get(
-        "_old_forward", vars(layer).get("forward")
-    )  # accelerate's is harmless
+    """accelerate's own is harmless, and keeps the one before it as `_old_forward`."""
+    forward = vars(layer).get("_old_forward", vars(layer).get("forward"))
     return forward is not None and getattr(forward, "__func__", None) is not type(layer).forward
 
 

@@ -64,9 +64,8 @@ class Recipe:
         while format not in TABLES and columns % (ENCODERS[format].group or size or 1):
             format, size = _FALLBACKS.get(format, _ANY_WIDTH), None
         if (format, size) != (self.format, self._size):
-            self._fell_back.setdefault(format + " per row" * (format == _ANY_WIDTH), []).append(
-                name
-            )
+            shown = f"{format} per row" if format == _ANY_WIDTH else format
+            self._fell_back.setdefault(shown, []).append(name)
         return self._packed(weight, format, size)
 
     @property

@@ -18,6 +18,7 @@ from ._linear import QuantizedLinear
 from ._settings import BUFFER, KEY
 
 _ACCELERATE = ("forward", "_old_forward", "_hf_hook")  # these are bound to the old layer
+# Layers that the first release pickled have `_is_turned`.
 _PACKING = ("op", "_options", "_names", "_recipe", "_dtype", "_dense_class", "_is_turned")
 
 
@@ -39,9 +40,8 @@ def is_plain(kind: type) -> bool:
 def has_twin(layer: Module) -> bool:
     if isinstance(layer, Embedding):
         return layer.max_norm is None and not isinstance(layer, Holder)  # that one writes to it
-    return (isinstance(layer, Linear) or is_transposed(type(layer))) and not isinstance(
-        layer, Holder
-    )
+    is_linear = isinstance(layer, Linear) or is_transposed(type(layer))
+    return is_linear and not isinstance(layer, Holder)
 
 
 def _blank(kind: type, quantized: type) -> Module:
