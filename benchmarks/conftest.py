@@ -90,7 +90,7 @@ def pytest_sessionfinish(session):
     for group, contenders in _rows.items() if session.config.getoption("record") else ():
         device, _, title = group.partition(" ")
         figures[device][title] = {
-            name: {"us": round(seconds * 1e6, 1), "floor": round(info["floor_fraction"], 2)}
+            name: {"us": round(seconds * 1e6, 2), "floor": round(info["floor_fraction"], 2)}
             for name, (seconds, info) in contenders.items()
         }
     for device, own in figures.items():

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import results
 import torch
 import transformers
 
@@ -61,7 +62,7 @@ def best_seconds(step: Callable[[], object]) -> float:
     return min(timeit.repeat(step, number=1, repeat=4))
 
 
-def generating(model: Any, compiles: bool) -> str:
+def generating(model: Any, compiles: bool) -> dict[str, float]:
     settings = {"do_sample": False, "min_new_tokens": 64, "max_new_tokens": 64, "pad_token_id": 0}
     if compiles:
         settings["cache_implementation"] = "static"
@@ -69,10 +70,10 @@ def generating(model: Any, compiles: bool) -> str:
             model.forward = torch.compile(model.forward)
     prompt = torch.ones(1, 1, dtype=torch.long, device=model.device)
     seconds = best_seconds(lambda: model.generate(prompt, **settings).tolist())
-    return f"generating: {64 / seconds:.1f} tokens a second"
+    return {"tokens a second": 64 / seconds}
 
 
-def tuning(model: Any) -> str:
+def tuning(model: Any) -> dict[str, float]:
     import peft
 
     model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
@@ -86,7 +87,7 @@ def tuning(model: Any) -> str:
         optimizer.step()
         return loss.item()
 
-    return f"a LoRA step on 512 tokens: {best_seconds(step):.3f} s"
+    return {"s for 512 tokens": best_seconds(step)}
 
 
 def main() -> None:
@@ -100,6 +101,7 @@ def main() -> None:
     parser.add_argument("--stock", action="store_true")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--record", metavar="NAME", help="write to results.json, as this model's")
     options = parser.parse_args()
     if options.stock and options.random not in (None, "nf4"):
         parser.error("the only random format for --stock is nf4")
@@ -122,17 +124,23 @@ def main() -> None:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             path.parent if place else path, dtype=dtype, device_map=device, **place
         )
-    print(
-        f"loading: {time.perf_counter() - start:.2f} s, peak {megabytes('VmHWM') - before:.0f} MB"
-    )
+    figures = {"s to load": time.perf_counter() - start}
+    figures["GB to load"] = (megabytes("VmHWM") - before) / 1e3
 
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()  # a random model was dense at first
-    figure = tuning(model) if options.lora else generating(model, options.compile)
+    figures |= tuning(model) if options.lora else generating(model, options.compile)
     peak = (
         torch.cuda.max_memory_allocated() / 1e6 if device == "cuda" else megabytes("VmHWM") - before
     )
-    print(f"{figure}, peak {peak:.0f} MB")
+    figures["GB at the peak"] = peak / 1e3
+
+    print(", ".join(f"{value:.3g} {unit}" for unit, value in figures.items()))
+    if options.record:
+        group = "LoRA" if options.lora else "compiled model" if options.compile else "model"
+        rounded = {unit: float(f"{value:.3g}") for unit, value in figures.items()}
+        contender = "stock" if options.stock else "fusedops"
+        results.record(device, {f"{group} {options.record}": {contender: rounded}})
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 
 FILE = Path(__file__).with_name("results.json")
 
-# By group and contender: "us", and "floor" for the share of the floor.
+# By group and contender: "us", "floor" for the share of the floor, or another named unit.
 Figures = dict[str, dict[str, dict[str, float]]]
 
 
