@@ -168,10 +168,10 @@ def check_call_on_a_weight(op, device, rng):
         return "refused"
     with fusedops.force_path("reference"):
         if op.name == "embedding" and device == "cuda":  # where a stray id is no error
-            rows = len(torch.ops.fusedops.dequantize_weight(*args[1:]))
-            is_stray = (args[0] < 0) | (args[0] >= rows)
-            found = op.overloads.default(args[0].masked_fill(is_stray, 0), *args[1:])
-            expected = found.double().masked_fill(is_stray[..., None], torch.nan).to(found.dtype)
+            dense = torch.ops.fusedops.dequantize_weight(*args[1:])
+            rows = torch.constant_pad_nd(dense.double(), [0, 0, 0, 1], torch.nan)
+            is_stray = (args[0] < 0) | (args[0] >= len(dense))
+            expected = rows[args[0].masked_fill(is_stray, len(dense))].to(dense.dtype)
         else:
             expected = op.overloads.default(*args)
     if op.name.startswith("linear"):
