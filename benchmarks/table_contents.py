@@ -276,16 +276,14 @@ TABLES = {
         "Checkpoint",
         {"dense, 269 MB": "dense", "GGUF Q4_K_M, 105 MB": "Q4_K_M", "NF4, 112 MB": "nf4"},
         {
-            **{
-                f"{title}{label}": Column("cpu", "model {}", contender, figure)
-                for title, figure in [
-                    ("Loading s", "s to load"),
-                    ("GB", "GB to load"),
-                    ("Tokens a second", "tokens a second"),
-                ]
-                for label, contender in (("", "fusedops"), (", stock", "stock"))
-            },
-            "With `--compile`": Column("cpu", "compiled model {}", figure="tokens a second"),
+            f"{title}{label}": Column("cpu", group, contender, figure)
+            for title, group, figure in [
+                ("Loading s", "model {}", "s to load"),
+                ("Peak GB", "model {}", "GB at the peak"),
+                ("Tokens a second", "model {}", "tokens a second"),
+                ("With `--compile`", "compiled model {}", "tokens a second"),
+            ]
+            for label, contender in (("", "fusedops"), (", stock", "stock"))
         },
     ),
 }
