@@ -29,7 +29,7 @@ class Tile(NamedTuple):
     """The share of one GPU program."""
 
     warps: int
-    depth: int  # vectors that a thread has in flight. Linear: the halves of a step's x
+    depth: int  # vectors that a thread has in flight. Linear: quarters of a step's x
     # Columns: the most rows that share one load of scales. Decode: a patch's height. Resident and
     # Looping: the parts of a block that are handled one after another. Linear: the sixteens of rows
     # that a warp takes.
@@ -54,7 +54,7 @@ CANDIDATES: list[tuple[type, Tile]] = [
     *((Decode, Tile(warps, 1, height)) for warps, height in product((4, 8), (2, 4, 8, 32))),
     *(
         (Linear, Tile(LINEAR_WARPS, depth, *own))
-        for depth in (1, 2)
+        for depth in (1, 2, 4)
         for own in [(1, 128), (1, 255), (2, 128), (2, 255)]
     ),
 ]
@@ -79,7 +79,7 @@ def _suits(variant: Variant, tile: Tile) -> bool:
         return tile.repeats == 1 if variant.rows == 1 else tile.depth == 1
     if isinstance(variant, Linear):
         layout = layout_of(variant, tile.warps, tile.depth, tile.repeats)
-        fits = layout.shared_bytes <= MOST_SHARED_BYTES
+        fits = layout.shared_bytes <= MOST_SHARED_BYTES and layout.groups_ahead > 0
         # Fewer registers would spill, and more would only keep a second program off the core.
         registers = 128 if variant.tokens * tile.repeats <= 16 else 255
         sixteens = 2 if layout.packs_rows else 1 if layout.indexed else tile.repeats
@@ -102,7 +102,7 @@ def _untuned(variant: Variant) -> Tile:
     if isinstance(variant, Encode):
         return Tile(4, 2 if variant.span in (16, 256) else 4)  # a search needs many registers
     if isinstance(variant, Linear):
-        depth, repeats = 2 if variant.tokens == 8 else 1, 2 if variant.tokens > 16 else 1
+        depth, repeats = 4 if variant.tokens == 8 else 2, 2 if variant.tokens > 16 else 1
         return max(
             candidates_of(variant), key=lambda own: (own.depth == depth, own.repeats == repeats)
         )

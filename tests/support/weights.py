@@ -108,6 +108,12 @@ MAKERS |= {
         -1,
         k,
     ),
+    "packed3_by_32": lambda n, k: PackedWeight.pack_quantized(
+        _words(n, k * 3 // 32), _scales(n, k // 32), _words(up(n * 3, 32), k // 32), 3, 32, k
+    ),
+    "gptq2_by_64": lambda n, k: PackedWeight.gptq(
+        _words(k // 16, n), _scales(up(k, 64), n), _words(up(k, 64), up(n, 16)), None, 2, 64
+    ),
     "gptq4_v2": lambda n, k: PackedWeight.gptq(
         _words(k // 8, n), _scales(up(k, 64), n), _words(up(k, 64), up(n, 8)), None, 4, 64, 2
     ),

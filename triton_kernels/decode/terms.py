@@ -145,8 +145,10 @@ def stream_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.con
     else:
         bits, levels = weight.bits, ()
         for quartet in tl.static_range(2):
-            bit = (e + 4 * quartet) * bits
-            four = ptx.funnel(_word(codes, bit // 32, FORM), _word(codes, bit // 32 + 1, FORM), bit)
+            # 32 codes fill whole words, so a thread's shifts recur and need few registers.
+            bit = (e % 32 + 4 * quartet) * bits
+            at = e // 32 * bits + bit // 32
+            four = ptx.funnel(_word(codes, at, FORM), _word(codes, at + 1, FORM), bit)
             for half in tl.static_range(2):
                 two = four >> 2 * half * bits
                 fields = ptx.pick_bytes(two, two >> bits, ptx.constant(0x4400))

@@ -90,6 +90,25 @@ def _load_x(
 
 
 @triton.jit
+def _load_later_x(
+    x: tl.tensor,
+    step: tl.tensor,
+    parts: tl.tensor,
+    columns: tl.tensor,
+    GROUP: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Into the registers that a group has just left. The count runs on into the next step."""
+    NEXT: tl.constexpr = GROUP - FORM.groups
+    loaded = ()
+    if NEXT < 0:
+        loaded = _load_x(x, step, columns, GROUP, GROUP + 1, FORM)
+    elif FORM.groups_ahead > NEXT:
+        loaded = _load_x(x, step + parts, columns, NEXT, NEXT + 1, FORM)
+    return loaded
+
+
+@triton.jit
 def _decode_block(
     weight: PackedWeight,
     address: tl.tensor,
@@ -263,8 +282,8 @@ def linear(
         room = shared + FORM.warps * FORM.warp_bytes
         entries = indexed.fill_entries(room, weight, matrix, scales_row, thread, parts, FORM)
     while rounds > 0:
-        xs = xs_ahead + _load_x(x, step, columns, FORM.groups_ahead, FORM.groups, FORM)
-        following, other_side, next_xs = fetched, FORM.stage_bytes - side, ()
+        xs = xs_ahead + _load_x(x, step, columns, FORM.groups_ahead, FORM.groups_held, FORM)
+        following, other_side = fetched, FORM.stage_bytes - side
         if rounds > 1:
             following = _fetch_scales(weight, matrix, scales_row, step + parts, lane, FETCH, FORM)
             start_copies(memory + other_side, source, weight, first_row, step + parts, lane, FORM)
@@ -304,16 +323,10 @@ def linear(
                     FIELDS,
                     FORM,
                 )
-            if group < FORM.groups_ahead:  # into the registers that have just become free
-                next_xs += _load_x(x, step + parts, columns, group, group + 1, FORM)
+            xs += _load_later_x(x, step, parts, columns, group + FORM.groups_held, FORM)
         ptx.end_reads(memory)
-        fetched, xs_ahead, side, step, rounds = (
-            following,
-            next_xs,
-            other_side,
-            step + parts,
-            rounds - 1,
-        )
+        fetched, xs_ahead = following, xs[FORM.groups :]
+        side, step, rounds = other_side, step + parts, rounds - 1
     ptx.end_copies(memory)  # for an unknown expert, no round has waited for the first
 
     is_first = warp & parts - 1 == 0

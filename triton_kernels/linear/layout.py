@@ -34,7 +34,8 @@ class Layout:
     width: int  # the neighbouring elements that a thread decodes at once
     step: int  # columns
     groups: int  # in a step
-    groups_ahead: int  # of those, the ones whose x is loaded a step ahead
+    groups_held: int  # whose x is in registers at a time
+    groups_ahead: int  # of those, the ones that the step before loads
     step_bytes: int  # of a row; 0 if the weight's bits decide
     skewed: bool  # a step may start anywhere, so its copy starts up to 15 bytes earlier
     lines: int  # that are copied for a step
@@ -52,11 +53,13 @@ class Layout:
         return self.warps * (self.warp_bytes + entries) + ahead
 
 
-def layout_of(variant: Linear, warps: int, halves_ahead: int, sixteens: int) -> Layout:
+def layout_of(variant: Linear, warps: int, quarters_ahead: int, sixteens: int) -> Layout:
     row = row_with(variant.decoder)
     elements, size = (row.block.elements, row.block.size) if row.block else (8, variant.bits or 8)
     skewed = bool(row.block) and size % 16 != 0
     step_bytes = LINEAR_STEP // elements * size
+    groups = LINEAR_STEP // variant.group
+    ahead = groups * quarters_ahead // 4
     # Pitches are such that the threads of a warp read different banks.
     if row.packs_rows:
         lines, pieces, pitch = LINEAR_STEP, 1, 16
@@ -81,8 +84,9 @@ def layout_of(variant: Linear, warps: int, halves_ahead: int, sixteens: int) -> 
         sixteens=sixteens,
         width=min(variant.group, 32) // 4,
         step=LINEAR_STEP,
-        groups=LINEAR_STEP // variant.group,
-        groups_ahead=LINEAR_STEP // variant.group * halves_ahead // 2,
+        groups=groups,
+        groups_held=2 if groups == 2 else ahead,  # one at a time is a tenth slower there
+        groups_ahead=ahead,
         step_bytes=step_bytes if row.block or variant.bits else 0,
         skewed=skewed,
         lines=lines,
