@@ -230,6 +230,7 @@ TABLES = {
         {
             **_beside_torch("cuda", "{} call cost"),
             "fusedops in grad mode": Column("cuda", "{} autograd cost", "grad_mode"),
+            "fusedops, with a closure": Column("cuda", "{} call cost", "fusedops_closure"),
         },
     ),
     "H100 linear call cost": Table(
