@@ -8,6 +8,7 @@ import pytest
 import torch
 import weights
 from backends import HAS_GPU, TRITON
+from oracle import assert_same_bits
 from products import HALVES, check_experts, check_linear
 
 FUSED = sorted(weights.MAKERS.keys() - products.UNFUSED)
@@ -22,6 +23,16 @@ def test_ragged_rows_of_many_steps(name):
     for dtype in products.some_dtypes(TRITON, name)[: len(HALVES)]:
         for tokens in [3, 13, 29] if HAS_GPU else [3]:
             check_linear(TRITON, weight, tokens, dtype, fused=True)
+
+
+@pytest.mark.parametrize("name", [*STAGINGS, "nf4", "packed3"])
+def test_kernels_for_more_tokens_give_the_same_bits(name):
+    """They hold less of x at a time, and load it in another order."""
+    weight = products.make(name, 19, 768)
+    x, bias, whole = check_linear(TRITON, weight, 29, torch.bfloat16, fused=True)
+    for count in (3, 13):
+        part = products.linear(TRITON, x[:count], weight, bias, fused=True)
+        assert_same_bits(part, whole[:count])
 
 
 def test_warps_pool_their_room_for_the_most_groups_of_g_idx():
