@@ -65,10 +65,11 @@ def _beside_torch(device: str, group: str) -> dict[str, Column]:
 
 
 def _layer(device: str, *tokens: int) -> dict[str, Column]:
+    with_peers = [own for own in tokens if own < 512]
     groups = {own: f"layer {{}}, {own} tokens" for own in tokens}
     return {
         **{f"{own} token{'s' * (own > 1)}": Column(device, groups[own]) for own in tokens},
-        **{f"Peer, {own}": Column(device, groups[own], _PEERS) for own in tokens[:2]},
+        **{f"Peer, {own}": Column(device, groups[own], _PEERS) for own in with_peers},
     }
 
 
