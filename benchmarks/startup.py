@@ -54,8 +54,10 @@ def main() -> None:
     state = "with Triton" if "triton" in sys.modules else "without Triton"
     print(state, *(f"{step}: {own * 1e3:.1f} ms" for step, own in seconds.items()), sep="\n")
     if options.record:
-        figures = {step: {state: {"ms": round(own * 1e3, 1)}} for step, own in seconds.items()}
-        results.record(device, {f"startup {step}": own for step, own in figures.items()})
+        figures = {
+            f"startup {step}": {state: {"ms": round(own * 1e3, 1)}} for step, own in seconds.items()
+        }
+        results.record(device, figures)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedops._core.checks import BadArgument
+from fusedops._triton_kernels.facts.formats import ROWS
 
 from .reference import block_scales, flat_bytes
 from .weight import PackedWeight, checked_of, from_named, options_of, wrap
@@ -38,7 +39,7 @@ def stack(weights: Sequence[PackedWeight]) -> PackedWeight:
     kinds = {(weight.format, *options_of(weight), *weight.shape) for weight in weights}
     if len(kinds) > 1:
         raise BadArgument("their formats differ")
-    if checked_of(weights[0]).row.flat:
+    if ROWS[weights[0].format].flat:
         return _of_flat(weights)
     needs_g_idx = any("g_idx" in weight.tensors for weight in weights)
     each = [_tensors_of(weight, needs_g_idx) for weight in weights]

@@ -99,7 +99,7 @@ def test_the_formats_above_reach_every_gpu_kernel():
     if TRITON.device == "cpu":  # the others differ in their constants, and take too long
         listed = {own for own in listed if (own.x, own.tokens) == ("bfloat16", 8)}
     ran = set()
-    for name in weights.MAKERS.keys() - products.UNFUSED:
+    for name in products.FUSED:
         weight = products.on(TRITON.device, make(name, 1, 256))
         for x, tokens in {(own.x, own.tokens) for own in listed}:
             rows = torch.ones(tokens, 256, dtype=getattr(torch, x), device=TRITON.device)

@@ -11,12 +11,11 @@ from backends import HAS_GPU, TRITON
 from oracle import assert_same_bits
 from products import HALVES, check_experts, check_linear
 
-FUSED = sorted(weights.MAKERS.keys() - products.UNFUSED)
 # One of each way to stage codes. The interpreter is too slow for more.
 STAGINGS = ["Q4_K", "Q8_0", "gptq4", "awq", "packed4_g_idx"]
 
 
-@pytest.mark.parametrize("name", FUSED if HAS_GPU else STAGINGS)
+@pytest.mark.parametrize("name", products.FUSED if HAS_GPU else STAGINGS)
 def test_ragged_rows_of_many_steps(name):
     """Eight warps take 256 columns each in a round, so each of their two stages is used twice."""
     weight = products.make(name, 19, 3 * 8 * 256 + 384)

@@ -153,7 +153,7 @@ def _wait(text, address):
     return address
 
 
-_TWINS = {  # the first that an instruction's text names
+_TWINS = {
     "prmt": _prmt,
     "lop3": lambda text, word, mask, bits: word & mask | bits,
     "shf.r": _funnel,
@@ -171,7 +171,8 @@ _TWINS = {  # the first that an instruction's text names
     "cp.async.cg": _copy,
     "commit_group": _end_batch,
     "wait_group": _wait,
-    "bar.": lambda text, address: address,
+    "bar.sync": lambda text, address: address,
+    "bar.warp.sync": lambda text, address: address,
     "mov.u32 $0, $1": lambda text, word: word,
     "exit": lambda text, is_done: is_done,
 }
@@ -179,7 +180,9 @@ shared_bytes = 0  # of the launch that is being interpreted
 
 
 def inline_asm_elementwise(text, constraints, args, dtype, is_pure, pack, **_):
-    twin = next(twin for name, twin in _TWINS.items() if name in text)
+    # Threads run in step here, so a barrier that follows an instruction adds nothing to it.
+    instruction = text.removesuffix(" bar.warp.sync -1;")
+    (twin,) = (twin for name, twin in _TWINS.items() if name in instruction)
     results = twin(text, *np.broadcast_arrays(*(own.handle.data for own in args)))
     is_scalar = not any(own.type.is_block() for own in args)
 

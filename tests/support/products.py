@@ -13,6 +13,7 @@ HALVES = [torch.bfloat16, torch.float16]
 DTYPES = [*HALVES, torch.float32]
 # A GPU dequantizes these first.
 UNFUSED = {"F32", "F16", "BF16", "packed4_g_idx_int64", "mxfp8_e5m2"}
+FUSED = sorted(weights.MAKERS.keys() - UNFUSED)
 
 
 def make(name, n, k):
