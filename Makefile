@@ -107,7 +107,7 @@ memcheck: .venv/tools $(INSTALLED)
 
 # The kernels whose threads exchange data. Checking those of torch too would be far slower.
 racecheck: .venv/tools $(INSTALLED)
-	compute-sanitizer --tool racecheck --kernel-name 'regex=^(linear|route|pack|fused)$$' --error-exitcode 1 \
+	compute-sanitizer --tool racecheck --kernel-name 'regex=^(linear|linear_batch|route|pack|fused)$$' --error-exitcode 1 \
 		$(BIN)/pytest -q tests/products/test_warps_values.py tests/formats/test_pack.py \
 		tests/fuser/test_fuse_rows.py -k 'not (cpu or reference)' $(ARGS)
 

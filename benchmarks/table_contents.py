@@ -65,7 +65,7 @@ def _beside_torch(device: str, group: str) -> dict[str, Column]:
 
 
 def _layer(device: str, *tokens: int) -> dict[str, Column]:
-    with_peers = [own for own in tokens if own < 512]
+    with_peers = [own for own in tokens if own < 256]
     groups = {own: f"layer {{}}, {own} tokens" for own in tokens}
     return {
         **{f"{own} token{'s' * (own > 1)}": Column(device, groups[own]) for own in tokens},
@@ -85,12 +85,12 @@ TABLES = {
     "H100 layer": Table(
         "Format",
         {**_COMMON, **_GGUF, "NVFP4": "nvfp4", "GPTQ with `g_idx`": "gptq4_g_idx"},
-        _layer("cuda", 1, 16, 64),
+        _layer("cuda", 1, 16, 64, 256),
     ),
-    "H100 dense layer": _dense("cuda", 1, 16, 64),
+    "H100 dense layer": _dense("cuda", 1, 16, 64, 256),
     "H100 experts": Table(
         "Tokens",
-        "1 16 256",
+        "1 16 256 2048",
         {
             "Q4_K": Column("cuda", "experts Q4_K, {} tokens"),
             "MXFP4": Column("cuda", "experts mxfp4, {} tokens"),

@@ -45,22 +45,24 @@ def report_sum(report, device, contender, name, shapes, tokens, title):
     )
 
 
-def shapes_for(device):
+def shapes_for(device, tokens):
+    if device == "cpu" and tokens in (128, 256):
+        pytest.skip("a CPU has no kernel of its own for these")
     return LAYER if device == "cuda" else LAYER[1:2]
 
 
 @pytest.mark.parametrize("contender", ["fusedops", "llama.cpp"])
-@pytest.mark.parametrize("tokens", [1, 8, 16])
+@pytest.mark.parametrize("tokens", [1, 8, 16, 64, 256])
 @pytest.mark.parametrize("name", [name for name in FORMATS if name not in COMMON])
 def test_other_formats(report, device, name, tokens, contender):
-    report_sum(report, device, contender, name, shapes_for(device), tokens, "layer")
+    report_sum(report, device, contender, name, shapes_for(device, tokens), tokens, "layer")
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)
-@pytest.mark.parametrize("tokens", [1, 16, 64, 512])
+@pytest.mark.parametrize("tokens", [1, 16, 64, 128, 256, 512])
 @pytest.mark.parametrize("name", COMMON)
 def test_common_formats(report, device, name, tokens, contender):
-    report_sum(report, device, contender, name, shapes_for(device), tokens, "layer")
+    report_sum(report, device, contender, name, shapes_for(device, tokens), tokens, "layer")
 
 
 @pytest.mark.parametrize("name", ["packed4", "Q4_K"])
@@ -69,7 +71,7 @@ def test_a_large_matrix(report, device, name):
 
 
 @pytest.mark.parametrize("contender", ["fusedops", "grouped_mm"])
-@pytest.mark.parametrize("tokens", [1, 16, 256])
+@pytest.mark.parametrize("tokens", [1, 16, 256, 2048])
 @pytest.mark.parametrize("name", ["Q4_K", "mxfp4"])
 def test_experts(report, device, name, tokens, contender):
     if device != "cuda":

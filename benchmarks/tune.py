@@ -139,12 +139,10 @@ PROBLEMS: dict[type, Callable[[Any], Iterator[Problem]]] = {
     variants.Paired: paired_problems,
     variants.Resident: dynamic_problems,
     variants.Looping: dynamic_problems,
-    variants.Settle: lambda variant: iter(()),
     variants.Chain: chain_problems,
     variants.Decode: packed_problems,
     variants.Linear: linear_problems,
     variants.Encode: encode_problems,
-    variants.Route: lambda variant: iter(()),
 }
 
 
@@ -171,8 +169,8 @@ def floor_fraction(problem: Problem, variant: variants.Variant) -> float:
 
 def best_tile(variant: variants.Variant, candidates: list[tiles.Tile]) -> tiles.Tile:
     key = tiles.tuning_key(variant)
-    problems, scores = list(PROBLEMS[type(variant)](variant)), {}
-    if not problems or not candidates:
+    problems, scores = list(PROBLEMS[type(variant)](variant)) if candidates else [], {}
+    if not problems:
         return tiles.tile_of(variant)
     for tile in candidates:
         tiles.winners[key] = tile

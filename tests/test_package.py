@@ -63,9 +63,12 @@ def test_the_binary_needs_only_the_stable_abi():
 
 
 def variants_for(folder):
-    """Products need sm_80."""
-    listed = variants.PRECOMPILED
-    return [own for own in listed if folder.name != "sm_75" or not isinstance(own, variants.Linear)]
+    """Products need sm_80, and those of a batch sm_90."""
+    lacking = (
+        [] if folder.name == "sm_90" else [variants.LinearBatch, variants.Arrange, variants.Total]
+    )
+    lacking += [variants.Linear] * (folder.name == "sm_75")
+    return [own for own in variants.PRECOMPILED if type(own) not in lacking]
 
 
 @pytest.mark.parametrize("folder", sorted(native.KERNEL_FOLDER.iterdir()), ids=lambda own: own.name)

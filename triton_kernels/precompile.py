@@ -12,7 +12,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from .facts.variants import ARCHITECTURES, PRECOMPILED, Linear, Variant, name_of
+from .facts.variants import ARCHITECTURES, PRECOMPILED, Linear, Variant, name_of, runs_on
 from .tiles import tile_of
 
 # Triton's own ptxas may be CUDA 13's, whose binaries a CUDA 12 driver refuses.
@@ -27,11 +27,6 @@ def _ptxas() -> str:
     return str(package.locate_file("nvidia/cuda_nvcc/bin/ptxas"))
 
 
-def _sources(variant: Variant) -> tuple[int, int]:
-    """The oldest GPU that it runs on, and the newest that it uses: later ones get the same PTX."""
-    return (80, 80) if isinstance(variant, Linear) else (ARCHITECTURES[0], 90)
-
-
 def _write_images(folder: Path, cache: Path, variant: Variant, architectures: list[int]) -> None:
     import triton
 
@@ -41,8 +36,8 @@ def _write_images(folder: Path, cache: Path, variant: Variant, architectures: li
 
     tile, shared = tile_of(variant), None
     tools = (compiler, triton.__version__, importlib.metadata.version(_ASSEMBLER))
-    oldest, newest = _sources(variant)
-    for architecture in sorted(own for own in architectures if own >= oldest):
+    newest = 80 if isinstance(variant, Linear) else 90  # later GPUs get the same PTX
+    for architecture in sorted(own for own in architectures if runs_on(variant, own)):
         source = min(architecture, newest)
         signature = signature_of(variant, tile, source)
         inputs = fingerprint((signature, tile, architecture, *tools), set())

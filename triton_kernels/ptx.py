@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 @triton.constexpr_function
-def _text(template: str, x: str) -> str:
+def for_dtype(template: str, x: str) -> str:
     return template.replace("HALF", {"float16": "f16", "bfloat16": "bf16"}[x])
 
 
@@ -42,7 +42,7 @@ def funnel(low: tl.tensor, high: tl.tensor, shift: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pair_fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, X: tl.constexpr) -> tl.tensor:
-    return _of_three(_text("fma.rn.HALFx2 $0, $1, $2, $3;", X), a, b, c)
+    return _of_three(for_dtype("fma.rn.HALFx2 $0, $1, $2, $3;", X), a, b, c)
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pair_of(low: tl.tensor, high: tl.tensor, X: tl.constexpr) -> tl.tensor:
-    TEXT: tl.constexpr = _text("cvt.rn.HALFx2.f32 $0, $2, $1;", X)
+    TEXT: tl.constexpr = for_dtype("cvt.rn.HALFx2.f32 $0, $2, $1;", X)
     return tl.inline_asm_elementwise(TEXT, "=r,f,f", [low, high], tl.uint32, True, 1)
 
 
@@ -64,7 +64,7 @@ def mma(a: tl.tuple, b: tl.tuple, c: tl.tuple, X: tl.constexpr) -> tl.tuple:
     Thread `t` of quad `g` gives a quarter of rows `g` and `g + 8` of a, and the same quarter of
     column `g` of b. It has columns `2t` and `2t + 1` of those rows of c.
     """
-    TEXT: tl.constexpr = _text(
+    TEXT: tl.constexpr = for_dtype(
         "mma.sync.aligned.m16n8k16.row.col.f32.HALF.HALF.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
         X,

@@ -12,25 +12,29 @@ from .facts import dtypes
 from .facts.arguments import types_of
 from .facts.variants import (
     ARGUMENTS,
+    Arrange,
     Chain,
     Columns,
     Decode,
     Encode,
     Linear,
+    LinearBatch,
     Looping,
     Paired,
     Resident,
     Route,
     Runs,
     Settle,
+    Total,
     Variant,
 )
+from .linear import batch, routing, workspace
 from .linear import kernel as product_kernel
-from .linear import routing
 from .linear.layout import layout_of
 from .tiles import Tile
 
 _SMALL_FLOATS = ("float16", "bfloat16", *dtypes.FLOAT8)
+_PRODUCT_TYPES = {"index": "u32", "offset": "i64"}
 _REGISTERS = {
     "int32": ("int32",),
     "int64": ("int32", "int64"),
@@ -113,11 +117,12 @@ def _decode(variant: Decode, tile: Tile) -> Parts:
     )
 
 
-def _linear(variant: Linear, tile: Tile) -> Parts:
+def _linear(variant: Linear | LinearBatch, tile: Tile) -> Parts:
     constants = forms.terms_of(variant) | {
         "FORM": layout_of(variant, tile.warps, tile.depth, tile.repeats)
     }
-    return product_kernel.linear, constants, {"index": "u32", "offset": "i64"}
+    function = product_kernel.linear if isinstance(variant, Linear) else batch.linear_batch
+    return function, constants, _PRODUCT_TYPES
 
 
 def _encode(variant: Encode, tile: Tile) -> Parts:
@@ -134,6 +139,9 @@ _PARTS: dict[type, Any] = {
     Settle: lambda variant, tile: (dynamic.settle, {}, {}),
     Decode: _decode,
     Linear: _linear,
+    LinearBatch: _linear,
+    Arrange: lambda variant, tile: (workspace.arrange, {}, _PRODUCT_TYPES),
+    Total: lambda variant, tile: (workspace.total, {"X": variant.dtype}, _PRODUCT_TYPES),
     Encode: _encode,
     Route: lambda variant, tile: (routing.route, {}, {}),
 }

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from .facts.codes import LINEAR_WARPS
 from .facts.dtypes import WIDTHS
+from .facts.formats import row_with
 from .facts.variants import (
     Chain,
     Columns,
     Decode,
     Encode,
     Linear,
+    LinearBatch,
     Looping,
     Paired,
     Resident,
@@ -106,6 +108,10 @@ def _untuned(variant: Variant) -> Tile:
         return max(
             candidates_of(variant), key=lambda own: (own.depth == depth, own.repeats == repeats)
         )
+    if isinstance(variant, LinearBatch):  # 128 rows. With 64 tokens, two programs may share a core
+        if row_with(variant.decoder).packs_rows:
+            return Tile(4, 1, 2, 255)
+        return Tile(8, 1, 1, 128 if variant.tokens == 64 else 255)
     tile = Tile(4, 4, 16 if isinstance(variant, Columns) else 1)
     while not _suits(variant, tile):
         tile = tile._replace(warps=2 * tile.warps)

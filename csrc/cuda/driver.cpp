@@ -13,6 +13,7 @@
 namespace fusedops::cuda {
 namespace {
 
+constexpr int kMultiprocessorsAttribute = 16;
 constexpr int kMajorAttribute = 75;
 constexpr int kMinorAttribute = 76;
 constexpr int kMaxDynamicSharedAttribute = 8;
@@ -175,6 +176,12 @@ int architecture_of(int device) {
   check(driver().device_attribute(&major, kMajorAttribute, handle_of(device)));
   check(driver().device_attribute(&minor, kMinorAttribute, handle_of(device)));
   return 10 * major + minor;
+}
+
+int multiprocessors_of(int device) {
+  int count = 0;
+  check(driver().device_attribute(&count, kMultiprocessorsAttribute, handle_of(device)));
+  return count;
 }
 
 bool allows_early_start(int device) {

@@ -1,9 +1,11 @@
-// Chooses a variant of triton_kernels/linear/kernel.py, and shares the work among its programs.
+// Chooses a product of triton_kernels/linear/, and shares the work among its programs.
 #include <algorithm>
 #include <bit>
 
 #include "core/layout.h"
+#include "core/path.h"
 #include "cuda/driver.h"
+#include "cuda/product_form.h"
 #include "cuda/run.h"
 #include "cuda/weight.h"
 
@@ -12,176 +14,247 @@ namespace {
 
 // Each slot decodes the weight again. For more, dequantizing once and a dense product are quicker.
 constexpr int64_t kMostSlots = 2;
-// Warps split K until the GPU has about this many rows to work on.
+// With few tokens, warps split K until the GPU has about this many rows to work on.
 constexpr int64_t kRowsInFlight = 1 << 15;
-// The kernel counts in 32 bits, also a little past the ends.
-constexpr int64_t kMostCount = (int64_t{1} << 31) - (1 << 24);
+// The largest slot of the kernel for few tokens. That for a batch has twice or four times as many.
+constexpr int64_t kFewTokens = 32;
 
-// Whether the kernel can copy the codes 16 bytes at a time.
-bool has_lines(const Weight& weight, bool down) {
-  const Format& format = *weight.format;
-  const Matrix& codes = weight.parts[kCodes];
-  const int width = width_of(codes.dtype);
-  if (down) {
-    const int64_t bytes = format.packs_rows ? weight.N / 2 : weight.N * width;
-    return codes.row_stride == width && bytes % 16 == 0 && is_aligned(weight, kCodes, 16, true);
-  }
-  if (codes.column_stride != width) return false;
-  if (format.block_bytes % 16 != 0) {  // only the last row may reach the matrix's last bytes
-    const bool rows_overlap = weight.N > 1 && codes.row_stride < row_bytes(weight);
-    return !rows_overlap && is_aligned(weight, kCodes, format.alignment);
-  }
-  const bool has_gaps = format.block_axis && weight.block_stride != format.block_axis;
-  return !has_gaps && row_bytes(weight) % 16 == 0 && is_aligned(weight, kCodes, 16);
-}
+// How the tokens are cut into slots, which each share a matrix.
+struct Plan {
+  bool is_batch() const { return slot_size > kFewTokens; }
 
-// For a format whose codes are whole elements.
-bool has_usual_dtypes(const Weight& weight, bool fp8) {
-  using enum DType;
-  const DType codes = weight.parts[kCodes].dtype;
-  const Matrix& zeros = weight.parts[kZeros];
-  return dtypes::kCommonScales.contains(weight.parts[kScales].dtype) &&
-         (fp8 ? codes == E4M3 && !zeros.data
-              : (codes == Int8 || codes == UInt8) && (!zeros.data || zeros.dtype == codes));
-}
-
-// The kernel reads g_idx in vectors, and keeps all of a tile's scales in shared memory.
-bool has_usual_g_idx(const Weight& weight) {
-  const Matrix& g_idx = weight.parts[kTable];
-  return g_idx.dtype == DType::Int32 && g_idx.column_stride == 4 &&
-         is_aligned(weight, kTable, 16) && weight.groups <= kLinearWarps * kIndexedGroupsPerWarp;
-}
-
-bool fits(const Format::Product& form, const Weight& weight) {
-  const Format& format = *weight.format;
-  if (form.indexed != weight.is_indexed()) return false;
-  const bool has_groups =
-      form.indexed ? has_usual_g_idx(weight)
-      : format.flat
-          ? weight.group % form.group == 0 && weight.K % form.group == 0
-          : format.block_bytes || weight.group % form.group == 0 || weight.group >= weight.K;
-  return has_groups && weight.K % std::min(form.group, 32) == 0 &&
-         (!form.bits || form.bits == weight.bits) &&
-         form.nested == (weight.parts[kScaleTable].data != nullptr) &&
-         (format.has_cells() || has_usual_dtypes(weight, form.fp8)) && has_lines(weight, form.down);
-}
-
-const Format::Product* form_of(const Weight& weight) {
-  for (int slot = 0; slot < kSlotCount; ++slot) {
-    if (matrix_extent(weight, slot) > kMostCount) return nullptr;
-  }
-  if (std::max(weight.N, weight.K) > kMostCount / 8) return nullptr;
-  const auto form = std::ranges::find_if(weight.format->products,
-                                         [&](const auto& own) { return fits(own, weight); });
-  return form == weight.format->products.end() ? nullptr : &*form;
-}
-
-// Tokens that share a matrix.
-struct Slots {
-  Slots(const Product& product, const Format::Product& form) {
-    const int64_t tokens = product.tokens, matrices = product.weight.matrices();
-    if (!product.ids.data) {
-      size = size_for(tokens, form);
-      count = ceil_div(tokens, size);
-    } else if (tokens == product.per_row || 4 * tokens <= matrices) {  // hardly any are shared
-      size = 1, count = tokens;
-    } else {
-      are_routed = true;
-      size = size_for(2 * tokens / matrices, form);
-      count = tokens / size + matrices + 1;
-    }
-  }
-
-  static int64_t size_for(int64_t tokens, const Format::Product& form) {
-    return tokens <= 8 ? 8 : tokens <= 16 || !form.is_common ? 16 : 32;
-  }
-
-  int64_t size, count;
-  bool are_routed = false;
+  const Format::Product* form;
+  int64_t slot_size, slots;
+  bool is_routed = false;
 };
 
+// The interpreter, whose device is negative, stands for an H100.
+int architecture_or_hopper(int device) { return device < 0 ? 90 : architecture_of(device); }
+
+// A tensor core cuts off its sums where it could round them. Over more columns than a part gets,
+// that would show in the result.
+int64_t fewest_parts(const Product& product) {
+  return ceil_div(product.weight.K, product.x.dtype == DType::Float16 ? 1 << 13 : 1 << 16);
+}
+
+bool may_batch(const Product& product, int device) {
+  if (product.batch_invariant || architecture_or_hopper(device) != 90) return false;
+  const int64_t parts = fewest_parts(product);
+  // Total knows no experts, and so not their biases.
+  return parts == 1 || (!product.ids.data && parts <= kMostBatchParts &&
+                        product.tokens * product.weight.N <= kMostCount / kMostBatchParts);
+}
+
+// Its three launches must pay off, and a small weight's dense copy stays in the cache. Measured
+// beside the kernel for few tokens up to 32, and beside dequantizing above.
+bool batch_is_quicker(const Product& product) {
+  if (product.ids.data || forced_path() != Path::Automatic) return true;
+  const int64_t tokens = product.tokens, millions = product.weight.N * product.weight.K / 1000000;
+  if (tokens > 128) return millions >= 24 && !product.weight.format->has_codebook;
+  return millions >= (tokens > kFewTokens && tokens <= 64 ? 2 : 8);
+}
+
+Plan plan_of(const Product& product, const Format::Product* form, int device) {
+  const int64_t tokens = product.tokens, matrices = product.weight.matrices();
+  const bool is_routed = product.ids.data;
+  if (is_routed && (tokens == product.per_row || 4 * tokens <= matrices)) {
+    return {form, 1, tokens};  // hardly any share an expert
+  }
+  const int64_t wanted = is_routed ? 2 * tokens / matrices : tokens;
+  int64_t size = wanted <= 8 ? 8 : wanted <= 16 || !form->is_common ? 16 : kFewTokens;
+  if (wanted > (is_routed ? kFewTokens : size) && may_batch(product, device) &&
+      batch_is_quicker(product)) {
+    if (const Format::Product* own = form_of(product.weight, true)) {
+      form = own, size = wanted <= 64 ? 64 : 128;
+    }
+  }
+  return {form, size, is_routed ? tokens / size + matrices + 1 : ceil_div(tokens, size), is_routed};
+}
+
 // Without experts it depends on the weight alone, and so do a token's bits.
-int halvings_of(const Product& product, const Slots& slots) {
+int halvings_of(const Product& product, const Plan& plan) {
   const Weight& weight = product.weight;
-  const int64_t rows = weight.N * (product.ids.data ? std::min(slots.count, product.tokens) : 1);
+  const int64_t rows = weight.N * (product.ids.data ? std::min(plan.slots, product.tokens) : 1);
   const int64_t parts = std::min(kRowsInFlight / rows, weight.K / kLinearStep);
   const uint64_t fewest = weight.is_indexed() ? ceil_div(weight.groups, kIndexedGroupsPerWarp) : 1;
   return std::bit_width(uint64_t(std::clamp<int64_t>(parts, std::bit_ceil(fewest), kLinearWarps))) -
          1;
 }
 
+// The launches of one product, and the memory that they need until they have started.
+class ProductLaunches {
+ public:
+  ProductLaunches(const Product& product, int device)
+      : product_(product),
+        weight_(product.weight),
+        plan_(plan_of(product, form_of(weight_, false), device)),
+        device_(device),
+        launches_(device),
+        experts_(product.ids) {}
+
+  bool start() {
+    if (plan_.is_routed && !add_routing()) return false;
+    return (plan_.is_batch() ? add_batch() : add_few_tokens()) && launches_.start();
+  }
+
+ private:
+  bool add_routing() {
+    const LaunchOf<Route> launch = launches_.add(Route{});
+    if (!launch) return false;
+    order_ = allocate(plan_.slots * (plan_.slot_size + 1), DType::Int32);
+    experts_ = {order_ + 4 * plan_.slots * plan_.slot_size, DType::Int32};
+    launch.fill(weight_.matrices() + 1, {.order = order_,
+                                         .experts = experts_.data,
+                                         .ids = product_.ids.data,
+                                         .dtype = code_of(product_.ids.dtype),
+                                         .count = product_.tokens,
+                                         .matrices = weight_.matrices(),
+                                         .per_slot = plan_.slot_size});
+    return true;
+  }
+
+  bool add_few_tokens() {
+    Linear variant = variant_as<Linear>();
+    variant.indexed = plan_.form->indexed;
+    const LaunchOf<Linear> launch = launches_.add(variant);
+    if (!launch) return false;
+    const int halvings = halvings_of(product_, plan_);
+    const int64_t per_slot = ceil_div(weight_.N, rows_of(launch.kernel()) >> halvings);
+    launch.fill(plan_.slots * per_slot, {.out = out(),
+                                         .bias = bias(),
+                                         .tokens = tokens(),
+                                         .weight = weight(),
+                                         .programs_per_slot = divisor(per_slot),
+                                         .halvings = halvings});
+    return true;
+  }
+
+  bool add_batch() {
+    const int64_t steps = ceil_div(weight_.K, kLinearStep), places = plan_.slots * plan_.slot_size;
+    const LaunchOf<Arrange> arrange = launches_.add(Arrange{});
+    if (!arrange) return false;
+    const std::byte* arranged = allocate(places * steps * kLinearStep, product_.x.dtype);
+    arrange.fill(places / 8 * steps, {.arranged = arranged,
+                                      .tokens = tokens(),
+                                      .columns = weight_.K,
+                                      .steps = divisor(steps),
+                                      .width = std::min(plan_.form->group, 32) / 4});
+
+    const LaunchOf<LinearBatch> launch = launches_.add(variant_as<LinearBatch>());
+    if (!launch) return false;
+    const int64_t tiles = ceil_div(weight_.N, rows_of(launch.kernel()));
+    const int64_t parts = parts_for(plan_.slots * tiles, steps);
+    const int64_t count = product_.tokens * weight_.N;
+    const std::byte* sums = parts > 1 ? allocate(parts * count, DType::Float32) : nullptr;
+    launch.fill(plan_.slots * tiles * parts,
+                {.out = sums ? dense(sums, 4 * count, 4 * weight_.N, 4) : out(),
+                 .bias = bias(),
+                 .tokens = tokens(),
+                 .arranged = arranged,
+                 .weight = weight(),
+                 .programs_per_slot = divisor(tiles * parts),
+                 .parts = divisor(parts)});
+    return !sums || add_total(sums, parts, count);
+  }
+
+  // Whole waves of programs, and as few as will do.
+  int64_t parts_for(int64_t programs, int64_t steps) const {
+    if (plan_.is_routed) return 1;
+    const int64_t cores = device_ < 0 ? 132 : multiprocessors_of(device_);
+    const int64_t per_wave = std::max<int64_t>(cores / programs, 1);
+    return std::min(
+        {ceil_div(fewest_parts(product_), per_wave) * per_wave, steps, kMostBatchParts});
+  }
+
+  bool add_total(const std::byte* sums, int64_t parts, int64_t count) {
+    const LaunchOf<Total> launch = launches_.add(Total{.dtype = name_of(product_.x.dtype)});
+    if (!launch) return false;
+    launch.fill(ceil_div(count, launch.kernel().tile_elements), {.out = out(),
+                                                                 .bias = bias(),
+                                                                 .sums = sums,
+                                                                 .parts = parts,
+                                                                 .count = count,
+                                                                 .rows = divisor(weight_.N)});
+    return true;
+  }
+
+  template <class Kind>
+  Kind variant_as() const {
+    return {.decoder = weight_.format->decoder,
+            .x = name_of(product_.x.dtype),
+            .tokens = std::max<int64_t>(plan_.slot_size, 8),
+            .group = plan_.form->group,
+            .bits = plan_.form->bits,
+            .down = plan_.form->down,
+            .nested = plan_.form->nested,
+            .fp8 = plan_.form->fp8};
+  }
+
+  // Of all of a program's warps together.
+  static int64_t rows_of(const Kernel& kernel) { return kernel.threads / 32 * kernel.repeats * 16; }
+
+  static Dense dense(const void* address, int64_t stack, int64_t row, int64_t column) {
+    return {.address = address,
+            .stack_stride = stack,
+            .row_stride = row,
+            .column_stride = column,
+            .dtype = 0};
+  }
+
+  Dense out() const {
+    return dense(product_.out.data, 0, product_.out.row_stride, product_.out.column_stride);
+  }
+
+  Dense bias() const {
+    return dense(product_.bias.data, product_.bias.row_stride, product_.bias.column_stride, 0);
+  }
+
+  Tokens tokens() const {
+    return {.x = product_.x.data,
+            .x_stride = product_.x.row_stride,
+            .per_row = divisor(product_.per_row),
+            .count = product_.tokens,
+            .per_slot = plan_.slot_size,
+            .order = order_,
+            .experts = experts_.data,
+            .experts_dtype = code_of(experts_.dtype),
+            .matrices = weight_.matrices()};
+  }
+
+  PackedWeight weight() const {
+    const StackAxis stack = weight_.stack.empty() ? StackAxis{} : weight_.stack[0];
+    const int64_t unit = plan_.form->indexed ? weight_.group : plan_.form->group;
+    return argument_of(weight_, weight_.parts, stack, unit, device_);
+  }
+
+  const std::byte* allocate(int64_t size, DType dtype) {
+    const int64_t stride = 1;
+    workspace_.push_back(
+        Tensor::allocate({&size, 1}, {&stride, 1}, dtype, Device::of_index(device_)));
+    return workspace_.back().data;
+  }
+
+  const Product& product_;
+  const Weight& weight_;
+  const Plan plan_;
+  const int device_;
+  Launches launches_;
+  std::vector<Tensor> workspace_;
+  Ids experts_;  // of each slot
+  const std::byte* order_ = nullptr;
+};
+
 }  // namespace
 
 bool takes(const Product& product, int device) {
-  const bool has_tensor_cores = device < 0 || architecture_of(device) >= 80;
-  const Format::Product* form = form_of(product.weight);
+  const bool has_tensor_cores = architecture_or_hopper(device) >= 80;
+  const Format::Product* form = form_of(product.weight, false);
   if (!has_tensor_cores || !form || product.x.dtype == DType::Float32) return false;
-  const Slots slots(product, *form);
-  const int64_t most = kMostCount / std::max(slots.size, ceil_div(product.weight.N, 16));
-  return slots.count <= (product.needs_fusion() ? most : kMostSlots);
+  const Plan plan = plan_of(product, form, device);
+  const int64_t most = kMostCount / std::max(plan.slot_size, ceil_div(product.weight.N, 16));
+  return plan.slots <= (product.needs_fusion() ? most : kMostSlots);
 }
 
-bool run(const Product& product, int device) {
-  const Weight& weight = product.weight;
-  const Format::Product& form = *form_of(weight);
-  const Slots slots(product, form);
-  Launches launches(device);
-  Ids experts = product.ids;
-  std::optional<Tensor> order;
-  if (slots.are_routed) {
-    const int64_t size = slots.count * (slots.size + 1), stride = 1;
-    order = Tensor::allocate({&size, 1}, {&stride, 1}, DType::Int32, Device::of_index(device));
-    experts = {order->data + 4 * slots.count * slots.size, DType::Int32};
-    const LaunchOf<Route> launch = launches.add(Route{});
-    if (!launch) return false;
-    launch.fill(weight.matrices() + 1, {.order = order->data,
-                                        .experts = experts.data,
-                                        .ids = product.ids.data,
-                                        .dtype = code_of(product.ids.dtype),
-                                        .count = product.tokens,
-                                        .matrices = weight.matrices(),
-                                        .per_slot = slots.size});
-  }
-
-  const LaunchOf<Linear> launch = launches.add(Linear{.decoder = weight.format->decoder,
-                                                      .x = name_of(product.x.dtype),
-                                                      .tokens = std::max<int64_t>(slots.size, 8),
-                                                      .group = form.group,
-                                                      .bits = form.bits,
-                                                      .down = form.down,
-                                                      .nested = form.nested,
-                                                      .fp8 = form.fp8,
-                                                      .indexed = form.indexed});
-  if (!launch) return false;
-  const int halvings = halvings_of(product, slots);
-  const int64_t per_slot =
-      ceil_div(weight.N, 16 * launch.kernel().repeats * (kLinearWarps >> halvings));
-  const StackAxis stack = weight.stack.empty() ? StackAxis{} : weight.stack[0];
-  launch.fill(slots.count * per_slot,
-              {.out = {.address = product.out.data,
-                       .stack_stride = 0,
-                       .row_stride = product.out.row_stride,
-                       .column_stride = product.out.column_stride,
-                       .dtype = 0},
-               .bias = {.address = product.bias.data,
-                        .stack_stride = product.bias.row_stride,
-                        .row_stride = product.bias.column_stride,
-                        .column_stride = 0,
-                        .dtype = 0},
-               .tokens = {.x = product.x.data,
-                          .x_stride = product.x.row_stride,
-                          .per_row = divisor(product.per_row),
-                          .count = product.tokens,
-                          .per_slot = slots.size,
-                          .order = order ? order->data : nullptr,
-                          .experts = experts.data,
-                          .experts_dtype = code_of(experts.dtype),
-                          .matrices = weight.matrices()},
-               .weight = argument_of(weight, weight.parts, stack,
-                                     form.indexed ? weight.group : form.group, device),
-               .programs_per_slot = divisor(per_slot),
-               .halvings = halvings});
-  return launches.start();
-}
+bool run(const Product& product, int device) { return ProductLaunches(product, device).start(); }
 
 }  // namespace fusedops::cuda

@@ -95,7 +95,8 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
     finally:
         lines = (library.fusedops_stop_recording().decode() + _python_kernel.line).splitlines()
     kernels = tuple((path, variant) for path, variant in map(str.split, lines))
-    path, variant = kernels[0] if kernels else ("none", "")
+    main = (own for own in kernels if own[1] not in ("route", "arrange"))  # these prepare a product
+    path, variant = next(main, ("none", ""))
     return Explanation(path, variant, kernels, result)
 
 

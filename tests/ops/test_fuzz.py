@@ -152,11 +152,12 @@ def call_on_a_weight(name, rng):
     if name == "pack":
         return [x, rng.choice(list(ENCODERS)), rng.choice([16, 32, 64, 256]), True, None]
     slots = weights.make(format, 16, 256, (2,) if name == "linear_experts" else ())._arguments
+    rows = torch.arange(rng.choice([3, 40])) % 3  # a GPU takes 40 as a batch
     return {
         "dequantize_weight": [*slots, torch.float32],
         "embedding": [torch.tensor([0, 15]), *slots, torch.float32],
         "linear": [x[: rng.choice([1, 3])], *slots, x[0, :16], False],
-        "linear_experts": [x, *slots, torch.tensor([[0], [1], [1]]), None],
+        "linear_experts": [x[rows], *slots, torch.tensor([[0], [1], [1]])[rows], None],
     }[name]
 
 

@@ -24,6 +24,7 @@ def test_experts_of_every_format(backend, name):
         check_experts(backend, weight, torch.tensor([[2, 1]]), dtype, fused)
         if backend.path != "interpreter":
             check_experts(backend, weight, random_ids((5, 2), 3), dtype, fused)
+            check_experts(backend, weight, random_ids((20, 2), 3), dtype, fused, shares_rows=False)
             check_experts(backend, weight, random_ids((45, 2), 3), dtype, fused, shares_rows=False)
 
 
@@ -51,6 +52,7 @@ def test_tokens_that_share_an_expert_are_sorted_first(backend):
     with backend.forced():
         ran = fusedops.explain(fusedops.linear_experts, x, weight, x[:, :2].long())
     assert [name.partition("-")[0] for _, name in ran.kernels] == ["route", "linear"]
+    assert ran.variant == ran.kernels[1][1]
 
 
 def test_an_expert_that_is_not_chosen_is_not_used(backend):

@@ -104,7 +104,9 @@ def test_the_formats_above_reach_every_gpu_kernel():
         for x, tokens in {(own.x, own.tokens) for own in listed}:
             rows = torch.ones(tokens, 256, dtype=getattr(torch, x), device=TRITON.device)
             with TRITON.forced():
-                ran |= set(fusedops.explain(fusedops.linear, rows, weight).kernels)
+                ran |= set(
+                    fusedops.explain(fusedops.linear, rows, weight, batch_invariant=True).kernels
+                )
     path = "precompiled" if TRITON.device == "cuda" else "interpreter"
     assert ran == {(path, variants.name_of(own)) for own in listed}
 
@@ -168,7 +170,7 @@ def test_nothing_is_read_past_the_last_row(backend, name):
         pytest.skip("`make memcheck` covers a GPU")
     weight = torch.utils._pytree.tree_map(at_the_end_of_a_page, make(name, 5, 320))
     dense = weights.dense(weight)
-    for tokens in (1, 3):
+    for tokens in (1, 3, 33):
         x = at_the_end_of_a_page(activations((tokens, dense.shape[1]), dense, torch.bfloat16))
         result = linear(backend, x, weight, fused=True)
         torch.testing.assert_close(

@@ -16,9 +16,10 @@ PERIOD = 1021  # a prime, so that an index which wrapped reads another row
 
 @pytest.mark.parametrize("name", ["Q4_K", "IQ2_XS", "awq", "nf4"])
 def test_eight_threads_on_eight_streams_share_a_weight(device, name):
-    weight = weights.make(name, 256, 1024)
+    weight = weights.make(name, 2048 if device == "cuda" else 256, 1024)  # enough for a batch
     dense, shared = weights.dense(weight), products.on(device, weight)
-    inputs = [products.activations((own, 1024), dense, torch.bfloat16) for own in range(1, 9)]
+    counts = [1, 2, 3, 5, 8, 30, 40, 64]
+    inputs = [products.activations((own, 1024), dense, torch.bfloat16) for own in counts]
 
     def work(x):
         with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
@@ -39,12 +40,13 @@ def test_a_weight_of_more_than_two_billion_elements(device, name):
     weight = tree_map(lambda own: own.to(device).repeat(repeats, 1), period)
     assert weight.shape.numel() > 2**31
 
-    x = products.activations((2, 2048), dense, torch.bfloat16)
-    ran = fusedops.explain(fusedops.linear, x.to(device), weight)
-    assert products.is_fused(ran)
-    first, *others = ran.result.cpu().split(PERIOD, 1)
-    products.assert_accurate(first, x, dense)
-    products.assert_accurate(others[-1], x, dense)
+    for tokens in [2, 40] if device == "cuda" else [2]:
+        x = products.activations((tokens, 2048), dense, torch.bfloat16)
+        ran = fusedops.explain(fusedops.linear, x.to(device), weight)
+        assert products.is_fused(ran)
+        first, *others = ran.result.cpu().split(PERIOD, 1)
+        products.assert_accurate(first, x, dense)
+        products.assert_accurate(others[-1], x, dense)
 
     ids = torch.arange(-1100, 1100) % weight.shape[0]
     assert_same_bits(fusedops.embedding(ids.to(device), weight), dense[ids % PERIOD])

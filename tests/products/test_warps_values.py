@@ -21,14 +21,25 @@ def test_ragged_rows_of_many_steps(name):
     weight = products.make(name, 19, 3 * 8 * 256 + 384)
     for dtype in products.some_dtypes(TRITON, name)[: len(HALVES)]:
         for tokens in [3, 13, 29] if HAS_GPU else [3]:
-            check_linear(TRITON, weight, tokens, dtype, fused=True)
+            check_linear(TRITON, weight, tokens, dtype, fused=True, batch_invariant=True)
+
+
+@products.needs_batches
+@pytest.mark.parametrize("name", products.BATCHED if HAS_GPU else STAGINGS[:-1])
+def test_a_batch_of_many_steps(name):
+    """Routed tokens keep K in one program, so each of its two stages is used again."""
+    weight = weights.make(name, 32, 3 * 256 + 128, stack=[1])
+    dtypes = products.some_dtypes(TRITON, name)
+    for dtype, tokens in zip(dtypes, [30, 70] if HAS_GPU else [30], strict=False):
+        ids = torch.zeros(tokens, 1, dtype=torch.int64).index_fill(0, torch.tensor(3), -1)
+        check_experts(TRITON, weight, ids, dtype, fused="batch")
 
 
 @pytest.mark.parametrize("name", [*STAGINGS, "nf4", "packed3"])
 def test_kernels_for_more_tokens_give_the_same_bits(name):
     """They hold less of x at a time, and load it in another order."""
     weight = products.make(name, 19, 768)
-    x, bias, whole = check_linear(TRITON, weight, 29, torch.bfloat16, fused=True)
+    x, bias, whole = check_linear(TRITON, weight, 29, torch.bfloat16, True, batch_invariant=True)
     for count in (3, 13):
         part = products.linear(TRITON, x[:count], weight, bias, fused=True)
         assert_same_bits(part, whole[:count])

@@ -19,6 +19,9 @@ pytestmark = needs_gpu
 TESTED_ELSEWHERE = (
     variants.Encode,
     variants.Linear,
+    variants.LinearBatch,
+    variants.Arrange,
+    variants.Total,
     variants.Route,
     variants.Decode,
     variants.Resident,

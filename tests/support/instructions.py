@@ -1,7 +1,7 @@
-"""What the inline instructions of triton_kernels/ptx.py do, in NumPy, for Triton's interpreter.
+"""What the inline instructions of ptx.py and hopper.py do, in NumPy, for Triton's interpreter.
 
 A copy lands only when it is waited for, and shared memory starts out as NaN, so a kernel that reads
-too early gives a wrong result.
+too early gives a wrong result. One that writes over what a product still reads raises.
 """
 
 import ctypes
@@ -16,6 +16,8 @@ from triton.runtime import interpreter
 _START = 1024
 _memory = np.zeros(0, np.uint8)
 _batches = [[]]
+_bulk = {}  # by signal: the copies that have arrived, and the one under way
+_products = []  # of each that is under way, the places that it reads
 
 
 def _halves(text):
@@ -73,9 +75,8 @@ def _shuffle(text, value, thread, limits):
         return value
     among = int(limits.flat[0]) % 32 + 1
     assert limits.flat[0] >> 8 == 32 - among
-    return np.take_along_axis(*(own.reshape(-1, among) for own in (value, thread)), 1).reshape(
-        value.shape
-    )
+    picked = np.take_along_axis(value.reshape(-1, among), thread.reshape(-1, among) % among, 1)
+    return picked.reshape(value.shape)
 
 
 def _read(address, size):
@@ -96,6 +97,7 @@ def _start_program(text):
     global _memory
     _memory = np.full(shared_bytes, 0xFF, np.uint8)
     _batches[:] = [[]]
+    _bulk.clear()
     return np.array([_START - 16])
 
 
@@ -153,6 +155,62 @@ def _wait(text, address):
     return address
 
 
+def _set_up(text, signal, wanted):
+    assert np.count_nonzero(wanted) == 1 and signal.flat[0] % 8 == 0
+    _bulk[signal.flat[0]] = [0, None]
+    return signal
+
+
+def _bulk_copy(text, target, source, size, signal, wanted):
+    if wanted.any():
+        state, address, count = _bulk[signal.flat[0]], source.flat[0], int(size.flat[0])
+        assert np.count_nonzero(wanted) == 1 and state[1] is None
+        assert address % 16 == 0 and target.flat[0] % 16 == 0 and count % 16 == 0
+        places = int(target.flat[0]) - _START + np.arange(count)
+        assert not any(np.isin(own, places).any() for own in _products)
+        _memory[places] = 0xFF
+        state[1] = places, _read(address, count)
+    return target
+
+
+def _wait_for_bulk(text, signal, parity):
+    state = _bulk[signal.flat[0]]
+    if (parity == state[0] % 2).all():  # otherwise it asks for the copy before, and returns at once
+        places, data = state[1]
+        _memory[places], state[:] = data, [state[0] + 1, None]
+    return signal
+
+
+def _wait_for_products(text, *sums):
+    del _products[: len(_products) - int(re.search(r"wait_group\S* (\d)", text)[1])]
+    return sums
+
+
+def _wait_for_last_products(text, *sums):
+    assert all(copy is None for _, copy in _bulk.values()), "a copy would outlive its program"
+    return _wait_for_products(text, *sums)
+
+
+def _group_products(text, *operands):
+    """By the registers that the text names, and the layout that each descriptor gives."""
+    sums, read = operands[: -4 - 16], []
+    by_number = dict(enumerate(operands, len(sums)))
+    for tokens, left, right in re.findall(r"m64n(\d+)k16\S+ {.*?}, {(.*?)}, \$(\d+)", text):
+        (descriptor,) = map(int, np.unique(by_number[int(right)]))
+        start, along_k, along_n = (16 * (descriptor >> at & 0x3FFF) for at in (0, 16, 32))
+        a = [by_number[int(own)] for own in re.findall(r"\d+", left)]
+        lane, added = np.arange(a[0].shape[-1]) % 32, []
+        for eight in range(int(tokens) // 8):
+            first = start + eight * along_n + 4 * lane
+            read += [_places(first + half * along_k, 4) for half in range(2)]
+            b = [np.broadcast_to(_memory[own].view("u4")[..., 0], a[0].shape) for own in read[-2:]]
+            added += _mma(text, *a, *b, *sums[4 * eight : 4 * eight + 4])
+        sums = [own.astype(np.float32) for own in added]
+    # Threads run in step here, so the products of all sixteens of rows count as one.
+    _products.append(np.concatenate(read))
+    return _wait_for_products(text, *sums)
+
+
 _TWINS = {
     "prmt": _prmt,
     "lop3": lambda text, word, mask, bits: word & mask | bits,
@@ -169,8 +227,13 @@ _TWINS = {
     "ldmatrix": _load_transposed,
     "st.shared.f32": _store_shared,
     "cp.async.cg": _copy,
-    "commit_group": _end_batch,
-    "wait_group": _wait,
+    "cp.async.commit_group": _end_batch,
+    "cp.async.wait_group": _wait,
+    "mbarrier.init": _set_up,
+    "cp.async.bulk": _bulk_copy,
+    "mbarrier.try_wait": _wait_for_bulk,
+    "wgmma.mma_async": _group_products,
+    "wgmma.wait_group.sync.aligned 0": _wait_for_last_products,
     "bar.sync": lambda text, address: address,
     "bar.warp.sync": lambda text, address: address,
     "mov.u32 $0, $1": lambda text, word: word,

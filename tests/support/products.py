@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import weights
-from backends import move
+from backends import HAS_GPU, TRITON, Backend, move
 from torch.utils._pytree import tree_map
 
 import fusedops
@@ -14,6 +14,12 @@ DTYPES = [*HALVES, torch.float32]
 # A GPU dequantizes these first.
 UNFUSED = {"F32", "F16", "BF16", "packed4_g_idx_int64", "mxfp8_e5m2"}
 FUSED = sorted(weights.MAKERS.keys() - UNFUSED)
+BATCHED = [name for name in FUSED if "g_idx" not in name]
+# With a forced path, a batch of small weights takes the same kernel as one of large weights.
+BATCHES = Backend("cuda", "precompiled") if HAS_GPU else TRITON
+needs_batches = pytest.mark.skipif(
+    HAS_GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90"
+)
 
 
 def make(name, n, k):
@@ -26,7 +32,7 @@ def on(device, weight):
 
 
 def is_fused(ran):
-    return bool(ran.kernels) and ran.kernels[-1][1].startswith("linear-")
+    return ran.variant.startswith("linear") and ran.path != "reference"
 
 
 def assert_no_reference(ran, device):
@@ -37,12 +43,16 @@ def assert_no_reference(ran, device):
 
 
 def call(backend, function, x, weight, *args, fused=None, **options):
-    """`fused` says whether the kernel that never makes a dense weight must run, or must not."""
+    """`fused` says whether the kernel that never makes a dense weight must run, or must not.
+
+    "batch" asks for the one for many tokens.
+    """
     x, *args = (move(own, backend.device) for own in (x, *args))
     with backend.forced():
         ran = fusedops.explain(function, x, on(backend.device, weight), *args, **options)
     if fused is not None and backend.path != "reference":
-        assert is_fused(ran) == fused, ran.kernels
+        assert is_fused(ran) == bool(fused), ran.kernels
+        assert fused != "batch" or ran.variant.startswith("linearbatch-"), ran.kernels
     if is_fused(ran) or backend.path == "reference":
         assert {path for path, _ in ran.kernels} <= (
             {"precompiled", "jit"} if backend.path == "auto" else {backend.path}

@@ -6,6 +6,7 @@ A code that is put into the mantissa of a base, 128 in bfloat16 and 1024 in floa
 import triton
 import triton.language as tl
 
+from ..conversions import decode
 from ..facts.formats import LEVELS
 from ..ptx import constant, masked_or, pair_fma, pair_of, pick_bytes
 
@@ -28,6 +29,14 @@ def base_of(x: str) -> int:
 @triton.jit
 def _same_twice(VALUE: tl.constexpr, X: tl.constexpr) -> tl.tensor:
     return constant(twice(VALUE, X))
+
+
+@triton.jit
+def floats_of(pair: tl.tensor, X: tl.constexpr) -> tl.tuple:
+    return (
+        decode(pair.to(tl.uint16), X, 80).to(tl.float32),
+        decode((pair >> 16).to(tl.uint16), X, 80).to(tl.float32),
+    )
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The formats of decoders.py for a product, which scales a group's sum and not its weights.
+"""The formats of decoders.py for a product, which takes codes and scales apart.
 
 Their codes are in shared memory. Each family has up to four functions, for four moments:
 
@@ -7,7 +7,7 @@ Their codes are in shared memory. Each family has up to four functions, for four
 | `_constants` | once | what all of a matrix shares |
 | `_fetch` | a step ahead | the bits of a group's scale, untouched so that nothing waits for them |
 | `_scale` | once per group | from those, the scale, and then any pair that `_levels` must add |
-| `_levels` | per thread | the codes from element `e` on, as pairs |
+| `_levels` | per thread | the codes from element `e` on, as pairs; for a batch, floats will do |
 """
 
 from typing import Any, NamedTuple
@@ -44,7 +44,9 @@ class Codes(NamedTuple):
 
 
 @triton.jit
-def no_constants(weight: PackedWeight, matrix: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def no_constants(
+    weight: PackedWeight, matrix: tl.tensor, lane: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
     return (matrix,)
 
 
@@ -169,20 +171,32 @@ def awq_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.conste
 
 
 @triton.jit
-def bnb4_constants(weight: PackedWeight, matrix: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """The table, the factor that was taken out of it so that it fits X, and the nested offset."""
+def _table_as_pairs(weight: PackedWeight, X: tl.constexpr) -> tl.tuple:
+    """With the factor that was taken out of it so that it fits X."""
     levels, largest = (), tl.full((), 2.0**-100, tl.float32)
     for at in tl.static_range(16):
         address = weight.table.address + at * weight.table.column_stride
         levels += (tl.load(address.to(tl.pointer_type(tl.float32))),)
         largest = tl.maximum(largest, tl.abs(levels[at]))
     factor = tl.full((), 1, tl.float32)
-    if FORM.x == "float16":
+    if X == "float16":
         exponent = tl.minimum(largest.to(tl.int32, bitcast=True) & 0x7F800000, 0x7E800000)
         factor, inverse = from_bits(exponent), from_bits(0x7F000000 - exponent)
         levels = [own * inverse for own in levels]
     # Known to be the same in all threads, it would be moved to their own registers for each use.
-    table = [ptx.from_quad(word, 0) for word in pairs.table_of(levels, FORM.x)]
+    return [ptx.from_quad(word, 0) for word in pairs.table_of(levels, X)], factor
+
+
+@triton.jit
+def bnb4_constants(
+    weight: PackedWeight, matrix: tl.tensor, lane: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """The table, a factor for its entries, and the nested offset."""
+    if FORM.is_batch:  # it rounds each weight, so not the table too. A thread holds one entry
+        address = weight.table.address + lane % 16 * weight.table.column_stride
+        table, factor = from_bits(load_bits(address, 4)), tl.full((), 1, tl.float32)
+    else:
+        table, factor = _table_as_pairs(weight, FORM.x)
     return table, factor, load_scalar(weight.zeros, 0, weight, 80)
 
 
@@ -218,7 +232,14 @@ def bnb4_scale(
 
 @triton.jit
 def bnb4_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    return pairs.look_up(_word(codes, e // 8, FORM), codes.constants[0], 0x4051, 0x6273)
+    word, table = _word(codes, e // 8, FORM), codes.constants[0]
+    if FORM.is_batch:  # a lane has five bits, so each entry is held twice
+        levels = ()
+        for at in tl.static_range(8):
+            levels += (ptx.from_lane(table, word >> 4 * (at ^ 1)),)
+    else:
+        levels = pairs.look_up(word, table, 0x4051, 0x6273)
+    return levels
 
 
 @triton.jit
@@ -240,7 +261,9 @@ def mxfp4_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.cons
 
 
 @triton.jit
-def nvfp4_constants(weight: PackedWeight, matrix: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def nvfp4_constants(
+    weight: PackedWeight, matrix: tl.tensor, lane: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
     outer = load_scalar(weight.outer_scales, matrix, weight, 80)
     return (tl.where(has_flag(weight, "DIVIDE"), tl.div_rn(1.0, outer), outer),)
 

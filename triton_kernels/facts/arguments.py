@@ -208,6 +208,33 @@ class LinearArguments(NamedTuple):
     halvings: Any = "u32"
 
 
+class ArrangeArguments(NamedTuple):
+    arranged: Any = "*u32"
+    tokens: Any = Tokens()
+    columns: Any = "u32"
+    steps: Any = Divisor()
+    width: Any = "u32"  # the neighbouring elements that a thread of the product decodes at once
+
+
+class LinearBatchArguments(NamedTuple):
+    out: Any = Dense()  # with several parts, a stack of their float32 sums
+    bias: Any = Dense()
+    tokens: Any = Tokens()
+    arranged: Any = "*u8"
+    weight: Any = PackedWeight()
+    programs_per_slot: Any = Divisor()
+    parts: Any = Divisor()  # the programs that share a tile
+
+
+class TotalArguments(NamedTuple):
+    out: Any = Dense()
+    bias: Any = Dense()
+    sums: Any = "*fp32"  # [parts, tokens, rows]
+    parts: Any = "i32"
+    count: Any = "u32"  # of one part's sums
+    rows: Any = Divisor()
+
+
 class RouteArguments(NamedTuple):
     order: Any = "*i32"
     experts: Any = "*i32"

@@ -3,8 +3,9 @@
 from enum import IntEnum
 
 FUSED_TILE_ELEMENTS = 1024  # on a CPU: a few registers of this size fit the first-level cache
-LINEAR_WARPS = 8  # of each program of a product
+LINEAR_WARPS = 8  # of each program of a product for few tokens
 LINEAR_STEP = 256  # columns that one takes at a time. For every tile, so that all add in one order
+MOST_BATCH_PARTS = 8  # programs that share K in the product for many tokens
 INDEXED_GROUPS_PER_WARP = 64  # whose scales a product with `g_idx` has room for
 
 

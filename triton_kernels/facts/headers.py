@@ -44,6 +44,7 @@ def _codes() -> Iterator[str]:
     yield f"inline constexpr int64_t kMostPackedElements = {MOST_ELEMENTS};"
     yield f"inline constexpr int64_t kFusedTileElements = {codes.FUSED_TILE_ELEMENTS};"
     yield f"inline constexpr int64_t kLinearWarps = {codes.LINEAR_WARPS};"
+    yield f"inline constexpr int64_t kMostBatchParts = {codes.MOST_BATCH_PARTS};"
     yield f"inline constexpr int64_t kLinearStep = {codes.LINEAR_STEP};"
     yield f"inline constexpr int64_t kIndexedGroupsPerWarp = {codes.INDEXED_GROUPS_PER_WARP};"
 

@@ -16,6 +16,7 @@ from .formats import ROWS, SCALE_TABLE, TABLE
 from .rows import Row
 
 ARCHITECTURES = (75, 80, 90, 100, 120)
+_HALVES = ("float16", "bfloat16")
 
 
 class Runs(NamedTuple):
@@ -115,6 +116,32 @@ class Linear(NamedTuple):
     indexed: bool = False
 
 
+class LinearBatch(NamedTuple):
+    """As Linear, for many tokens on sm_90. Arrange comes before it, and Total may come after."""
+
+    decoder: str
+    x: str
+    tokens: int
+    group: int
+    bits: int = 0
+    down: bool = False
+    nested: bool = False
+    fp8: bool = False
+
+
+class Arrange(NamedTuple):
+    """Copies x in the order in which LinearBatch reads it."""
+
+    lanes: int = 1
+
+
+class Total(NamedTuple):
+    """Adds up the sums of programs that each took a part of K."""
+
+    dtype: str
+    lanes: int = 1
+
+
 class Route(NamedTuple):
     """Sorts tokens by their expert."""
 
@@ -131,7 +158,20 @@ class Encode(NamedTuple):
 
 
 Variant = (
-    Runs | Columns | Paired | Chain | Resident | Looping | Settle | Decode | Linear | Route | Encode
+    Runs
+    | Columns
+    | Paired
+    | Chain
+    | Resident
+    | Looping
+    | Settle
+    | Decode
+    | Linear
+    | LinearBatch
+    | Arrange
+    | Total
+    | Route
+    | Encode
 )
 ARGUMENTS: dict[type, Any] = {
     Runs: arguments.RunsArguments(),
@@ -143,6 +183,9 @@ ARGUMENTS: dict[type, Any] = {
     Settle: arguments.SettleArguments(),
     Decode: arguments.DecodeArguments(),
     Linear: arguments.LinearArguments(),
+    LinearBatch: arguments.LinearBatchArguments(),
+    Arrange: arguments.ArrangeArguments(),
+    Total: arguments.TotalArguments(),
     Route: arguments.RouteArguments(),
     Encode: arguments.EncodeArguments(),
 }
@@ -162,6 +205,12 @@ def parse(name: str) -> Variant:
     kernel, *fields = name.split("-")
     pairs = (field.split("=") for field in fields)
     return _KERNELS[kernel](**{key: int(own) if own.isdigit() else own for key, own in pairs})
+
+
+def runs_on(variant: Variant, architecture: int) -> bool:
+    if isinstance(variant, LinearBatch | Arrange | Total):
+        return architecture == 90
+    return architecture >= 80 or not isinstance(variant, Linear)
 
 
 def _lanes(*dtypes: str) -> int:
@@ -229,12 +278,13 @@ def _decode(row: Row) -> list[Decode]:
 
 
 def _linear(row: Row) -> list[Variant]:
-    choices = product(row.products, ("float16", "bfloat16"), (8, 16, 32))
-    return [
-        Linear(row.decoder, x, tokens, *own[:-1])
-        for own, x, tokens in choices
-        if tokens < 32 or own.is_common
-    ]
+    variants: list[Variant] = []
+    for own, x in product(row.products, _HALVES):
+        few = (8, 16, 32) if own.is_common else (8, 16)
+        variants += [Linear(row.decoder, x, tokens, *own[:-1]) for tokens in few]
+        if not own.indexed:
+            variants += [LinearBatch(row.decoder, x, tokens, *own[:-2]) for tokens in (64, 128)]
+    return variants
 
 
 def _encode(name: str) -> list[Variant]:
@@ -262,7 +312,7 @@ _GROUPS: list[Any] = [
     [Settle()],
     *map(_decode, ROWS.values()),
     *map(_linear, ROWS.values()),
-    [Route()],
+    [Route(), Arrange(), *map(Total, _HALVES)],
     *map(_encode, ENCODERS),
 ]
 # By name, since tuples of two classes may compare equal.

@@ -1,72 +1,25 @@
-"""The kernel that multiplies by every packed format, as it is stored.
+"""The product for few tokens, of every packed format as it is stored.
 
 A warp takes a tile of rows, 16 at a time, as the left operand of its tensor core, and 8 tokens at a
 time as the right. It goes along K in steps. The codes enter exactly, and each group's sum is
 scaled in float32. Several warps may share a tile's steps; their sums are added in a fixed order.
 
-Tensors broadcast to [eights of tokens, sixteens of rows, threads]. Four neighbouring threads are a
-quad. Of each sixteen rows a quad has two, its upper and its lower one. A span is the 16 or 32
-columns that a quad decodes at once.
+Tensors broadcast to [eights of tokens, sixteens of rows, threads]. groups.py has the other terms.
 """
 
 import triton
 import triton.language as tl
 
 from .. import ptx
-from ..conversions import code_of, decode, encode, from_bits
-from ..decode.blocks import Block
-from ..decode.operands import address_of, is_given, load_bits, load_if, row_of, store_bits
+from ..conversions import from_bits
 from ..decode.pairs import twice
-from ..decode.terms import Codes, Place
+from ..decode.terms import Place
 from ..facts.arguments import Dense, Divisor, PackedWeight, Tokens
 from ..indexing import quotient
 from . import indexed
+from .groups import fetch_scales, find_scales, levels_of, own_group, share_scales
+from .slots import matrix_of, store_results, token_at
 from .staging import row_in_tile, staged_row, start_copies
-
-
-@triton.jit
-def _matrix_of(tokens: Tokens, slot: tl.tensor) -> tl.tensor:
-    matrix = tl.full((), 0, tl.int64)
-    if tokens.experts_dtype == code_of("int64"):
-        matrix = tl.load(tokens.experts.to(tl.pointer_type(tl.int64)) + slot)
-    elif tokens.experts_dtype == code_of("int32"):
-        matrix = tl.load(tokens.experts.to(tl.pointer_type(tl.int32)) + slot).to(tl.int64)
-    return matrix
-
-
-@triton.jit
-def _token(tokens: Tokens, slot: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """The row of the result that a place of a slot stands for, or -1."""
-    token = (slot * tokens.per_slot + place).to(tl.int32)
-    if tokens.order.to(tl.uint64) != 0:
-        token = load_bits(tokens.order + 4 * token.to(tl.int64), 4).to(tl.int32, bitcast=True)
-    return tl.where((place < tokens.per_slot) & (token < tokens.count), token, -1)
-
-
-@triton.jit
-def _own_group(t: tl.tensor, TURN: tl.constexpr) -> tl.tensor:
-    """A quad shares the work of finding scales: in each turn, those of two groups of two rows."""
-    return 2 * TURN + t // 2
-
-
-@triton.jit
-def _fetch_scales(
-    weight: PackedWeight,
-    matrix: tl.tensor,
-    row: tl.tensor,
-    step: tl.tensor,
-    lane: tl.tensor,
-    FETCH: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    if FORM.indexed:
-        fetched = indexed.fetch_groups(weight, matrix, step, lane, FORM)
-    else:
-        t, last, fetched = lane % 4, (weight.columns.to(tl.uint32) - 1) // FORM.group, ()
-        for turn in tl.static_range(FORM.groups // 2):
-            unit = tl.minimum(step * FORM.groups + _own_group(t, turn), last)
-            fetched += (t if FETCH is None else FETCH(weight, Place(matrix, row, unit), FORM),)
-    return fetched
 
 
 @triton.jit
@@ -109,37 +62,6 @@ def _load_later_x(
 
 
 @triton.jit
-def _decode_block(
-    weight: PackedWeight,
-    address: tl.tensor,
-    e: tl.tensor,
-    DECODE: tl.constexpr,
-    FIELDS: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    """The levels, the scale and any offset. The compiler drops what the caller leaves unused."""
-    start = e // FORM.block_elements * FORM.block_bytes
-    return DECODE(Block(address, start, 1, weight.books, FIELDS, FORM), e % FORM.block_elements)
-
-
-@triton.jit
-def _block_scales(
-    weight: PackedWeight,
-    address: tl.tensor,
-    step: tl.tensor,
-    group: tl.tensor,
-    DECODE: tl.constexpr,
-    FIELDS: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    found = _decode_block(weight, address, group * FORM.group, DECODE, FIELDS, FORM)[1]
-    if FORM.skewed:  # what was copied from past the row's end may be NaN
-        exists = step * FORM.step + group * FORM.group < weight.columns.to(tl.uint32)
-        found = [tl.where(exists, value, 0.0) for value in found]
-    return found
-
-
-@triton.jit
 def _add_group(
     sums: tl.tuple,
     weight: PackedWeight,
@@ -154,24 +76,15 @@ def _add_group(
     FIELDS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """`addresses` and `rows` are the upper and the lower row's. `found` is of `_own_group`."""
-    scales = (
-        [ptx.from_quad(value, GROUP % 2 * 2) for value in found],
-        [ptx.from_quad(value, GROUP % 2 * 2 + 1) for value in found],
-    )
+    """`addresses` and `rows` start with the upper and the lower row's. `found` is of `own_group`."""
+    scales = share_scales(found, GROUP)
     SPANS: tl.constexpr = FORM.group // (4 * FORM.width)
     HAS_OFFSET: tl.constexpr = FIELDS is not None and len(scales[0]) > 1
     zero, ones = tl.zeros(t.shape, tl.float32), ptx.constant(twice(1, FORM.x))
     dots, x_sums = (zero, zero, zero, zero), (zero, zero, zero, zero)
     for span in tl.static_range(GROUP * SPANS, (GROUP + 1) * SPANS):
-        e, levels = (4 * span + t) * FORM.width, ()
-        for half in tl.static_range(2):
-            if FIELDS is None:
-                added = scales[half][len(scales[half]) - 1]
-                codes = Codes(addresses[half], rows[half], constants, added)
-                levels += (LEVELS(weight, codes, e, FORM),)
-            else:
-                levels += (_decode_block(weight, addresses[half], e, LEVELS, FIELDS, FORM)[0],)
+        e = (4 * span + t) * FORM.width
+        levels = levels_of(weight, addresses, rows, scales, constants, e, LEVELS, FIELDS, FORM)
         for at in tl.static_range(0, len(levels[0]), 2):
             left = levels[0][at], levels[1][at], levels[0][at + 1], levels[1][at + 1]
             right = xs[GROUP][span % SPANS][at], xs[GROUP][span % SPANS][at + 1]
@@ -214,19 +127,6 @@ def _sum_of_warps(
 
 
 @triton.jit
-def _bias(
-    bias: Dense,
-    is_known: tl.tensor,
-    matrix: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    FORM: tl.constexpr,
-) -> tl.tensor:
-    bits = load_if(is_given(bias) & is_known & (row < rows), row_of(bias, matrix, row), 2)
-    return decode(bits, FORM.x, 80).to(tl.float32)
-
-
-@triton.jit
 def linear(
     out: Dense,
     bias: Dense,
@@ -244,9 +144,9 @@ def linear(
     LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """A slot is some tokens that share a matrix. 2 ** `halvings` warps share a tile."""
+    """2 ** `halvings` warps share a tile."""
     slot = quotient(tl.program_id(0), programs_per_slot).to(tl.uint32)
-    chosen = _matrix_of(tokens, slot)
+    chosen = matrix_of(tokens, slot)
     if (chosen < 0) & (tokens.order.to(tl.uint64) != 0):  # routing left this slot empty
         return
     is_known = (chosen >= 0) & (chosen < tokens.matrices)
@@ -268,9 +168,9 @@ def linear(
     memory = shared + warp * FORM.warp_bytes
     start_copies(memory, source, weight, first_row, step, lane, FORM)
     ptx.end_batch(memory)
-    fetched = _fetch_scales(weight, matrix, scales_row, step, lane, FETCH, FORM)
-    constants = CONSTANTS(weight, matrix, FORM)
-    token = tl.maximum(_token(tokens, slot, eights + g), 0)
+    fetched = fetch_scales(weight, matrix, scales_row, step, lane, FETCH, FORM)
+    constants = CONSTANTS(weight, matrix, lane, FORM)
+    token = tl.maximum(token_at(tokens, slot, eights + g), 0)
     x = tokens.x + quotient(token, tokens.per_row) * tokens.x_stride + t * (2 * FORM.width)
 
     columns = weight.columns.to(tl.uint32)
@@ -285,30 +185,32 @@ def linear(
         xs = xs_ahead + _load_x(x, step, columns, FORM.groups_ahead, FORM.groups_held, FORM)
         following, other_side = fetched, FORM.stage_bytes - side
         if rounds > 1:
-            following = _fetch_scales(weight, matrix, scales_row, step + parts, lane, FETCH, FORM)
+            following = fetch_scales(weight, matrix, scales_row, step + parts, lane, FETCH, FORM)
             start_copies(memory + other_side, source, weight, first_row, step + parts, lane, FORM)
         ptx.end_batch(memory)
 
         stage = ptx.after_copies(memory + side)
         addresses = [
-            staged_row(stage, source, weight, first_row, row, step, lane, FORM) for row in rows
+            staged_row(stage, source, weight, first_row, row, step, lane, FORM)
+            for row in (rows[0], rows[1], own_row)
         ]
         if FORM.indexed:
             offsets = indexed.offsets_of(fetched, weight)
         for group in tl.static_range(FORM.groups):
+            if not FORM.indexed and group % 2 == 0:
+                place, bits = (
+                    Place(matrix, scales_row, own_group(t, group // 2)),
+                    fetched[group // 2],
+                )
+                found = find_scales(
+                    weight, place, addresses[2], step, bits, constants, SCALE, LEVELS, FIELDS, FORM
+                )
             if FORM.indexed:
                 own_x = xs[group][0]
-                sums = indexed.add_span(sums, addresses, entries, offsets, own_x, t, group, FORM)
+                sums = indexed.add_span(
+                    sums, addresses[:2], entries, offsets, own_x, t, group, FORM
+                )
             else:
-                own = _own_group(t, group // 2)
-                if group % 2 == 0 and FIELDS is None:
-                    place = Place(matrix, scales_row, own)
-                    found = SCALE(weight, place, fetched[group // 2], constants, FORM)
-                elif group % 2 == 0:
-                    address = staged_row(
-                        stage, source, weight, first_row, own_row, step, lane, FORM
-                    )
-                    found = _block_scales(weight, address, step, own, LEVELS, FIELDS, FORM)
                 sums = _add_group(
                     sums,
                     weight,
@@ -333,11 +235,7 @@ def linear(
     if parts > 1:
         first = memory - (warp & parts - 1) * FORM.warp_bytes
         sums = _sum_of_warps(sums, memory + 4 * lane, first + 4 * lane, parts, FORM)
-    own_tokens = _token(tokens, slot, eights + 2 * t), _token(tokens, slot, eights + 2 * t + 1)
+    own_tokens = token_at(tokens, slot, eights + 2 * t), token_at(tokens, slot, eights + 2 * t + 1)
     rows = first_row + rows[0], first_row + rows[1]
-    biases = [_bias(bias, is_known, matrix, row, weight.rows, FORM) for row in rows]
-    for at in tl.static_range(4):
-        row, token = rows[at // 2], own_tokens[at % 2]
-        bits = encode(sums[at] + biases[at // 2], FORM.x, ARCH)
-        is_inside = is_first & (row < weight.rows) & (token >= 0)
-        store_bits(address_of(out, 0, token.to(tl.uint32), row), bits, is_inside)
+    end = tl.where(is_first, weight.rows, 0)
+    store_results(out, bias, sums, own_tokens, rows, end, is_known, matrix, FORM.x, ARCH)

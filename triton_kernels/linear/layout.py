@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..facts.codes import INDEXED_GROUPS_PER_WARP, LINEAR_STEP
 from ..facts.formats import row_with
 from ..facts.rows import up
-from ..facts.variants import Linear
+from ..facts.variants import Linear, LinearBatch
 
 MOST_SHARED_BYTES = 99 * 1024  # of a program, on every GPU from sm_80 on
 
@@ -23,6 +23,7 @@ class Layout:
     nested: bool
     fp8: bool
     indexed: bool
+    is_batch: bool
     packs_rows: bool
     alignment: int
     block_elements: int
@@ -43,18 +44,22 @@ class Layout:
     pitch: int  # between the lines' copies
     word_step: int  # between the words of a row
     stage_bytes: int
-    warp_bytes: int  # two stages, and later its sums
+    warp_bytes: int  # two stages, and later the sums that it shares
+    x_bytes: int  # of a step, if x goes through shared memory
     for_product: bool = True
 
     @property
     def shared_bytes(self) -> int:
         entries = self.indexed * INDEXED_GROUPS_PER_WARP * 16 * 4
         ahead = 2 * self.pitch  # decoders may read a little too far
-        return self.warps * (self.warp_bytes + entries) + ahead
+        x = self.is_batch * (128 + 2 * self.x_bytes)  # after a signal, and aligned
+        return x + self.warps * (self.warp_bytes + entries) + ahead
 
 
-def layout_of(variant: Linear, warps: int, quarters_ahead: int, sixteens: int) -> Layout:
-    row = row_with(variant.decoder)
+def layout_of(
+    variant: Linear | LinearBatch, warps: int, quarters_ahead: int, sixteens: int
+) -> Layout:
+    row, is_batch = row_with(variant.decoder), isinstance(variant, LinearBatch)
     elements, size = (row.block.elements, row.block.size) if row.block else (8, variant.bits or 8)
     skewed = bool(row.block) and size % 16 != 0
     step_bytes = LINEAR_STEP // elements * size
@@ -72,9 +77,10 @@ def layout_of(variant: Linear, warps: int, quarters_ahead: int, sixteens: int) -
     stage_bytes = pitch * lines + 16 * skewed
     return Layout(
         **{
-            name: getattr(variant, name)
-            for name in ("x", "group", "bits", "down", "nested", "fp8", "indexed")
+            name: getattr(variant, name) for name in ("x", "group", "bits", "down", "nested", "fp8")
         },
+        indexed=isinstance(variant, Linear) and variant.indexed,
+        is_batch=is_batch,
         packs_rows=row.packs_rows,
         alignment=row.alignment,
         block_elements=elements,
@@ -94,5 +100,6 @@ def layout_of(variant: Linear, warps: int, quarters_ahead: int, sixteens: int) -
         pitch=pitch,
         word_step=pitch if variant.down else 4,
         stage_bytes=stage_bytes,
-        warp_bytes=max(2 * stage_bytes, 64 * variant.tokens * sixteens),
+        warp_bytes=max(2 * stage_bytes, 0 if is_batch else 64 * variant.tokens * sixteens),
+        x_bytes=is_batch * variant.tokens * LINEAR_STEP * 2,
     )

@@ -1,0 +1,213 @@
+"""sm_90's product for many tokens, by the rules of docs/linear.md."""
+
+import oracle
+import products
+import pytest
+import torch
+import weights
+from backends import HAS_GPU, move, needs_gpu
+from oracle import assert_same_bits
+from products import (
+    BATCHES,
+    HALVES,
+    activations,
+    assert_accurate,
+    check_linear,
+    make,
+    needs_batches,
+)
+
+import fusedops
+from fusedops import PackedWeight
+from fusedops._formats import samples
+from fusedops._triton_kernels.facts import variants
+
+pytestmark = needs_batches
+every_format = pytest.mark.parametrize("name", products.BATCHED)
+
+
+def linear(x, weight, *args, **options):
+    return products.linear(BATCHES, x, weight, *args, fused="batch", **options)
+
+
+def kernels_of(function, x, weight, *args, **options):
+    x, *args = (move(own, BATCHES.device) for own in (x, *args))
+    with BATCHES.forced():
+        ran = fusedops.explain(function, x, products.on(BATCHES.device, weight), *args, **options)
+    return [name.partition("-")[0] for _, name in ran.kernels]
+
+
+@every_format
+def test_one_hot_rows_give_the_weights(name):
+    weight = make(name, 19, 768 if HAS_GPU else 256)
+    k = weight.shape[1]
+    columns = torch.arange(k) * 37 % k
+    for dtype in products.some_dtypes(BATCHES, name)[: len(HALVES)]:
+        expected, x = weights.dense(weight, dtype).T[columns], torch.eye(k, dtype=dtype)[columns]
+        for count in (64, 256) if HAS_GPU else (64,):
+            for first in range(0, k if HAS_GPU else 1, count):
+                rows = slice(first, first + count)
+                products.assert_within_ulps(linear(x[rows], weight), expected[rows])
+
+
+@needs_gpu
+@every_format
+def test_no_less_accurate_than_dense(name):
+    weight = make(name, 300, 2688)
+    for dtype in HALVES:
+        for tokens in (33, 64, 65, 128, 129, 256):
+            check_linear(BATCHES, weight, tokens, dtype, "batch", outliers=tokens % 2 == 0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("qtype", sorted(set(weights.REAL_GGUF_TYPES) - products.UNFUSED))
+def test_weights_that_llama_cpp_encoded(qtype):
+    for dtype in HALVES:
+        check_linear(BATCHES, weights.real_gguf(qtype), 100, dtype, "batch", outliers=True)
+
+
+@needs_gpu
+def test_the_formats_above_reach_every_kernel():
+    kinds = variants.LinearBatch | variants.Arrange | variants.Total
+    listed = {variants.name_of(own) for own in variants.PRECOMPILED if isinstance(own, kinds)}
+    ran = set()
+    for name in products.BATCHED:
+        weight = products.on("cuda", make(name, 1, 512))
+        for x in (torch.ones(count, 512).to("cuda", own) for count in (64, 65) for own in HALVES):
+            with BATCHES.forced():
+                ran |= set(fusedops.explain(fusedops.linear, x, weight).kernels)
+    assert ran == {("precompiled", name) for name in listed}
+
+
+@pytest.mark.parametrize(
+    "name, k, tokens, options, expected",
+    [
+        ("Q4_0", 32, 32, {}, ["linear"]),
+        ("Q4_0", 32, 33, {}, ["arrange", "linearbatch"]),
+        ("Q8_0", 288, 17, {}, ["arrange", "linearbatch", "total"]),
+        ("Q4_0", 32, 33, {"batch_invariant": True}, ["linear"]),
+        ("Q4_0", 32, 257, {}, ["decode"]),
+        ("packed4_g_idx", 64, 17, {}, ["linear"]),
+    ],
+)
+def test_which_calls_are_a_batch(name, k, tokens, options, expected):
+    x = torch.ones(tokens, k, dtype=torch.float16)
+    assert kernels_of(fusedops.linear, x, make(name, 16, k), **options) == expected
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "name, tokens, rows, otherwise",
+    [
+        ("Q6_K", 32, 2048, "linear"),
+        ("Q4_K", 64, 512, "linear"),
+        ("Q6_K", 64, 512, "decode"),
+        ("Q4_K", 128, 2048, "decode"),
+        ("Q4_K", 256, 6144, "decode"),
+    ],
+)
+def test_a_small_weight_is_left_to_quicker_kernels(name, tokens, rows, otherwise):
+    x = torch.ones(tokens, 4096, dtype=torch.bfloat16, device="cuda")
+    for n, expected in [(rows, "linearbatch"), (rows * 7 // 8, otherwise)]:
+        ran = fusedops.explain(fusedops.linear, x, samples.WEIGHTS[name]((n, 4096), "cuda"))
+        assert ran.variant.partition("-")[0] == expected
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "awq"])
+def test_several_tiles_of_rows_and_slots_of_tokens(name):
+    check_linear(BATCHES, make(name, 131, 384), 130, torch.bfloat16, "batch", outliers=True)
+
+
+@needs_gpu
+@pytest.mark.parametrize("outlier", [False, True])
+@pytest.mark.parametrize("k", [8192, 28672, 65536])
+@pytest.mark.parametrize("dtype", HALVES, ids=oracle.name)
+def test_a_long_sum_of_one_sign(dtype, k, outlier):
+    """A tensor core cuts off its sums. So many rows give no other reason to split K."""
+    generator = torch.Generator().manual_seed(0)
+    q = torch.randint(128, (36, k), dtype=torch.int8, generator=generator)
+    x = torch.rand(40, k, generator=generator).to(dtype)
+    x[:, 0] *= 60000 if outlier else 1
+    weight = PackedWeight.affine(q.to("cuda").repeat(500, 1), 2.0**-12, None, [1, 128])
+    assert_accurate(linear(x, weight)[:, -36:], x, q * 2.0**-12)
+
+
+@pytest.mark.parametrize(
+    "dtype, kernel", [(torch.float16, "linear"), (torch.bfloat16, "linearbatch")]
+)
+def test_experts_whose_sums_are_too_long_for_float16_are_no_batch(dtype, kernel):
+    weight = weights.make("Q4_0", 16, 8192 + 32, stack=[1])
+    x, ids = torch.ones(17, 8192 + 32, dtype=dtype), torch.zeros(17, 1, dtype=torch.int64)
+    assert kernels_of(fusedops.linear_experts, x, weight, ids)[-1] == kernel
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "awq", "nf4"])
+@pytest.mark.parametrize("n, tokens", [(1024, 64), (9216, 128)])
+def test_no_run_differs(name, n, tokens):
+    weight = samples.WEIGHTS[name]((n, 4096), "cuda")
+    dense = weight.dequantize().cpu()
+    x = activations((tokens, 4096), dense, torch.bfloat16)
+    first = linear(x, weight)
+    assert_accurate(first, x, dense)
+    x, first = x.cuda(), first.cuda()
+    assert all(torch.equal(fusedops.linear(x, weight), first) for _ in range(200))
+
+
+@pytest.mark.parametrize("k", [32, 96, 288])
+def test_nothing_after_a_row_enters_its_sum(k):
+    """What follows x and each row of the weight is NaN, and a code of 0 would overflow float16."""
+    x = torch.full((40, k + 256), torch.nan, dtype=torch.float16)
+    x[:, :k] = 2.0**-10
+    block = torch.tensor([0, 0x64] + [1] * 32, dtype=torch.uint8)  # 1024 times 1
+    data = torch.cat([block.repeat(5, k // 32), torch.full((5, 340), 0xFF, dtype=torch.uint8)], 1)
+    q, zero = torch.full((5, k), 201, dtype=torch.uint8), torch.tensor([[200]], dtype=torch.uint8)
+    for weight in (
+        PackedWeight.gguf(data[:, :-340], "Q8_0"),
+        PackedWeight.affine(q, torch.tensor([[1024.0]]), zero, [5, k]),
+    ):
+        assert linear(x[:, :k], weight).tolist() == [[k] * 5] * 40
+
+
+def test_a_nan_stays_in_its_token():
+    weight = make("Q4_0", 16, 64)
+    x = activations((40, 64), weights.dense(weight), torch.bfloat16)
+    clean = linear(x, weight)
+    x[7, 9] = torch.nan
+    result, others = linear(x, weight), torch.arange(40) != 7
+    assert result[7].isnan().all()
+    assert_same_bits(result[others], clean[others])
+
+
+@pytest.mark.parametrize("k", [64, 512], ids=["whole", "in parts"])
+def test_out_with_any_strides(k):
+    weight = make("Q4_0", 24, k)
+    dense = weights.dense(weight)
+    x, bias = (activations(own, dense, torch.bfloat16) for own in [(35, k + 8), (48,)])
+    around = torch.full((49, 36), 7, dtype=torch.bfloat16, device=BATCHES.device)
+    out = around[1::2, :35].T
+    linear(x[:, 8:], weight, bias[::2], out=out)
+    assert_accurate(out.cpu(), x[:, 8:], dense, bias[::2])
+    out.fill_(7)
+    assert (around == 7).all()
+
+
+@pytest.mark.parametrize("name", products.BATCHED if HAS_GPU else ["mxfp4"])
+def test_experts_that_many_tokens_share(name):
+    weight = weights.make(name, 32, 768 if HAS_GPU else 320, stack=[3])
+    for dtype, tokens in zip(HALVES, (45, 150) if HAS_GPU else (45,), strict=False):
+        ids = torch.tensor([[2, 0], [2, -1], [3, 2], [2, 2], [2, 2]]).repeat(tokens // 5, 1)
+        products.check_experts(BATCHES, weight, ids, dtype, "batch", shares_rows=tokens == 45)
+
+
+@needs_gpu
+def test_a_cuda_graph():
+    weight = make("Q4_K", 256, 1024)
+    x = activations((50, 1024), weights.dense(weight), torch.bfloat16)
+    expected, shared, x = linear(-x, weight), weight.to("cuda"), x.cuda()
+    graph = torch.cuda.CUDAGraph()
+    with BATCHES.forced(), torch.cuda.graph(graph):
+        result = fusedops.linear(x, shared)
+    x.neg_()
+    graph.replay()
+    assert_same_bits(result, expected)

@@ -1,0 +1,173 @@
+"""The product for many tokens on sm_90, whose tensor cores work on while a warp decodes.
+
+Each warp has its own rows, and all read one copy of x in shared memory. The weights are scaled and
+rounded before the product, as dequantizing would: that costs no more for more tokens. If there are
+few tiles of rows, several programs each take a part of K.
+
+Tensors broadcast to [sixteens of rows, threads]. workspace.py has the kernels before and after it.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import hopper, ptx
+from ..decode import pairs
+from ..decode.operands import address_of, store_bits
+from ..decode.terms import Place
+from ..facts.arguments import Dense, Divisor, PackedWeight, Tokens
+from ..indexing import quotient
+from .groups import fetch_scales, find_scales, levels_of, own_group, share_scales
+from .slots import matrix_of, store_results, token_at
+from .staging import row_in_tile, staged_row, start_copies
+
+
+@triton.jit
+def _weights(
+    levels: tl.tuple, scales: tl.tuple, HAS_OFFSET: tl.constexpr, X: tl.constexpr
+) -> tl.tuple:
+    """As pairs, from levels that are pairs or floats."""
+    floats, weights = (), ()
+    for at in tl.static_range(len(levels)):
+        floats += (
+            (levels[at],) if levels[at].dtype == tl.float32 else pairs.floats_of(levels[at], X)
+        )
+    if HAS_OFFSET:
+        floats = [tl.fma(own, scales[0], scales[1]) for own in floats]
+    else:
+        floats = [own * scales[0] for own in floats]
+    for at in tl.static_range(0, len(floats), 2):
+        weights += (ptx.pair_of(floats[at], floats[at + 1], X),)
+    return weights
+
+
+@triton.jit
+def _stacked(sums: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
+    """Every fourth, along a new axis of eights. Triton is slow to compile many single stores."""
+    eights = tl.arange(0, len(sums) // 4)[:, None, None]
+    stack = sums[FIRST][None, :, :]
+    for eight in tl.static_range(1, len(sums) // 4):
+        stack = tl.where(eights == eight, sums[4 * eight + FIRST][None, :, :], stack)
+    return stack
+
+
+@triton.jit
+def _store_part(
+    out: Dense, part: tl.tensor, sums: tl.tuple, tokens: tl.tuple, rows: tl.tuple, end: tl.tensor
+) -> None:
+    for at in tl.static_range(4):
+        row, token = rows[at // 2], tokens[at % 2]
+        address = address_of(out, part, token.to(tl.uint32), row)
+        store_bits(address, sums[at].to(tl.uint32, bitcast=True), (row < end) & (token >= 0))
+
+
+@triton.jit
+def linear_batch(
+    out: Dense,
+    bias: Dense,
+    tokens: Tokens,
+    arranged: tl.tensor,
+    weight: PackedWeight,
+    programs_per_slot: Divisor,
+    parts: Divisor,
+    CONSTANTS: tl.constexpr,
+    FETCH: tl.constexpr,
+    SCALE: tl.constexpr,
+    LEVELS: tl.constexpr,
+    FIELDS: tl.constexpr,
+    FORM: tl.constexpr,
+    VECTORS: tl.constexpr,
+    LANES: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """There are no more parts than steps, so every copy of x is waited for."""
+    slot = quotient(tl.program_id(0), programs_per_slot).to(tl.uint32)
+    chosen = matrix_of(tokens, slot)
+    if (chosen < 0) & (tokens.order.to(tl.uint64) != 0):  # routing left this slot empty
+        return
+    is_known = (chosen >= 0) & (chosen < tokens.matrices)
+    matrix = tl.where(is_known, chosen, 0)
+
+    thread = tl.arange(0, FORM.warps * 32).to(tl.uint32)[None, :]
+    warp, lane, g, t = thread // 32, thread % 32, thread % 32 // 4, thread % 4
+    program = tl.program_id(0).to(tl.uint32) - slot * programs_per_slot.value
+    tile = quotient(program, parts).to(tl.uint32)
+    part = program - tile * parts.value
+    first_row = (tile * FORM.warps + warp) * (16 * FORM.sixteens)
+    upper = 2 * tl.arange(0, FORM.sixteens).to(tl.uint32)[:, None]
+    rows = row_in_tile(g, upper, FORM), row_in_tile(g, upper + 1, FORM)
+    own_row = row_in_tile(g, upper + t % 2, FORM)  # whose scales this thread finds
+    scales_row = tl.minimum(first_row + own_row, weight.rows - 1)
+    steps = (weight.columns.to(tl.uint32) - 1) // FORM.step + 1
+    step = quotient(part * steps, parts).to(tl.uint32)
+    end = tl.where(is_known, quotient((part + 1) * steps, parts).to(tl.uint32), 0)
+
+    source = (weight.codes.address + matrix * weight.codes.stack_stride).to(tl.uint64)
+    x = arranged + (slot.to(tl.int64) * steps + step) * FORM.x_bytes
+    signal = ptx.shared_start()
+    x_memory = signal // 128 * 128 + 128
+    memory = x_memory + 2 * FORM.x_bytes + warp * FORM.warp_bytes
+    hopper.set_up(signal, thread == 0)
+    ptx.after_stores(signal)
+    hopper.start_bulk_copy(x_memory, x, FORM.x_bytes, signal, (thread == 0) & is_known)
+    start_copies(memory, source, weight, first_row, step, lane, FORM)
+    ptx.end_batch(memory)
+    fetched = fetch_scales(weight, matrix, scales_row, step, lane, FETCH, FORM)
+    constants = CONSTANTS(weight, matrix, lane, FORM)
+
+    sums, side = (), ptx.constant(0)
+    for _ in tl.static_range(4 * FORM.eights):
+        sums += (tl.zeros(own_row.shape, tl.float32),)
+    while step < end:
+        following, other_side, goes_on = fetched, 1 - side, step + 1 < end
+        if goes_on:
+            following = fetch_scales(weight, matrix, scales_row, step + 1, lane, FETCH, FORM)
+            target = memory + other_side * FORM.stage_bytes
+            start_copies(target, source, weight, first_row, step + 1, lane, FORM)
+        ptx.end_batch(memory)
+
+        stage, left = ptx.after_copies(memory + side * FORM.stage_bytes), ()
+        addresses = [
+            staged_row(stage, source, weight, first_row, row, step, lane, FORM)
+            for row in (rows[0], rows[1], own_row)
+        ]
+        for column in tl.static_range(0, FORM.step, 4 * FORM.width):
+            if column % (2 * FORM.group) == 0:
+                place = Place(matrix, scales_row, own_group(t, column // FORM.group // 2))
+                bits = fetched[column // FORM.group // 2]
+                found = find_scales(
+                    weight, place, addresses[2], step, bits, constants, SCALE, LEVELS, FIELDS, FORM
+                )
+            if column % FORM.group == 0:
+                scales = share_scales(found, column // FORM.group)
+            e = column + t * FORM.width
+            levels = levels_of(weight, addresses, rows, scales, constants, e, LEVELS, FIELDS, FORM)
+            above = _weights(levels[0], scales[0], FIELDS is not None and len(found) > 1, FORM.x)
+            below = _weights(levels[1], scales[1], FIELDS is not None and len(found) > 1, FORM.x)
+            for at in tl.static_range(len(above)):
+                left += (above[at], below[at])
+            if len(left) == 16:
+                if column < 64:
+                    hopper.wait_for(signal, side)
+                right = x_memory + side * FORM.x_bytes + column // 64 * (FORM.x_bytes // 4)
+                sums, left = hopper.start_products(left, right, sums, FORM.x), ()
+                if column < 64:  # once all warps are here, none still reads the step before's x
+                    free, x = (
+                        ptx.after_stores(x_memory + other_side * FORM.x_bytes),
+                        x + FORM.x_bytes,
+                    )
+                    hopper.start_bulk_copy(free, x, FORM.x_bytes, signal, (thread == 0) & goes_on)
+        ptx.end_reads(memory)
+        fetched, side, step = following, other_side, step + 1
+    sums = hopper.after_products(sums)
+    ptx.end_copies(memory)  # for an unknown expert, no step has waited for the first
+
+    totals = _stacked(sums, 0), _stacked(sums, 1), _stacked(sums, 2), _stacked(sums, 3)
+    places = 8 * tl.arange(0, FORM.eights).to(tl.uint32)[:, None, None] + 2 * t
+    own_tokens = token_at(tokens, slot, places), token_at(tokens, slot, places + 1)
+    own_rows = [(first_row + own)[None, :, :] for own in rows]
+    if parts.value > 1:
+        _store_part(out, part, totals, own_tokens, own_rows, weight.rows)
+    else:
+        store_results(
+            out, bias, totals, own_tokens, own_rows, weight.rows, is_known, matrix, FORM.x, ARCH
+        )

@@ -1,0 +1,56 @@
+"""A slot is some tokens that share a matrix. These find them, and store their results."""
+
+import triton
+import triton.language as tl
+
+from ..conversions import code_of, decode, encode
+from ..decode.operands import address_of, is_given, load_bits, load_if, row_of, store_bits
+from ..facts.arguments import Dense, Tokens
+
+
+@triton.jit
+def matrix_of(tokens: Tokens, slot: tl.tensor) -> tl.tensor:
+    matrix = tl.full((), 0, tl.int64)
+    if tokens.experts_dtype == code_of("int64"):
+        matrix = tl.load(tokens.experts.to(tl.pointer_type(tl.int64)) + slot)
+    elif tokens.experts_dtype == code_of("int32"):
+        matrix = tl.load(tokens.experts.to(tl.pointer_type(tl.int32)) + slot).to(tl.int64)
+    return matrix
+
+
+@triton.jit
+def token_at(tokens: Tokens, slot: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """The row of the result that a place of a slot stands for, or -1."""
+    token = (slot * tokens.per_slot + place).to(tl.int32)
+    if tokens.order.to(tl.uint64) != 0:
+        token = load_bits(tokens.order + 4 * token.to(tl.int64), 4).to(tl.int32, bitcast=True)
+    return tl.where((place < tokens.per_slot) & (token < tokens.count), token, -1)
+
+
+@triton.jit
+def bias_of(
+    bias: Dense, wanted: tl.tensor, matrix: tl.tensor, row: tl.tensor, X: tl.constexpr
+) -> tl.tensor:
+    bits = load_if(is_given(bias) & wanted, row_of(bias, matrix, row), 2)
+    return decode(bits, X, 80).to(tl.float32)
+
+
+@triton.jit
+def store_results(
+    out: Dense,
+    bias: Dense,
+    sums: tl.tuple,
+    tokens: tl.tuple,
+    rows: tl.tuple,
+    end: tl.tensor,
+    is_known: tl.tensor,
+    matrix: tl.tensor,
+    X: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """A thread's sums of two tokens, for its upper and its lower row, if that is before `end`."""
+    biases = [bias_of(bias, is_known & (row < end), matrix, row, X) for row in rows]
+    for at in tl.static_range(4):
+        row, token = rows[at // 2], tokens[at % 2]
+        bits = encode(sums[at] + biases[at // 2], X, ARCH)
+        store_bits(address_of(out, 0, token.to(tl.uint32), row), bits, (row < end) & (token >= 0))
