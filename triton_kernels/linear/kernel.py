@@ -76,7 +76,7 @@ def _add_group(
     FIELDS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """`addresses` and `rows` start with the upper and the lower row's. `found` is of `own_group`."""
+    """`addresses` and `rows` start with the upper and lower row's. `found` is of `own_group`."""
     scales = share_scales(found, GROUP)
     SPANS: tl.constexpr = FORM.group // (4 * FORM.width)
     HAS_OFFSET: tl.constexpr = FIELDS is not None and len(scales[0]) > 1
