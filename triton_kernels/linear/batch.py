@@ -81,11 +81,9 @@ def linear_batch(
 ) -> None:
     """There are no more parts than steps, so every copy of x is waited for."""
     slot = quotient(tl.program_id(0), programs_per_slot).to(tl.uint32)
-    chosen = matrix_of(tokens, slot)
-    if (chosen < 0) & (tokens.order.to(tl.uint64) != 0):  # routing left this slot empty
+    matrix, is_known, is_empty = matrix_of(tokens, slot)
+    if is_empty:
         return
-    is_known = (chosen >= 0) & (chosen < tokens.matrices)
-    matrix = tl.where(is_known, chosen, 0)
 
     thread = tl.arange(0, FORM.warps * 32).to(tl.uint32)[None, :]
     warp, lane, g, t = thread // 32, thread % 32, thread % 32 // 4, thread % 4
@@ -151,10 +149,8 @@ def linear_batch(
                 right = x_memory + side * FORM.x_bytes + column // 64 * (FORM.x_bytes // 4)
                 sums, left = hopper.start_products(left, right, sums, FORM.x), ()
                 if column < 64:  # once all warps are here, none still reads the step before's x
-                    free, x = (
-                        ptx.after_stores(x_memory + other_side * FORM.x_bytes),
-                        x + FORM.x_bytes,
-                    )
+                    free = ptx.after_stores(x_memory + other_side * FORM.x_bytes)
+                    x += FORM.x_bytes
                     hopper.start_bulk_copy(free, x, FORM.x_bytes, signal, (thread == 0) & goes_on)
         ptx.end_reads(memory)
         fetched, side, step = following, other_side, step + 1

@@ -146,11 +146,9 @@ def linear(
 ) -> None:
     """2 ** `halvings` warps share a tile."""
     slot = quotient(tl.program_id(0), programs_per_slot).to(tl.uint32)
-    chosen = matrix_of(tokens, slot)
-    if (chosen < 0) & (tokens.order.to(tl.uint64) != 0):  # routing left this slot empty
+    matrix, is_known, is_empty = matrix_of(tokens, slot)
+    if is_empty:
         return
-    is_known = (chosen >= 0) & (chosen < tokens.matrices)
-    matrix = tl.where(is_known, chosen, 0)
 
     thread = tl.arange(0, FORM.warps * 32).to(tl.uint32)[None, None, :]
     warp, lane, g, t = thread // 32, thread % 32, thread % 32 // 4, thread % 4

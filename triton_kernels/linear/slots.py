@@ -9,13 +9,15 @@ from ..facts.arguments import Dense, Tokens
 
 
 @triton.jit
-def matrix_of(tokens: Tokens, slot: tl.tensor) -> tl.tensor:
-    matrix = tl.full((), 0, tl.int64)
+def matrix_of(tokens: Tokens, slot: tl.tensor) -> tl.tuple:
+    """The matrix to read, whether its id is in the stack, and whether routing left it no token."""
+    chosen = tl.full((), 0, tl.int64)
     if tokens.experts_dtype == code_of("int64"):
-        matrix = tl.load(tokens.experts.to(tl.pointer_type(tl.int64)) + slot)
+        chosen = tl.load(tokens.experts.to(tl.pointer_type(tl.int64)) + slot)
     elif tokens.experts_dtype == code_of("int32"):
-        matrix = tl.load(tokens.experts.to(tl.pointer_type(tl.int32)) + slot).to(tl.int64)
-    return matrix
+        chosen = tl.load(tokens.experts.to(tl.pointer_type(tl.int32)) + slot).to(tl.int64)
+    is_known = (chosen >= 0) & (chosen < tokens.matrices)
+    return tl.where(is_known, chosen, 0), is_known, (chosen < 0) & (tokens.order.to(tl.uint64) != 0)
 
 
 @triton.jit
