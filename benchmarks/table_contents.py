@@ -85,9 +85,9 @@ TABLES = {
     "H100 layer": Table(
         "Format",
         {**_COMMON, **_GGUF, "NVFP4": "nvfp4", "GPTQ with `g_idx`": "gptq4_g_idx"},
-        _layer("cuda", 1, 16, 64, 256),
+        _layer("cuda", 1, 16, 64, 128, 256),
     ),
-    "H100 dense layer": _dense("cuda", 1, 16, 64, 256),
+    "H100 dense layer": _dense("cuda", 1, 16, 64, 128, 256),
     "H100 experts": Table(
         "Tokens",
         "1 16 256 2048",
