@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-# What `demo`, `test` and `bench` precompile: for this machine's GPU, if it has one.
+# What `test` and `bench` precompile: for this machine's GPU, if it has one.
 ARCHITECTURES := $(or $(FUSEDOPS_ARCHITECTURES),native)
 INSTALLED := .venv/installed-$(ARCHITECTURES)
 SOURCES := setup.py pyproject.toml $(shell find csrc fusedops triton_kernels -type f \
@@ -15,10 +15,12 @@ KERNEL_TESTS := $(wildcard tests/*/test_*values.py tests/*/test_*errors.py) \
 # Python compiles and caches the few modules that are imported, where pip would compile them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench figures wheel lint format aarch64 architectures sanitize memcheck racecheck
+.PHONY: demo test test-bare bench figures wheel lint format aarch64 architectures sanitize memcheck racecheck
 
-demo: $(INSTALLED)
-	$(BIN)/fusedops demo
+# Any install will do. A new one precompiles nothing: a GPU then compiles the few kernels it needs.
+demo: .venv/transformers $(or $(wildcard .venv/installed-*),.venv/installed-none)
+	$(BIN)/fusedops run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" \
+		--format Q8_0 --max-tokens 100
 
 # Idle OpenMP threads would spin on the cores that the other workers need.
 test: .venv/tools $(INSTALLED)
@@ -61,6 +63,14 @@ wheel: .venv/tools
 		--wheel-dir dist build/wheel/*.whl
 	$(BIN)/pip install --quiet --force-reinstall --no-deps dist/*.whl
 	rm -f .venv/installed-* && touch $(INSTALLED)
+
+# An install without GPU kernels, as `make test` has on a machine without a GPU. Every test file
+# is imported, and the package's own tests run.
+test-bare: .venv/tools
+	rm -rf build/lib.* build/bare
+	$(OLD_SYSTEM) FUSEDOPS_ARCHITECTURES= $(BIN)/pip install --quiet --no-build-isolation --no-deps \
+		--target build/bare .
+	PYTHONPATH=$(CURDIR)/build/bare $(BIN)/pytest -q -k 'test_package and (ship or info or unbuilt)'
 
 # Each kind of kernel must compile for every architecture.
 architectures: .venv/tools
@@ -107,8 +117,8 @@ memcheck: .venv/tools $(INSTALLED)
 
 # The kernels whose threads exchange data. Checking those of torch too would be far slower.
 racecheck: .venv/tools $(INSTALLED)
-	compute-sanitizer --tool racecheck --kernel-name 'regex=^(linear|linear_batch|route|pack|fused)$$' --error-exitcode 1 \
-		$(BIN)/pytest -q tests/products/test_warps_values.py tests/formats/test_pack.py \
+	compute-sanitizer --tool racecheck --kernel-name 'regex=^(attend|linear|linear_batch|route|pack|fused)$$' --error-exitcode 1 \
+		$(BIN)/pytest -q tests/products/test_warps_values.py tests/generation/test_attend_values.py tests/formats/test_pack.py \
 		tests/fuser/test_fuse_rows.py -k 'not (cpu or reference)' $(ARGS)
 
 # A CUDA build of torch brings its own Triton. Otherwise take the one that the tiles were tuned with.
@@ -125,8 +135,12 @@ NEED_TRITON = $(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install -
 	$(NEED_TRITON)
 	touch $@
 
-$(INSTALLED): .venv/torch $(SOURCES)
+.venv/transformers: .venv/torch
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -c requirements-dev.txt accelerate gguf transformers
+	touch $@
+
+.venv/installed-%: .venv/torch $(SOURCES)
 	rm -rf build/lib.* .venv/installed-*
-	FUSEDOPS_ARCHITECTURES=$(ARCHITECTURES) $(BIN)/pip install --quiet --force-reinstall \
+	FUSEDOPS_ARCHITECTURES=$(filter-out none,$*) $(BIN)/pip install --quiet --force-reinstall \
 		--no-build-isolation --no-deps .
 	touch $@

@@ -1,13 +1,16 @@
 """Loads a checkpoint with transformers and generates text: time, peak memory and tokens a second.
 
-python benchmarks/models.py model.gguf                # packed
-python benchmarks/models.py model.gguf --stock        # as transformers does it alone
-python benchmarks/models.py --random=Q4_K --compile   # Llama-3-8B's shape, without a download
-python benchmarks/models.py --random=nf4 --lora       # a training step; --stock is bitsandbytes
+python benchmarks/random_gguf.py llama-3-8b model.gguf  # a file of a real shape, without a download
+python benchmarks/models.py model.gguf                  # packed and replayed
+python benchmarks/models.py model.gguf --cases 1x4096   # one row, after a prompt of 4096 tokens
+python benchmarks/models.py model.gguf --plain          # packed, with disable_compile=True
+python benchmarks/models.py model.gguf --stock          # as transformers does it alone
+python benchmarks/models.py --random=nf4 --lora         # a training step; --stock is bitsandbytes
 """
 
 import argparse
 import importlib
+import random
 import re
 import time
 import timeit
@@ -62,15 +65,51 @@ def best_seconds(step: Callable[[], object]) -> float:
     return min(timeit.repeat(step, number=1, repeat=4))
 
 
-def generating(model: Any, compiles: bool) -> dict[str, float]:
-    settings = {"do_sample": False, "min_new_tokens": 64, "max_new_tokens": 64, "pad_token_id": 0}
-    if compiles:
-        settings["cache_implementation"] = "static"
-        if model.device.type == "cpu":  # on a GPU, `generate` compiles by itself
-            model.forward = torch.compile(model.forward)
-    prompt = torch.ones(1, 1, dtype=torch.long, device=model.device)
-    seconds = best_seconds(lambda: model.generate(prompt, **settings).tolist())
-    return {"tokens a second": 64 / seconds}
+class Generating:
+    """Plain greedy `generate` on random prompts."""
+
+    def __init__(self, model: Any, options: argparse.Namespace) -> None:
+        self._model, self._plain = model, options.plain
+        self._tokens = options.tokens or (128 if model.device.type == "cuda" else 64)
+        self._replays = not (options.plain or options.stock)
+
+    def seconds(self, batch: int, length: int, steps: int) -> float:
+        """For the prompt's pass and that many steps."""
+        prompt = torch.randint(3, 1000, (batch, length), device=self._model.device)
+        settings = dict.fromkeys(("min_new_tokens", "max_new_tokens"), steps + 1)
+        settings |= {"do_sample": False, "pad_token_id": 0, "disable_compile": self._plain}
+        start = time.perf_counter()
+        ran = fusedops.explain(lambda: self._model.generate(prompt, **settings)[:, -1].tolist())
+        assert ran.replayed == steps * self._replays, str(ran)
+        return time.perf_counter() - start
+
+    def _best(self, *call: int) -> float:
+        return min(self.seconds(*call) for _ in range(3))
+
+    def figures(self, batch: int, length: int) -> dict[str, float]:
+        """The prompt's pass is taken off, as llama-bench leaves it out."""
+        self.seconds(batch, length, 0)
+        first = self.seconds(batch, length, 1)
+        prompt = self._best(batch, length, 0)
+        step = (self._best(batch, length, self._tokens) - prompt) / self._tokens
+        figures = {"tokens a second": batch / step}
+        if self._replays:
+            figures["s to get ready"] = first - prompt - step
+            other = self._best(batch, length + 7, 0), self._best(batch, length + 7, 2)
+            figures["ms more for a later call"] = 1e3 * (other[1] - other[0] - 2 * step)
+        return figures
+
+    def memory_over_calls(self) -> dict[str, float]:
+        """Beyond the weights, between 200 calls of mixed lengths."""
+        tensors = [*self._model.parameters(), *self._model.buffers()]
+        weights = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+        choices, figures = random.Random(0), {}
+        for number in range(1, 201):
+            self.seconds(1, choices.choice([3, 20, 100, 700]) + number, choices.randrange(1, 20))
+            if number in (20, 200):
+                torch.cuda.empty_cache()
+                figures[f"MB after {number} calls"] = (torch.cuda.memory_reserved() - weights) / 1e6
+        return figures
 
 
 def tuning(model: Any) -> dict[str, float]:
@@ -99,13 +138,18 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=32, help="of a random model")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--stock", action="store_true")
-    parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--plain", action="store_true")
+    parser.add_argument("--cases", nargs="+", default=["1x8"], metavar="ROWSxPROMPT")
+    parser.add_argument("--tokens", type=int, help="default: 128 on a GPU, and 64 on a CPU")
+    parser.add_argument("--many-calls", action="store_true", help="watch a GPU's memory")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--record", metavar="NAME", help="write to results.json, as this model's")
     options = parser.parse_args()
     if options.stock and options.random not in (None, "nf4"):
         parser.error("the only random format for --stock is nf4")
-    device, dtype = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, options.dtype)
+    if options.random and not options.lora:
+        parser.error("--random is for --lora; random_gguf.py writes a model to generate with")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
 
     if not options.stock:
         fusedops.integrations.enable("transformers", packed=True)
@@ -117,30 +161,38 @@ def main() -> None:
         importlib.import_module(module)  # so that they do not count
     before, start = megabytes("VmRSS"), time.perf_counter()
     if options.random:
-        model = random_model(options, dtype, device)
+        model = random_model(options, torch.bfloat16, device)
     else:
         path = options.path
         place = {"gguf_file": path.name} if path.is_file() else {}
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            path.parent if place else path, dtype=dtype, device_map=device, **place
+            path.parent if place else path, dtype=options.dtype, device_map=device, **place
         )
     figures = {"s to load": time.perf_counter() - start}
     figures["GB to load"] = (megabytes("VmHWM") - before) / 1e3
 
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()  # a random model was dense at first
-    figures |= tuning(model) if options.lora else generating(model, options.compile)
+    generating, (case, *other_cases) = Generating(model, options), options.cases
+    figures |= tuning(model) if options.lora else generating.figures(*map(int, case.split("x")))
     peak = (
         torch.cuda.max_memory_allocated() / 1e6 if device == "cuda" else megabytes("VmHWM") - before
     )
     figures["GB at the peak"] = peak / 1e3
+    if options.many_calls:
+        figures |= generating.memory_over_calls()
+    report(options, device, case, figures)
+    for case in other_cases:
+        report(options, device, case, generating.figures(*map(int, case.split("x"))))
 
-    print(", ".join(f"{value:.3g} {unit}" for unit, value in figures.items()))
+
+def report(options: argparse.Namespace, device: str, case: str, figures: dict[str, float]) -> None:
+    rounded = {unit: float(f"{value:.3g}") for unit, value in figures.items()}
+    print(f"{case}:", ", ".join(f"{value:g} {unit}" for unit, value in rounded.items()), flush=True)
     if options.record:
-        group = "LoRA" if options.lora else "compiled model" if options.compile else "model"
-        rounded = {unit: float(f"{value:.3g}") for unit, value in figures.items()}
-        contender = "stock" if options.stock else "fusedops"
-        results.record(device, {f"{group} {options.record}": {contender: rounded}})
+        group = f"LoRA {options.record}" if options.lora else f"model {options.record} {case}"
+        contender = "stock" if options.stock else "plain" if options.plain else "fusedops"
+        results.record(device, {group: {contender: rounded}})
 
 
 if __name__ == "__main__":

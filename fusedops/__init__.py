@@ -11,6 +11,7 @@ from ._runtime import native as _native  # noqa: F401
 from ._formats.names import formats
 from ._formats.weight import PackedWeight
 from ._ops.asymmetric import quantize_dynamic_asymmetric
+from ._ops.attention import attend
 from ._ops.chain import cast_floordiv
 from ._ops.dequantize import dequantize_per_block, dequantize_per_channel, dequantize_per_tensor
 from ._ops.pack import pack
@@ -23,7 +24,7 @@ from ._ops.packed import (
     dequantize_nvfp4,
     dequantize_packed,
 )
-from ._ops.product import embedding, linear, linear_experts
+from ._ops.product import embedding, linear, linear_experts, linear_group
 from ._ops.quantize import (
     quantize_dynamic,
     quantize_per_block,
@@ -44,6 +45,8 @@ from . import checkpoints, fuser, integrations, nn
 from .fuser._function import fuse
 
 _import_after("torch.distributed.tensor", "fusedops._torch.sharding")
+# Every packed model of transformers brings this module in, also one that is unpickled.
+_import_after("fusedops.nn._pretrained", "fusedops._generation.hook")
 
 __all__ = [
     "Explanation",
@@ -51,6 +54,7 @@ __all__ = [
     "PackedWeight",
     "Rewrite",
     "__version__",
+    "attend",
     "cast_floordiv",
     "checkpoints",
     "dequantize_awq",
@@ -72,6 +76,7 @@ __all__ = [
     "integrations",
     "linear",
     "linear_experts",
+    "linear_group",
     "nn",
     "pack",
     "quantize_dynamic",

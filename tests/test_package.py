@@ -20,6 +20,7 @@ from fusedops._runtime import native, paths
 from fusedops._triton_kernels.facts import variants
 
 ROOT = Path(__file__).parent.parent
+KERNEL_FOLDERS = sorted(native.KERNEL_FOLDER.glob("sm_*"))  # none, in a build without a GPU
 BEST_PATH = "precompiled" if HAS_GPU else paths.best_cpu_path()
 
 
@@ -63,15 +64,15 @@ def test_the_binary_needs_only_the_stable_abi():
 
 
 def variants_for(folder):
-    """Products need sm_80, and those of a batch sm_90."""
+    """Products and attention need sm_80, and those of a batch sm_90."""
     lacking = (
         [] if folder.name == "sm_90" else [variants.LinearBatch, variants.Arrange, variants.Total]
     )
-    lacking += [variants.Linear] * (folder.name == "sm_75")
+    lacking += [variants.Linear, variants.Attend] * (folder.name == "sm_75")
     return [own for own in variants.PRECOMPILED if type(own) not in lacking]
 
 
-@pytest.mark.parametrize("folder", sorted(native.KERNEL_FOLDER.iterdir()), ids=lambda own: own.name)
+@pytest.mark.parametrize("folder", KERNEL_FOLDERS, ids=lambda folder: folder.name)
 def test_every_listed_variant_ships(folder):
     assert {path.name for path in folder.iterdir()} == set(
         map(variants.name_of, variants_for(folder))
@@ -113,7 +114,8 @@ def test_info(capsys):
     printed = capsys.readouterr().out
     for fact in (fusedops.__version__, torch.__version__, paths.best_cpu_path()):
         assert fact in printed
-    for folder in native.KERNEL_FOLDER.iterdir():
+    assert ("precompiled  none" in printed) == (not KERNEL_FOLDERS)
+    for folder in KERNEL_FOLDERS:
         assert f"{folder.name} ({len(variants_for(folder))})" in printed
         assert variants.name_of(variants.PRECOMPILED[0]) in printed
 

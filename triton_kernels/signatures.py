@@ -5,14 +5,17 @@ from __future__ import annotations
 from itertools import product
 from typing import Any, NamedTuple
 
+from . import attention
 from .decode import forms, kernel
 from .elementwise import affine, chain, dynamic
 from .encode import kernel as encode_kernel
 from .facts import dtypes
 from .facts.arguments import types_of
+from .facts.codes import LINEAR_MEMBERS
 from .facts.variants import (
     ARGUMENTS,
     Arrange,
+    Attend,
     Chain,
     Columns,
     Decode,
@@ -129,6 +132,11 @@ def _encode(variant: Encode, tile: Tile) -> Parts:
     return encode_kernel.pack, encode_kernel.constants_of(variant) | {"DEPTH": tile.depth}, {}
 
 
+def _attend(variant: Attend, tile: Tile) -> Parts:
+    constants = {"X": variant.dtype, "WIDTH": variant.width, "BLOCK": tile.repeats}
+    return attention.attend, constants, {}
+
+
 _PARTS: dict[type, Any] = {
     Runs: _affine,
     Columns: _affine,
@@ -143,6 +151,7 @@ _PARTS: dict[type, Any] = {
     Arrange: lambda variant, tile: (workspace.arrange, {}, _PRODUCT_TYPES),
     Total: lambda variant, tile: (workspace.total, {"X": variant.dtype}, _PRODUCT_TYPES),
     Encode: _encode,
+    Attend: _attend,
     Route: lambda variant, tile: (routing.route, {}, {}),
 }
 
@@ -165,7 +174,13 @@ def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
         alignments["x"] = widths["x"]
 
     choices = {"index": "i32", **{name: f"u{8 * own}" for name, own in widths.items()}, **choices}
-    repeats = {"dims": fields.get("rank", 3), "program": fields.get("slots", 0)}
+    if isinstance(variant, Attend):
+        alignments["workspace"] = 16
+    repeats = {
+        "dims": fields.get("rank", 3),
+        "program": fields.get("slots", 0),
+        "members": LINEAR_MEMBERS,
+    }
     types = types_of(arguments, repeats, **choices)._asdict()
     shape = {"LANES": lanes, "VECTORS": 32 * tile.warps * tile.depth, "ARCH": architecture}
     return Signature(function, types, shape | constants, alignments)

@@ -11,6 +11,7 @@ from .facts.codes import LINEAR_WARPS
 from .facts.dtypes import WIDTHS
 from .facts.formats import row_with
 from .facts.variants import (
+    Attend,
     Chain,
     Columns,
     Decode,
@@ -34,7 +35,7 @@ class Tile(NamedTuple):
     depth: int  # vectors that a thread has in flight. Linear: quarters of a step's x
     # Columns: the most rows that share one load of scales. Decode: a patch's height. Resident and
     # Looping: the parts of a block that are handled one after another. Linear: the sixteens of rows
-    # that a warp takes.
+    # that a warp takes. Attend: the keys that it takes at a time.
     repeats: int = 1
     registers: int = 0  # the most that a thread may have, if it matters
 
@@ -112,6 +113,9 @@ def _untuned(variant: Variant) -> Tile:
         if row_with(variant.decoder).packs_rows:
             return Tile(4, 1, 2, 255)
         return Tile(8, 1, 1, 128 if variant.tokens == 64 else 255)
+    if isinstance(variant, Attend):
+        row_bytes = variant.width * WIDTHS[variant.dtype]
+        return Tile(4, 1, max(16, min(64, 16384 // row_bytes)))
     tile = Tile(4, 4, 16 if isinstance(variant, Columns) else 1)
     while not _suits(variant, tile):
         tile = tile._replace(warps=2 * tile.warps)

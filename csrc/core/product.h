@@ -32,6 +32,9 @@ struct Product {
   bool needs_fusion() const { return ids.data || batch_invariant; }
 };
 
+// Products that differ only in their weights, biases and results. At most kLinearMembers.
+using ProductGroup = std::vector<Product>;
+
 // The rows that `ids` name, to the rows of the weight's result.
 struct RowLookup {
   Weight weight;

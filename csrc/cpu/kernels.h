@@ -77,6 +77,12 @@ struct Token {
   const float* split;  // the same, with the even ones of each 32 before the odd ones
 };
 
+// A contiguous matrix.
+struct FloatRows {
+  const float* values;
+  int64_t count, width;
+};
+
 struct NibbleLine {
   const std::byte* bytes;
   int64_t count;
@@ -132,6 +138,9 @@ struct Products {
                        int64_t count);
   void (*multiply_rows)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);
   void (*multiply_columns)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);
+  void (*dot_rows)(const FloatRows& rows, const float* x, float* dots);
+  // sums = shrink * sums + weights @ rows
+  void (*add_rows)(const FloatRows& rows, const float* weights, float shrink, float* sums);
 };
 
 #define DECLARE_TABLES(isa)        \

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/affine.h"
+#include "core/attention.h"
 #include "core/chain.h"
 #include "core/encoding.h"
 #include "core/fused.h"
@@ -17,10 +18,15 @@ void run(const FusedProblem& problem);
 void run(const Weight& weight);  // dequantizes it
 void run(const RowLookup& lookup);
 void run(const Product& product);
+inline void run(const ProductGroup& group) {
+  for (const Product& product : group) run(product);
+}
 void run(const Encoding& encoding);
+void run(const Attention& problem);
 
 // Whether `run` takes the problem, and is the quickest way to its result.
 inline bool takes(const RowLookup&) { return true; }
+inline bool takes(const Attention&) { return true; }
 bool takes(const Product& product);
 
 // The number by which a fused plan names an operation, or -1.

@@ -179,6 +179,7 @@ int architecture_of(int device) {
 }
 
 int multiprocessors_of(int device) {
+  if (device < 0) return 132;
   int count = 0;
   check(driver().device_attribute(&count, kMultiprocessorsAttribute, handle_of(device)));
   return count;

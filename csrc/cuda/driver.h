@@ -10,6 +10,7 @@ namespace fusedops::cuda {
 // Major and minor as one number, such as 90. Zero where the device is not NVIDIA's (ROCm).
 int architecture_of(int device);
 
+// The interpreter, whose device is negative, has an H100's.
 int multiprocessors_of(int device);
 
 // Whether a kernel that waits for the one before it may start early (programmatic dependent

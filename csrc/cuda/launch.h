@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/divider.h"
-#include "core/dtype.h"
+#include "core/tensor.h"
 #include "cuda/kernel_table.h"
 
 namespace fusedops::cuda {
@@ -102,6 +102,12 @@ class Launches {
   bool complete_ = true;
   std::vector<Launch> launches_;
 };
+
+// Memory for a launch. Once that has started, the tensor may go: the stream orders its reuse.
+inline Tensor allocate_workspace(int64_t size, DType dtype, int device) {
+  const int64_t stride = 1;
+  return Tensor::allocate({&size, 1}, {&stride, 1}, dtype, Device::of_index(device));
+}
 
 // The name of the unsigned type as wide as `dtype`, for kernels that care about no more.
 inline const char* bits_name(DType dtype) {

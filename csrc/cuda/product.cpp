@@ -22,6 +22,7 @@ constexpr int64_t kFewTokens = 32;
 // How the tokens are cut into slots, which each share a matrix.
 struct Plan {
   bool is_batch() const { return slot_size > kFewTokens; }
+  bool operator==(const Plan&) const = default;
 
   const Format::Product* form;
   int64_t slot_size, slots;
@@ -54,7 +55,8 @@ bool batch_is_quicker(const Product& product) {
   return millions >= (tokens > kFewTokens && tokens <= 64 ? 2 : 8);
 }
 
-Plan plan_of(const Product& product, const Format::Product* form, int device) {
+Plan plan_of(const Product& product, int device) {
+  const Format::Product* form = form_of(product.weight, false);
   const int64_t tokens = product.tokens, matrices = product.weight.matrices();
   const bool is_routed = product.ids.data;
   if (is_routed && (tokens == product.per_row || 4 * tokens <= matrices)) {
@@ -71,26 +73,38 @@ Plan plan_of(const Product& product, const Format::Product* form, int device) {
   return {form, size, is_routed ? tokens / size + matrices + 1 : ceil_div(tokens, size), is_routed};
 }
 
-// Without experts it depends on the weight alone, and so do a token's bits.
-int halvings_of(const Product& product, const Plan& plan) {
-  const Weight& weight = product.weight;
-  const int64_t rows = weight.N * (product.ids.data ? std::min(plan.slots, product.tokens) : 1);
-  const int64_t parts = std::min(kRowsInFlight / rows, weight.K / kLinearStep);
-  const uint64_t fewest = weight.is_indexed() ? ceil_div(weight.groups, kIndexedGroupsPerWarp) : 1;
+// The products that one launch serves.
+using Members = std::span<const Product* const>;
+
+// Without experts it depends on the weights alone, and so do a token's bits.
+int halvings_of(Members members, const Plan& plan) {
+  const Product& product = *members[0];
+  int64_t rows = 0;
+  uint64_t fewest = 1;
+  for (const Product* member : members) {
+    const Weight& weight = member->weight;
+    rows += weight.N * (product.ids.data ? std::min(plan.slots, product.tokens) : 1);
+    if (weight.is_indexed()) {
+      fewest = std::max<uint64_t>(fewest, ceil_div(weight.groups, kIndexedGroupsPerWarp));
+    }
+  }
+  const int64_t parts = std::min(kRowsInFlight / rows, product.weight.K / kLinearStep);
   return std::bit_width(uint64_t(std::clamp<int64_t>(parts, std::bit_ceil(fewest), kLinearWarps))) -
          1;
 }
 
-// The launches of one product, and the memory that they need until they have started.
+// The launches for some members, and the memory that they need until they have started. A batch
+// has one member.
 class ProductLaunches {
  public:
-  ProductLaunches(const Product& product, int device)
-      : product_(product),
-        weight_(product.weight),
-        plan_(plan_of(product, form_of(weight_, false), device)),
+  ProductLaunches(Members members, int device)
+      : members_(members),
+        product_(*members[0]),
+        weight_(product_.weight),
+        plan_(plan_of(product_, device)),
         device_(device),
         launches_(device),
-        experts_(product.ids) {}
+        experts_(product_.ids) {}
 
   bool start() {
     if (plan_.is_routed && !add_routing()) return false;
@@ -118,12 +132,22 @@ class ProductLaunches {
     variant.indexed = plan_.form->indexed;
     const LaunchOf<Linear> launch = launches_.add(variant);
     if (!launch) return false;
-    const int halvings = halvings_of(product_, plan_);
-    const int64_t per_slot = ceil_div(weight_.N, rows_of(launch.kernel()) >> halvings);
-    launch.fill(plan_.slots * per_slot, {.out = out(),
-                                         .bias = bias(),
-                                         .tokens = tokens(),
-                                         .weight = weight(),
+    const int halvings = halvings_of(members_, plan_);
+    int64_t per_slot = 0;
+    std::vector<Member> members;
+    members.reserve(kLinearMembers);
+    for (const Product* member : members_) {
+      members.push_back({.out = out_of(*member),
+                         .bias = bias_of(*member),
+                         .weight = weight_of(*member),
+                         .first_program = per_slot});
+      per_slot += ceil_div(member->weight.N, rows_of(launch.kernel()) >> halvings);
+    }
+    while (members.size() < kLinearMembers) {
+      members.emplace_back(members[0]).first_program = per_slot;  // which no program reaches
+    }
+    launch.fill(plan_.slots * per_slot, {.tokens = tokens(),
+                                         .members = std::move(members),
                                          .programs_per_slot = divisor(per_slot),
                                          .halvings = halvings});
     return true;
@@ -147,11 +171,11 @@ class ProductLaunches {
     const int64_t count = product_.tokens * weight_.N;
     const std::byte* sums = parts > 1 ? allocate(parts * count, DType::Float32) : nullptr;
     launch.fill(plan_.slots * tiles * parts,
-                {.out = sums ? dense(sums, 4 * count, 4 * weight_.N, 4) : out(),
-                 .bias = bias(),
+                {.out = sums ? dense(sums, 4 * count, 4 * weight_.N, 4) : out_of(product_),
+                 .bias = bias_of(product_),
                  .tokens = tokens(),
                  .arranged = arranged,
-                 .weight = weight(),
+                 .weight = weight_of(product_),
                  .programs_per_slot = divisor(tiles * parts),
                  .parts = divisor(parts)});
     return !sums || add_total(sums, parts, count);
@@ -160,8 +184,7 @@ class ProductLaunches {
   // Whole waves of programs, and as few as will do.
   int64_t parts_for(int64_t programs, int64_t steps) const {
     if (plan_.is_routed) return 1;
-    const int64_t cores = device_ < 0 ? 132 : multiprocessors_of(device_);
-    const int64_t per_wave = std::max<int64_t>(cores / programs, 1);
+    const int64_t per_wave = std::max<int64_t>(multiprocessors_of(device_) / programs, 1);
     return std::min(
         {ceil_div(fewest_parts(product_), per_wave) * per_wave, steps, kMostBatchParts});
   }
@@ -169,8 +192,8 @@ class ProductLaunches {
   bool add_total(const std::byte* sums, int64_t parts, int64_t count) {
     const LaunchOf<Total> launch = launches_.add(Total{.dtype = name_of(product_.x.dtype)});
     if (!launch) return false;
-    launch.fill(ceil_div(count, launch.kernel().tile_elements), {.out = out(),
-                                                                 .bias = bias(),
+    launch.fill(ceil_div(count, launch.kernel().tile_elements), {.out = out_of(product_),
+                                                                 .bias = bias_of(product_),
                                                                  .sums = sums,
                                                                  .parts = parts,
                                                                  .count = count,
@@ -201,12 +224,12 @@ class ProductLaunches {
             .dtype = 0};
   }
 
-  Dense out() const {
-    return dense(product_.out.data, 0, product_.out.row_stride, product_.out.column_stride);
+  static Dense out_of(const Product& product) {
+    return dense(product.out.data, 0, product.out.row_stride, product.out.column_stride);
   }
 
-  Dense bias() const {
-    return dense(product_.bias.data, product_.bias.row_stride, product_.bias.column_stride, 0);
+  static Dense bias_of(const Product& product) {
+    return dense(product.bias.data, product.bias.row_stride, product.bias.column_stride, 0);
   }
 
   Tokens tokens() const {
@@ -221,20 +244,19 @@ class ProductLaunches {
             .matrices = weight_.matrices()};
   }
 
-  PackedWeight weight() const {
-    const StackAxis stack = weight_.stack.empty() ? StackAxis{} : weight_.stack[0];
-    const int64_t unit = plan_.form->indexed ? weight_.group : plan_.form->group;
-    return argument_of(weight_, weight_.parts, stack, unit, device_);
+  PackedWeight weight_of(const Product& product) const {
+    const Weight& weight = product.weight;
+    const StackAxis stack = weight.stack.empty() ? StackAxis{} : weight.stack[0];
+    const int64_t unit = plan_.form->indexed ? weight.group : plan_.form->group;
+    return argument_of(weight, weight.parts, stack, unit, device_);
   }
 
   const std::byte* allocate(int64_t size, DType dtype) {
-    const int64_t stride = 1;
-    workspace_.push_back(
-        Tensor::allocate({&size, 1}, {&stride, 1}, dtype, Device::of_index(device_)));
-    return workspace_.back().data;
+    return workspace_.emplace_back(allocate_workspace(size, dtype, device_)).data;
   }
 
-  const Product& product_;
+  const Members members_;
+  const Product& product_;  // the first
   const Weight& weight_;
   const Plan plan_;
   const int device_;
@@ -248,13 +270,35 @@ class ProductLaunches {
 
 bool takes(const Product& product, int device) {
   const bool has_tensor_cores = architecture_or_hopper(device) >= 80;
-  const Format::Product* form = form_of(product.weight, false);
-  if (!has_tensor_cores || !form || product.x.dtype == DType::Float32) return false;
-  const Plan plan = plan_of(product, form, device);
-  const int64_t most = kMostCount / std::max(plan.slot_size, ceil_div(product.weight.N, 16));
+  if (!has_tensor_cores || product.x.dtype == DType::Float32 || !form_of(product.weight, false)) {
+    return false;
+  }
+  const Plan plan = plan_of(product, device);
+  const int64_t most =
+      kMostCount / kLinearMembers / std::max(plan.slot_size, ceil_div(product.weight.N, 16));
   return plan.slots <= (product.needs_fusion() ? most : kMostSlots);
 }
 
-bool run(const Product& product, int device) { return ProductLaunches(product, device).start(); }
+bool run(const Product& product, int device) {
+  const Product* members[] = {&product};
+  return ProductLaunches(members, device).start();
+}
+
+// The weights that have the same kernel for few tokens share a launch.
+bool run(const ProductGroup& group, int device) {
+  std::vector<const Product*> left;
+  for (const Product& product : group) left.push_back(&product);
+  while (!left.empty()) {
+    const Product* first = left[0];
+    const Plan plan = plan_of(*first, device);
+    const auto others = std::ranges::stable_partition(left, [&](const Product* other) {
+      return other == first || (!plan.is_batch() && plan_of(*other, device) == plan &&
+                                other->weight.matrices() == first->weight.matrices());
+    });
+    if (!ProductLaunches({left.begin(), others.begin()}, device).start()) return false;
+    left.erase(left.begin(), others.begin());
+  }
+  return true;
+}
 
 }  // namespace fusedops::cuda

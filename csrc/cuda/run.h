@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/affine.h"
+#include "core/attention.h"
 #include "core/chain.h"
 #include "core/encoding.h"
 #include "core/fused.h"
@@ -17,10 +18,13 @@ bool run(const FusedProblem& problem, int device);
 bool run(const Weight& weight, int device);  // dequantizes it
 bool run(const RowLookup& lookup, int device);
 bool run(const Product& product, int device);
+bool run(const ProductGroup& group, int device);
 bool run(const Encoding& encoding, int device);
+bool run(const Attention& problem, int device);
 
 // Whether `run` takes the problem, and is the quickest way to its result.
 bool takes(const RowLookup& lookup, int device);
 bool takes(const Product& product, int device);
+bool takes(const Attention& problem, int device);
 
 }  // namespace fusedops::cuda

@@ -6,10 +6,10 @@
 
 namespace fusedops {
 
-void Call::inspect_outs() {
-  if (outs_[0]) outs_[0]->inspect("out");
-  if (outs_[1]) outs_[1]->inspect("out_scales");
-  if (outs_[2]) outs_[2]->inspect("out_zero_points");
+void Call::inspect_outs(const OutNames& names) {
+  for (size_t index = 0; index < outs_.size(); ++index) {
+    if (outs_[index]) outs_[index]->inspect(names[index]);
+  }
 }
 
 void Call::input(Tensor& tensor, std::string_view name, DTypeSet dtypes) {
@@ -50,12 +50,18 @@ void Call::claim(Tensor& out, Ints shape, DType dtype) {
   if (!std::ranges::equal(out.sizes, shape)) {
     fail(out.name, " has shape ", out.sizes, ", but the result has shape ", shape);
   }
+  writes_to(out);
+}
+
+void Call::writes_to(Tensor& out) {
   // A mutable pointer detaches a copy-on-write storage, so overlap is judged after it.
   void* data = nullptr;
   check_torch(torch_get_mutable_data_ptr(out.handle(), &data));
   out.data = static_cast<std::byte*>(data);
   check_no_self_overlap(out);
-  for (size_t index = 0; index < input_count_; ++index) check_no_overlap(out, *inputs_[index]);
+  for (size_t index = 0; index < input_count_; ++index) {
+    if (inputs_[index] != &out) check_no_overlap(out, *inputs_[index]);
+  }
   for (size_t index = 0; index + 1 < prepared_; ++index) check_no_overlap(out, *outs_[index]);
   // Copying the same memory moves no data. It tells autograd that a constant overwrote `out`, which
   // ends its gradient and its tangent.

@@ -18,6 +18,10 @@ namespace fusedops {
 using OptionalTensor = std::optional<Tensor>;
 using OptionalDType = std::optional<DType>;
 
+// The keywords of an `.out` overload.
+using OutNames = std::array<const char*, 3>;
+inline constexpr OutNames kUsualOuts = {"out", "out_scales", "out_zero_points"};
+
 class Call {
  public:
   // Takes the tensors that an `.out` overload was given.
@@ -30,6 +34,9 @@ class Call {
 
   // The same for a scale or zero point, which may also be a 0-dim CPU tensor, as in eager.
   void parameter(Tensor& tensor, std::string_view name, DTypeSet dtypes);
+
+  // Declares a write to an argument, once all inputs are registered.
+  void writes_to(Tensor& tensor);
 
   // `out_dtype` if given, else the dtype of `out`, else the fallback. It must be a float.
   DType result_dtype(OptionalDType out_dtype, DType fallback) const;
@@ -77,7 +84,7 @@ class Call {
   // Leaves the result to the op's Python side.
   void use_reference() { needs_reference_ = true; }
 
-  void inspect_outs();
+  void inspect_outs(const OutNames& names);
   bool needs_reference() const { return needs_reference_; }
   bool has_out() const { return outs_[0].has_value(); }
   Tensor& out(size_t index = 0) { return *outs_[index]; }
@@ -87,7 +94,7 @@ class Call {
 
   std::array<std::optional<Tensor>, 3> outs_;
   size_t prepared_ = 0;
-  std::array<const Tensor*, kSlotCount + 3> inputs_{};
+  std::array<const Tensor*, kLinearMembers*(kSlotCount + 1) + 2> inputs_{};
   size_t input_count_ = 0;
   bool needs_reference_ = false;
 };
@@ -99,14 +106,14 @@ struct OpName {
 };
 
 template <size_t... kResult, class... Arguments>
-void run_op(const char* name, void (*op)(Call&, Arguments&...), StableIValue* stack, bool has_out,
-            std::index_sequence<kResult...>) {
+void run_op(const char* name, void (*op)(Call&, Arguments&...), StableIValue* stack,
+            const OutNames* outs, std::index_sequence<kResult...>) {
   auto arguments = [&]<size_t... kAt>(std::index_sequence<kAt...>) {
     return std::tuple<Arguments...>{Box<Arguments>::take(stack[kAt])...};
   }(std::index_sequence_for<Arguments...>());
-  Call call(stack + sizeof...(Arguments), has_out ? sizeof...(kResult) : 0);
+  Call call(stack + sizeof...(Arguments), outs ? sizeof...(kResult) : 0);
   try {
-    call.inspect_outs();
+    if (outs) call.inspect_outs(*outs);
     std::apply([&](Arguments&... values) { op(call, values...); }, arguments);
     if (call.needs_reference()) {
       record(Path::Reference, name);
@@ -119,14 +126,20 @@ void run_op(const char* name, void (*op)(Call&, Arguments&...), StableIValue* st
   ((stack[kResult] = Box<AtenTensorHandle>::make(call.out(kResult).release())), ...);
 }
 
-// Registers both overloads of an op whose schema fusedops/_ops defines.
+// Registers an op whose schema fusedops/_ops defines. One that writes to an argument has no `.out`.
 template <OpName kName, auto kOp, size_t kResults = 1>
-void register_op(torch::stable::detail::StableLibrary& library) {
+void register_without_out(torch::stable::detail::StableLibrary& library) {
   library.impl(kName.text, [](StableIValue* stack, uint64_t, uint64_t) {
-    run_op(kName.text, kOp, stack, false, std::make_index_sequence<kResults>());
+    run_op(kName.text, kOp, stack, nullptr, std::make_index_sequence<kResults>());
   });
+}
+
+// Registers both overloads.
+template <OpName kName, auto kOp, size_t kResults = 1, const OutNames& kOuts = kUsualOuts>
+void register_op(torch::stable::detail::StableLibrary& library) {
+  register_without_out<kName, kOp, kResults>(library);
   library.impl(concat(kName.text, ".out").c_str(), [](StableIValue* stack, uint64_t, uint64_t) {
-    run_op(kName.text, kOp, stack, true, std::make_index_sequence<kResults>());
+    run_op(kName.text, kOp, stack, &kOuts, std::make_index_sequence<kResults>());
   });
 }
 

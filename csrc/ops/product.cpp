@@ -1,4 +1,4 @@
-// linear, linear_experts and embedding.
+// linear, linear_experts, linear_group and embedding.
 #include "core/product.h"
 
 #include <algorithm>
@@ -91,9 +91,10 @@ bool find_rows(Weight& weight) {
   return true;
 }
 
+// A group registers x once, before its weights.
 Product checked_product(Call& call, Tensor& x, Weight weight, OptionalTensor& bias, bool is_stack) {
   check_weight(weight, is_stack);
-  call.input(x, "x", dtypes::kFloats);
+  if (x.name.empty()) call.input(x, "x", dtypes::kFloats);
   if (x.rank() == 0 || x.sizes.back() != weight.K) {
     fail("x has shape ", x.sizes, ", but the weight needs [..., ", weight.K, "]");
   }
@@ -111,6 +112,22 @@ Product checked_product(Call& call, Tensor& x, Weight weight, OptionalTensor& bi
   return product;
 }
 
+void check_ids(Call& call, Tensor& ids, const Tensor& x) {
+  call.input(ids, "expert_ids", dtypes::kIds);
+  if (!std::ranges::equal(leading(x), ids.rank() == x.rank() ? leading(ids) : ids.sizes)) {
+    fail("expert_ids has shape ", ids.sizes, ", but x (shape ", x.sizes, ") needs ", leading(x),
+         ", or that and one more dimension");
+  }
+}
+
+void set_tokens(Product& product, const Rows& x, const Rows* ids) {
+  product.x = x.matrix;
+  product.tokens = ids ? ids->given.numel : x.given.numel / product.weight.K;
+  if (!ids) return;
+  product.per_row = ids->given.rank() == x.given.rank() ? ids->given.sizes.back() : 1;
+  product.ids = {ids->matrix.data, ids->given.dtype};
+}
+
 void linear(Call& call, Tensor& x, FUSEDOPS_WEIGHT_ARGUMENTS, OptionalTensor& bias,
             bool& batch_invariant) {
   Product product = checked_product(call, x, FUSEDOPS_BIND_WEIGHT(call), bias, false);
@@ -119,7 +136,7 @@ void linear(Call& call, Tensor& x, FUSEDOPS_WEIGHT_ARGUMENTS, OptionalTensor& bi
   if (!find_rows(product.weight)) return call.use_reference();
 
   const Rows rows = rows_to_read(x, false);
-  product.x = rows.matrix, product.tokens = x.numel / product.weight.K;
+  set_tokens(product, rows, nullptr);
   product.batch_invariant = batch_invariant;
   write_rows(call, [&](const Rows& out) {
     product.out = out.matrix;
@@ -138,25 +155,93 @@ void linear(Call& call, Tensor& x, FUSEDOPS_WEIGHT_ARGUMENTS, OptionalTensor& bi
 void linear_experts(Call& call, Tensor& x, FUSEDOPS_WEIGHT_ARGUMENTS, Tensor& expert_ids,
                     OptionalTensor& bias) {
   Product product = checked_product(call, x, FUSEDOPS_BIND_WEIGHT(call), bias, true);
-  call.input(expert_ids, "expert_ids", dtypes::kIds);
-  const bool shares_rows = expert_ids.rank() == x.rank();
-  if (!std::ranges::equal(leading(x), shares_rows ? leading(expert_ids) : expert_ids.sizes)) {
-    fail("expert_ids has shape ", expert_ids.sizes, ", but x (shape ", x.sizes, ") needs ",
-         leading(x), ", or that and one more dimension");
-  }
+  check_ids(call, expert_ids, x);
   const Shape shape = with_last(expert_ids.sizes, product.weight.N);
   if (!call.prepare(shape, x.dtype)) return;
   if (!find_rows(product.weight)) return call.use_reference();
 
   const Rows rows = rows_to_read(x, false), ids = rows_to_read(expert_ids, true);
-  product.x = rows.matrix, product.tokens = expert_ids.numel;
-  product.per_row = shares_rows ? expert_ids.sizes.back() : 1;
-  product.ids = {ids.matrix.data, expert_ids.dtype};
+  set_tokens(product, rows, &ids);
   write_rows(call, [&](const Rows& out) {
     product.out = out.matrix;
     call.has_kernel_for(product) ? call.dispatch(product) : call.use_reference();
   });
 }
+
+// One of a group's weights, with its bias.
+struct Member {
+  OptionalTensor &codes, &scales, &zeros, &table, &outer_scales, &scale_table;
+  std::string& format;
+  std::optional<std::vector<int64_t>>& options;
+  OptionalTensor& bias;
+
+  Product checked(Call& call, Tensor& x, bool is_stack) const {
+    const WeightTensors tensors = {given(codes), given(scales),       given(zeros),
+                                   given(table), given(outer_scales), given(scale_table)};
+    Weight weight = bind_weight(call, find_format("format", format), tensors,
+                                options ? Ints(*options) : Ints());
+    return checked_product(call, x, std::move(weight), bias, is_stack);
+  }
+
+  void multiply_alone(const Tensor& x, const OptionalTensor& ids, const Tensor& out) const {
+    const auto call = [&](const char* op, const auto&... rest) {
+      Box<Tensor>::take(call_op(op, "out", x, *codes, scales, zeros, table, outer_scales,
+                                scale_table, format, options, rest..., out));
+    };
+    ids ? call("fusedops::linear_experts", *ids, bias) : call("fusedops::linear", bias, false);
+  }
+};
+
+void multiply_group(Call& call, Tensor& x, OptionalTensor& ids, std::span<const Member> members) {
+  call.input(x, "x", dtypes::kFloats);
+  ProductGroup group;
+  for (const Member& member : members) {
+    try {
+      group.push_back(member.checked(call, x, ids.has_value()));
+    } catch (const Error& error) {
+      fail("weight ", std::ssize(group) + 1, ": ", error.what());
+    }
+  }
+  if (ids) check_ids(call, *ids, x);
+
+  std::array<Shape, kLinearMembers> shapes;
+  bool has_kernels = true;
+  for (size_t at = 0; at < shapes.size(); ++at) {
+    shapes[at] =
+        with_last(ids ? ids->sizes : leading(x), at < group.size() ? group[at].weight.N : 0);
+    const bool has_elements = call.prepare(shapes[at], x.dtype);
+    if (at < group.size())
+      has_kernels &= has_elements && find_rows(group[at].weight) && as_rows(call.out(at));
+  }
+  if (has_kernels) {
+    const Rows rows = rows_to_read(x, false);
+    const auto id_rows = ids ? std::optional(rows_to_read(*ids, true)) : std::nullopt;
+    for (size_t at = 0; at < group.size(); ++at) {
+      set_tokens(group[at], rows, id_rows ? &*id_rows : nullptr);
+      group[at].out = *as_rows(call.out(at));
+      has_kernels &= call.has_kernel_for(group[at]);
+    }
+    if (has_kernels) return call.dispatch(group);
+  }
+  for (size_t at = 0; at < group.size(); ++at) members[at].multiply_alone(x, ids, call.out(at));
+}
+
+#define MEMBER_ARGUMENTS(n)                                                                      \
+  OptionalTensor &codes##n, OptionalTensor &scales##n, OptionalTensor &zeros##n,                 \
+      OptionalTensor &table##n, OptionalTensor &outer_scales##n, OptionalTensor &scale_table##n, \
+      std::string &format##n, std::optional<std::vector<int64_t>>&options##n,                    \
+      OptionalTensor &bias##n
+#define MEMBER(n)                                                    \
+  {codes##n,       scales##n, zeros##n,   table##n, outer_scales##n, \
+   scale_table##n, format##n, options##n, bias##n}
+
+void linear_group(Call& call, Tensor& x, OptionalTensor& expert_ids, MEMBER_ARGUMENTS(1),
+                  MEMBER_ARGUMENTS(2), MEMBER_ARGUMENTS(3)) {
+  const Member members[] = {MEMBER(1), MEMBER(2), MEMBER(3)};
+  multiply_group(call, x, expert_ids, std::span(members).first(codes3 ? 3 : 2));
+}
+
+constexpr OutNames kGroupOuts = {"out", "out_2", "out_3"};
 
 void embedding(Call& call, Tensor& ids, FUSEDOPS_WEIGHT_ARGUMENTS, OptionalDType& out_dtype) {
   RowLookup lookup{FUSEDOPS_BIND_WEIGHT(call)};
@@ -187,6 +272,7 @@ void embedding(Call& call, Tensor& ids, FUSEDOPS_WEIGHT_ARGUMENTS, OptionalDType
 void register_ops(torch::stable::detail::StableLibrary& library) {
   register_op<"linear", linear>(library);
   register_op<"linear_experts", linear_experts>(library);
+  register_op<"linear_group", linear_group, kLinearMembers, kGroupOuts>(library);
   register_op<"embedding", embedding>(library);
 }
 

@@ -14,7 +14,7 @@ from fusedops._ops.registry import OPS
 from fusedops._runtime import disk_cache, jit, native, paths
 from fusedops._version import __version__
 
-from . import conversion, demo, inspection
+from . import chat, conversion, demo, inspection
 
 
 def _devices() -> Iterator[tuple[str, str]]:
@@ -81,10 +81,23 @@ def _megabytes(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is no positive number of megabytes")
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is no positive whole number")
+    return int(text)
+
+
 def _run(arguments: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="fusedops", description="Prebuilt fused PyTorch ops.")
     parser.add_argument("--version", action="version", version=f"fusedops {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="answer a prompt with a model, or chat without one")
+    run.add_argument("model", help="a file, a folder, a name on the Hub, or NAME:FILE.gguf")
+    run.add_argument("prompt", nargs="?")
+    run.add_argument("--format", help="quantize a dense model as it loads, such as to Q4_K or nf4")
+    run.add_argument(
+        "--max-tokens", type=_count, default=1024, metavar="N", help="of an answer; default: 1024"
+    )
     info = commands.add_parser("info", help="print versions, devices and kernels")
     info.add_argument("--kernels", action="store_true", help="list every precompiled variant")
     show = commands.add_parser("demo", help="check and time the reference workloads against eager")
@@ -105,6 +118,8 @@ def _run(arguments: Sequence[str] | None) -> int:
     )
     dense.add_argument("--overwrite", action="store_true", help="replace the folder if it exists")
     options = parser.parse_args(arguments)
+    if options.command == "run":
+        return chat.run(options.model, options.prompt, options.format, options.max_tokens)
     if options.command == "inspect":
         return inspection.show(options.path)
     if options.command == "convert":

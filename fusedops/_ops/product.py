@@ -1,7 +1,8 @@
-"""linear, linear_experts and embedding: what a model does with a packed weight."""
+"""linear, its kin, and embedding: what a model does with a packed weight."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,11 +14,19 @@ from fusedops._core.symbolic import agree
 from fusedops._formats import products, samples
 from fusedops._formats.checking import Checked, Stored
 from fusedops._formats.weight import PackedWeight
+from fusedops._triton_kernels.facts.codes import LINEAR_MEMBERS
 
 from .packed import WEIGHT
 from .registry import Op, register
 
 _ops = torch.ops.fusedops
+_NO_MEMBER = (*Stored.of("", ()), None)
+
+
+def group_arguments(x: Any, ids: Any, members: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+    """Those of `linear_group`. A member is the arguments of a weight, and then its bias."""
+    padded = [*members, _NO_MEMBER][:LINEAR_MEMBERS]
+    return x, ids, *(argument for member in padded for argument in member)
 
 
 def split(args: Any) -> tuple[Any, Stored, Any]:
@@ -62,13 +71,41 @@ def _check_linear(*args: Any) -> Result:
 def _check_experts(*args: Any) -> Result:
     x, stored, (ids, bias) = split(args)
     w = _checked_product(x, stored, bias, is_stack=True)
+    _check_ids(ids, x, w)
+    return Result([*ids.shape, w.N], x.dtype, ())
+
+
+def _check_ids(ids: Tensor, x: Tensor, w: Checked) -> None:
     _check_operand("expert_ids", ids, IDS, w)
     if not agree(x.shape[:-1], ids.shape[:-1] if ids.dim() == x.dim() else ids.shape):
         raise BadArgument(
             f"expert_ids has shape {list(ids.shape)}, but x (shape {list(x.shape)}) needs "
             f"{list(x.shape[:-1])}, or that and one more dimension"
         )
-    return Result([*ids.shape, w.N], x.dtype, ())
+
+
+def _members_of(arguments: Sequence[Any]) -> list[tuple[Stored, Tensor | None]]:
+    """The two or three weights of a group, each with its bias."""
+    size = len(_NO_MEMBER)
+    members = [arguments[first : first + size] for first in range(0, len(arguments), size)]
+    count = 2 if members[2][0] is None else 3
+    return [(Stored(*slots), bias) for *slots, bias in members[:count]]
+
+
+def _check_group(x: Tensor, ids: Tensor | None, *arguments: Any) -> Result:
+    check_tensor("x", x, FLOATS)
+    weights: list[Checked] = []
+    for stored, bias in _members_of(arguments):
+        try:
+            weights.append(_checked_product(x, stored, bias, is_stack=ids is not None))
+        except BadArgument as error:
+            raise BadArgument(f"weight {len(weights) + 1}: {error}") from None
+    if ids is not None:
+        _check_ids(ids, x, weights[0])
+    leading = x.shape[:-1] if ids is None else ids.shape
+    rows = [*(w.N for w in weights), 0][:LINEAR_MEMBERS]
+    first, *others = (Result([*leading, count], x.dtype, ()) for count in rows)
+    return first._replace(others=tuple(others))
 
 
 def _check_embedding(*args: Any) -> Result:
@@ -92,6 +129,14 @@ def _experts(*args: Any) -> Tensor:
         return products.by_expert(x.float(), matrices, ids, bias).to(x.dtype)
 
 
+def _group(x: Tensor, ids: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+    results = [
+        _ops.linear(x, *stored, bias) if ids is None else _ops.linear_experts(x, *stored, ids, bias)
+        for stored, bias in _members_of(arguments)
+    ]
+    return (*results, x.new_empty(*results[0].shape[:-1], 0))[:LINEAR_MEMBERS]
+
+
 def _embedding(*args: Any) -> Tensor:
     ids, stored, (dtype,) = split(args)
     return products.embedding(ids, stored, dtype)
@@ -107,6 +152,11 @@ def _sample_experts(shape: tuple[int, int], device: str) -> tuple[Any, ...]:
     x, data, *rest, _, _ = _sample_linear(shape, device)
     ids = torch.tensor([[0, 1], [1, 0], [1, 1]], device=device)
     return x, torch.stack([data, data.flip(0)]), *rest, ids, None
+
+
+def _sample_group(shape: tuple[int, int], device: str) -> tuple[Any, ...]:
+    x, *member, _ = _sample_linear(shape, device)
+    return group_arguments(x, None, [member, member])
 
 
 def _sample_embedding(shape: tuple[int, int], device: str) -> tuple[Any, ...]:
@@ -136,6 +186,20 @@ register(
         reference=_experts,
         per_token=("x", "expert_ids"),
         **_PRODUCT_TRAITS,
+    )
+)
+_MEMBER = f"{WEIGHT}, Tensor? bias".replace("Tensor codes", "Tensor? codes").split(", ")
+register(
+    Op(
+        "linear_group",
+        "Tensor x, Tensor? expert_ids, "
+        + ", ".join(f"{argument}_{at + 1}" for at in range(LINEAR_MEMBERS) for argument in _MEMBER),
+        _check_group,
+        _sample_group,
+        reference=_group,
+        outs=("out", "out_2", "out_3"),
+        per_token=("x", "expert_ids"),
+        **_PRODUCT_TRAITS | {"gradient": "composite"},
     )
 )
 register(
@@ -199,6 +263,34 @@ def linear_experts(
     if out is None:
         return _ops.linear_experts.default(x, *stored, expert_ids, bias)
     return _ops.linear_experts.out(x, *stored, expert_ids, bias, out=out)
+
+
+def linear_group(
+    x: Tensor,
+    weights: Sequence[PackedWeight],
+    biases: Sequence[Tensor | None] | None = None,
+    *,
+    expert_ids: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """`linear` of one `x` with each of two or three weights, such as those of q, k and v.
+
+    On a GPU, few tokens take one launch for all the weights that have the same format.
+
+    Args:
+        biases: one for each weight, or None in its place.
+        expert_ids: makes it `linear_experts`, with stacks for weights.
+    """
+    biases = [None] * len(weights) if biases is None else biases
+    if not 2 <= len(weights) <= LINEAR_MEMBERS or len(biases) != len(weights):
+        raise ValueError(
+            f"linear_group: it got {len(weights)} weights and {len(biases)} biases, but needs two "
+            "or three weights, and as many biases"
+        )
+    members = [
+        (*_arguments_of("linear_group", weight), bias)
+        for weight, bias in zip(weights, biases, strict=True)
+    ]
+    return _ops.linear_group.default(*group_arguments(x, expert_ids, members))[: len(weights)]
 
 
 def embedding(

@@ -1,4 +1,7 @@
-"""The table of ops. A row defines both overloads, and gives them tests and benchmarks."""
+"""The table of ops. A row defines its overloads, and gives them tests and benchmarks.
+
+An op that writes to an argument says so in its schema, as in `Tensor(a!) keys`. It has no `.out`.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,8 @@ class Op:
     outs: tuple[str, ...] = ("out",)  # a keyword of the `.out` overload per result
 
     # Which rule in fusedops/_torch/ applies. With no lowering it needs its inputs' exact strides.
-    gradient: Literal["affine", "product"] | None = None
+    # A "composite" gradient is that of the reference, which calls other ops.
+    gradient: Literal["affine", "product", "composite", "refused"] | None = None
     batching: Literal["axis", "blocks", "tokens", "per_sample"] = "per_sample"
     sharding: Literal["elementwise", "blocks"] | None = None
     lowering: Literal["affine", "chain", "reduction"] | None = None
@@ -59,6 +63,10 @@ class Op:
     @cached_property
     def parameters(self) -> list[Parameter]:
         return [Parameter(*own.partition("=")[0].split()) for own in self.arguments.split(", ")]
+
+    @cached_property
+    def writes(self) -> list[str]:
+        return [name for kind, name in self.parameters if kind.endswith("!)")]
 
     @property
     def dtype_argument(self) -> str | None:
@@ -103,8 +111,12 @@ class Op:
                 if inherits:
                     named["out_dtype"] = out.dtype
             result = self.check(*named.values())
+            tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
+            for name in self.writes:
+                written = tensors.pop(name)
+                check_out(name, written, Result(written.shape, written.dtype, ()), tensors)
+                tensors[name] = written
             if out is not None:
-                tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
                 check_out("out", out, result, tensors)
                 tensors["out"] = out
                 for name, part in zip(self.outs[1:], result.others, strict=True):

@@ -28,6 +28,7 @@ def _load() -> ctypes.CDLL:
     torch.ops.load_library(str(path))
     loaded = ctypes.CDLL(str(path))
     loaded.fusedops_force_path.restype = ctypes.c_bool
+    loaded.fusedops_multiplies_bfloat16.restype = ctypes.c_bool
     loaded.fusedops_forced_path.restype = ctypes.c_char_p
     loaded.fusedops_best_cpu_path.restype = ctypes.c_char_p
     loaded.fusedops_stop_recording.restype = ctypes.c_char_p

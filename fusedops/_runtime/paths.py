@@ -18,12 +18,37 @@ PATHS = ("auto", "precompiled", "jit", "avx512", "avx2", "portable", "reference"
 _python_kernel = threading.local()
 
 
+class _Steps(threading.local):
+    replayed = 0
+    reason: str | None = None
+
+
+_steps = _Steps()
+
+
+def note_step(reason: str | None) -> None:
+    """Counts a replayed step of `generate`, or notes why one was not."""
+    if reason:
+        _steps.reason = reason
+    else:
+        _steps.replayed += 1
+
+
 def forced_path() -> str:
     return library.fusedops_forced_path().decode()
 
 
 def best_cpu_path() -> str:
     return library.fusedops_best_cpu_path().decode()
+
+
+def quickest_dtype(device: torch.device) -> torch.dtype:
+    """For a model with packed weights. Never float16, in which some models overflow."""
+    if device.type == "cuda":
+        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        has_bfloat16 = device.type == "cpu" and library.fusedops_multiplies_bfloat16()
+    return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
 class force_path:
@@ -66,14 +91,22 @@ class Explanation:
         variant: the kernel that did the bulk of the work. Names may change between releases.
         kernels: the (path, variant) of every kernel, in order.
         result: what the call returned.
+        replayed: how many steps of a model's `generate` were replayed. The kernels within a CUDA
+            graph are listed only for the call that captures it.
+        not_replayed: why others were not, or None.
     """
 
     path: str
     variant: str
     kernels: tuple[tuple[str, str], ...]
     result: Any = field(repr=False, compare=False)
+    replayed: int = 0
+    not_replayed: str | None = None
 
     def __str__(self) -> str:
+        if self.replayed or self.not_replayed:  # its kernels are thousands
+            reason = f"; not replayed: {self.not_replayed}" if self.not_replayed else ""
+            return f"{self.replayed} steps replayed{reason}"
         return ", then ".join(f"{path}: {variant}" for path, variant in self.kernels) or "no kernel"
 
 
@@ -88,7 +121,7 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
             raise ValueError(f"op is {op!r}, but fusedops has no such op")
         op = getattr(sys.modules["fusedops"], op, None) or getattr(torch.ops.fusedops, op)
         assert callable(op)
-    _python_kernel.line = ""
+    _python_kernel.line, _steps.replayed, _steps.reason = "", 0, None
     library.fusedops_start_recording()
     try:
         result = op(*args, **kwargs)
@@ -97,7 +130,7 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
     kernels = tuple((path, variant) for path, variant in map(str.split, lines))
     main = (own for own in kernels if own[1] not in ("route", "arrange"))  # these prepare a product
     path, variant = next(main, ("none", ""))
-    return Explanation(path, variant, kernels, result)
+    return Explanation(path, variant, kernels, result, _steps.replayed, _steps.reason)
 
 
 def _is_our_command() -> bool:

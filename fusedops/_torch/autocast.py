@@ -18,7 +18,7 @@ def _cast_and_call(op: Op, device: str, *given: Any) -> Tensor:
     dtype, args = torch.get_autocast_dtype(device), list(given)
     for at, (_, name) in enumerate(op.parameters[: len(args)]):
         if (name == "x" and getattr(args[at], "dtype", None) in FLOATS) or (
-            name == "bias" and args[at] is not None and args[at].is_floating_point()
+            name.startswith("bias") and args[at] is not None and args[at].is_floating_point()
         ):
             args[at] = args[at].to(dtype)
     torch.set_autocast_enabled(device, False)

@@ -27,38 +27,45 @@ _FUNCTIONS = {"affine": AffineFunction, "product": ProductFunction}
 
 def _refuse_derivatives(op: Op, *values: Any) -> None:
     """As eager does for every `out=`."""
+    culprit = f"the write to {op.writes[0]}" if op.writes else "out="
     tensors = [value for value in values if isinstance(value, Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise RuntimeError(
-            f"{op.name}: out= does not support gradients, but an argument requires one"
+            f"{op.name}: {culprit} does not support gradients, but an argument requires one"
         )
     if private.has_tangent(*tensors):
         raise NotImplementedError(
-            f"{op.name}: out= does not support forward mode, but an argument has a tangent"
+            f"{op.name}: {culprit} does not support forward mode, but an argument has a tangent"
         )
+
+
+def _by_reference(op: Op, args: tuple[Any, ...]) -> Tensor:
+    result, named = op.checked(args, None)
+    if op.reference:
+        return op.reference(*named)
+    return op.as_affine(args, result.dtype).reference(result.shape)
 
 
 def _plain_kernels(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """The reference, which PyTorch differentiates on its own."""
 
     def default(keys: Any, *args: Any) -> Tensor:
-        result, named = op.checked(args, None)
+        if op.gradient == "refused":
+            _refuse_derivatives(op, *args)
         warn_of_reference(op.name, f"a private name of torch has moved ({private.MOVED})")
         enter_reference(op.name, args[0].device)
-        if op.reference:
-            return op.reference(*named)
-        return op.as_affine(args, result.dtype).reference(result.shape)
+        return _by_reference(op, args)
 
-    def into(keys: Any, *args: Any, out: Tensor) -> Tensor:
-        _refuse_derivatives(op, out, *args)
-        return op.functionalized(*args, out=out)
+    def into(keys: Any, *args: Any, **outs: Tensor) -> Tensor:
+        _refuse_derivatives(op, *outs.values(), *args)
+        return op.functionalized(*args, **outs)
 
     return default, into
 
 
 def _kernels(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """The Autograd kernels of the default and the `.out` overload."""
-    plain, with_out = op.overloads.default, op.overloads.out
+    plain = op.overloads.default
     redispatch, backend_of = plain._handle.redispatch_boxed, private.PLAIN_BACKENDS
     grad_enabled, any_requires_grad = torch.is_grad_enabled, private.any_requires_grad
 
@@ -69,16 +76,20 @@ def _kernels(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
         )
         if not needs_graph and (backend := backend_of.get(keys.raw_repr())):
             return redispatch(backend, *args)
+        if needs_graph and op.gradient == "composite":
+            return _by_reference(op, args)
+        if needs_graph and op.gradient == "refused":
+            _refuse_derivatives(op, *args)
         result = private.call_below_autograd(plain, keys, *args)
-        if not needs_graph:
+        if not needs_graph or op.gradient == "refused":
             return result
         return private.apply_at_this_level(_FUNCTIONS[str(op.gradient)], op, [result], *args)
 
     @runs_uncompiled
-    def into(keys: Any, *args: Any, out: Tensor) -> Tensor:
-        if forward_ad._current_level >= 0 or (grad_enabled() and any_requires_grad(out, *args)):
-            _refuse_derivatives(op, out, *args)
-        return private.call_below_autograd(with_out, keys, *args, out=out)
+    def into(keys: Any, *args: Any, **outs: Tensor) -> Tensor:
+        if forward_ad._current_level >= 0 or (grad_enabled() and any_requires_grad(*args, **outs)):
+            _refuse_derivatives(op, *outs.values(), *args)
+        return private.call_below_autograd(op.overloads.out, keys, *args, **outs)
 
     return default, into
 
@@ -86,10 +97,10 @@ def _kernels(op: Op) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
 def register(op: Op, library: torch.library.Library) -> None:
     names = (op.name, f"{op.name}.out")
     if op.gradient:
-        for name, kernel in zip(
-            names, (_plain_kernels if private.MOVED else _kernels)(op), strict=True
-        ):
-            library.impl(name, kernel, "Autograd", with_keyset=True)
+        default, into = (_plain_kernels if private.MOVED else _kernels)(op)
+        library.impl(names[0], default, "Autograd", with_keyset=True)
+        if not op.writes:
+            library.impl(names[1], into, "Autograd", with_keyset=True)
         return
     # The result requires no gradient, and the call pays nothing for autograd.
     library.impl(names[0], torch.library.fallthrough_kernel, "Autograd")

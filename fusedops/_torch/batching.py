@@ -33,6 +33,11 @@ def run_per_sample(
 
 
 def _per_sample(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
+    for (_, name), dim in zip(op.parameters, in_dims, strict=False):
+        if name in op.writes and dim is None:
+            raise RuntimeError(
+                f"{op.name}: it writes to {name}, which vmap must therefore map over"
+            )
     single = op.overloads.default
     stacks = run_per_sample(lambda own: as_tuple(single(*own)), info.batch_size, args, in_dims)
     return returned(stacks), 0
@@ -93,8 +98,8 @@ def _as_tokens(op: Op, info: Any, in_dims: tuple[Any, ...], *given: Any) -> tupl
         return _per_sample(op, info, in_dims, *given)
     args, _, _ = _batch_first(op, in_dims, given)
     for name in set(op.per_token) - batched:
-        shared = args[names.index(name)]
-        args[names.index(name)] = shared.expand(info.batch_size, *shared.shape)
+        if (shared := args[names.index(name)]) is not None:
+            args[names.index(name)] = shared.expand(info.batch_size, *shared.shape)
     return op.overloads.default(*args), 0
 
 

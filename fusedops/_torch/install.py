@@ -18,12 +18,12 @@ library = torch.library.Library("fusedops", "DEF")
 
 def _schemas(op: Op) -> dict[str, str]:
     """The default comes first: a call that must try a second overload costs several times more."""
-    written = [f"Tensor({alias}!)" for alias in "abc"[: len(op.outs)]]
-    outs = ", ".join(f"{kind} {name}" for kind, name in zip(written, op.outs, strict=True))
-    return {
-        op.name: f"({op.arguments}) -> ({', '.join(['Tensor'] * len(op.outs))})",
-        f"{op.name}.out": f"({op.arguments}, *, {outs}) -> ({', '.join(written)})",
-    }
+    schemas = {op.name: f"({op.arguments}) -> ({', '.join(['Tensor'] * len(op.outs))})"}
+    if not op.writes:
+        written = [f"Tensor({alias}!)" for alias in "abc"[: len(op.outs)]]
+        outs = ", ".join(f"{kind} {name}" for kind, name in zip(written, op.outs, strict=True))
+        schemas[f"{op.name}.out"] = f"({op.arguments}, *, {outs}) -> ({', '.join(written)})"
+    return schemas
 
 
 def _fake(op: Op, *args: Any, **outs: Tensor) -> Any:
@@ -37,7 +37,8 @@ def _install(op: Op) -> None:
         library.define(name + schema, tags=tags)
         library.impl(name, op.on_other_devices, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fusedops::{name}", partial(_fake, op), lib=library)
-    library.impl(f"{op.name}.out", op.functionalized, "Functionalize")
+    if not op.writes:
+        library.impl(f"{op.name}.out", op.functionalized, "Functionalize")
     torch.library.register_vmap(
         f"fusedops::{op.name}", partial(batching.RULES[op.batching], op), lib=library
     )

@@ -63,16 +63,23 @@ def shards_named_in(index: Path | str, weight_map: Any) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
+def checkpoint_at(path: Path) -> Path:
+    return _in_folder(path) if path.is_dir() else path
+
+
+def is_gguf(file: Path) -> bool:
+    with file.open("rb") as start:
+        return start.read(4) == b"GGUF" or file.suffix.lower() == ".gguf"
+
+
 def _read(path: Path) -> Contents:
-    file = _in_folder(path) if path.is_dir() else path
+    file = checkpoint_at(path)
     if file.name.lower().endswith(".index.json"):
         weight_map = read_json(existing(file)).get("weight_map")
         shards = [existing(file.parent / name) for name in shards_named_in(file, weight_map)]
         return _safetensors.read(shards, file.parent, weight_map)
     parts = _parts(file)
-    with parts[0].open("rb") as start:
-        is_gguf = start.read(4) == b"GGUF" or file.suffix.lower() == ".gguf"
-    return _gguf.read(parts) if is_gguf else _safetensors.read(parts, file.parent)
+    return _gguf.read(parts) if is_gguf(parts[0]) else _safetensors.read(parts, file.parent)
 
 
 def read(path: str | os.PathLike[str]) -> Contents:

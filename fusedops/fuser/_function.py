@@ -18,8 +18,10 @@ from ._dispatch import kernel_for, layouts_of
 from ._dynamo import record_with_dynamo
 from ._errors import FuseError, at_users_line
 from ._graph import Graph
+from ._kernel import Kernel
 from ._program import Program, to_graph
 from ._recording import NO_RESULT, StandIn, Tape
+from ._scheduling import output_strides, schedule
 from ._watcher import Watcher
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -99,6 +101,25 @@ def trace(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Graph:
         return to_graph(program, tape.tensors, tape.sizes, len(tape.integers), len(tape.reals))
     except FuseError as error:
         raise _located(error, function, args, kwargs) from None
+
+
+class BoundKernel:
+    """A function's kernel for one layout of its tensors. A call runs none of the function's Python.
+
+    Attributes:
+        layouts: the dtype, sizes and strides of each result.
+    """
+
+    def __init__(self, function: Callable[..., Any], tensors: list[Tensor]) -> None:
+        tape = Tape({})
+        program = _record(function, tape, tensors, {})
+        self._numbers = tape.integers, tape.reals
+        graph = to_graph(program, tape.tensors, tape.sizes, *map(len, self._numbers))
+        self._run = Kernel(schedule(graph))._run
+        self.layouts = [(node.dtype, node.sizes, output_strides(node)) for node in graph.outputs]
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        return self._run(tensors, *self._numbers)
 
 
 @overload

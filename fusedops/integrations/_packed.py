@@ -23,6 +23,7 @@ from transformers import (
 )
 from transformers.quantizers import auto
 
+from fusedops._runtime.paths import quickest_dtype
 from fusedops.checkpoints import _gguf_header, _locating, _safetensors
 from fusedops.checkpoints._contents import CheckpointError, Contents, needed
 from fusedops.nn._holder import Holder
@@ -154,6 +155,21 @@ class _GgufLoader(Loader):
 
     def read_header(self, gguf_file: str) -> None:
         self.quantization_config = SavedConfig()
+
+    def update_device_map(self, device_map: Any) -> Any:
+        self._device = _main_device(device_map)
+        return device_map
+
+    def update_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
+        """None means that the user gave none, since a GGUF file states none."""
+        return dtype or quickest_dtype(self._device)
+
+
+def _main_device(device_map: Any) -> torch.device:
+    if isinstance(device_map, str):  # "auto" or one of its kin
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    places = [torch.device(place) for place in (device_map or {}).values() if place != "disk"]
+    return next((place for place in places if place.type != "cpu"), torch.device("cpu"))
 
 
 def _looks_packed(model: Any, files: list[str] | None) -> bool:

@@ -77,6 +77,11 @@ def _configs_in(root: Module) -> list[Any]:
     return [config for config in found if isinstance(config, PretrainedConfig)]
 
 
+def has_packed_part(root: Module) -> bool:
+    """Whether it, or a model within it, was loaded packed or has been quantized."""
+    return any(isinstance(vars(module).get("hf_quantizer"), Saver) for module in root.modules())
+
+
 def _has_packed_layers(model: Module) -> bool:
     return any(isinstance(module, Holder) for module in model.modules())
 

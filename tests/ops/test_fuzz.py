@@ -3,6 +3,7 @@
 FUSEDOPS_FUZZ_CALLS sets the number of calls per device.
 """
 
+import copy
 import os
 import random
 from collections import Counter
@@ -16,6 +17,8 @@ from oracle import assert_same_bits, random_values
 from registered import OPS, WEIGHT_OPS
 
 import fusedops
+from fusedops._ops import registry
+from fusedops._ops.product import group_arguments
 from fusedops._ops.registry import as_tuple
 from fusedops._triton_kernels.facts.encoders import ENCODERS
 
@@ -69,7 +72,7 @@ def damaged(value, kind, rng):
     if "ScalarType" in kind:
         return rng.choice(DTYPES)
     choices = {"str": TEXTS, "bool": [False, True], "float": [0.0, -1e300, 0.3, float("nan")]}
-    return rng.choice(choices.get(kind, INTEGERS))
+    return rng.choice(choices["float"] if "float" in kind else choices.get(kind, INTEGERS))
 
 
 def damaged_call(op, rng):
@@ -157,6 +160,7 @@ def call_on_a_weight(name, rng):
         "dequantize_weight": [*slots, torch.float32],
         "embedding": [torch.tensor([0, 15]), *slots, torch.float32],
         "linear": [x[: rng.choice([1, 3])], *slots, x[0, :16], False],
+        "linear_group": [*group_arguments(x, None, [(*slots, x[0, :16]), (*slots, None)])],
         "linear_experts": [x[rows], *slots, torch.tensor([[0], [1], [1]])[rows], None],
     }[name]
 
@@ -176,6 +180,7 @@ def check_call_on_a_weight(op, device, rng):
         else:
             expected = op.overloads.default(*args)
     if op.name.startswith("linear"):
+        result, expected = (torch.cat(as_tuple(parts), -1) for parts in (result, expected))
         # Damaged scales may overflow, and then the order of a sum decides what it gives.
         errors = (result.cpu().double() - expected.double()).nan_to_num(0, 0, 0)
         assert errors.norm() <= 0.02 * expected.double().nan_to_num(0, 0, 0).norm()
@@ -194,4 +199,26 @@ def test_damaged_calls_on_weights(name, device):
             outcomes[check_call_on_a_weight(WEIGHT_OPS[name], device, rng)] += 1
         except Exception as error:
             raise AssertionError(f"call {number} of {name}") from error
+    assert min(outcomes["answered"], outcomes["refused"]) > outcomes.total() / 20
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_damaged_calls_of_attend(device):
+    op, outcomes = registry.OPS["attend"], Counter()
+    for number in range(-(-CALLS // len(OPS))):
+        args = damaged_call(op, random.Random(number))
+        described = outcome(op.overloads.default, *(move(value, "meta") for value in args))
+        moved = [move(value, device) for value in copy.deepcopy(args)]
+        result = outcome(op.overloads.default, *moved)
+        if isinstance(result, str):
+            assert result.startswith("attend: ") and isinstance(described, str), (number, result)
+            outcomes["refused"] += 1
+            continue
+        with fusedops.force_path("reference"):
+            expected = op.overloads.default(*args)
+        assert_same_bits(tuple(moved[3:5]), tuple(args[3:5]))
+        # Damaged tensors hold huge values, with which a score's last bit decides the result.
+        if all(tensor.abs().le(10).all() for tensor in args[:5]) and abs(args[8] or 0) < 1:
+            torch.testing.assert_close(result.cpu(), expected, atol=0.03, rtol=0.03, equal_nan=True)
+            outcomes["answered"] += 1
     assert min(outcomes["answered"], outcomes["refused"]) > outcomes.total() / 20

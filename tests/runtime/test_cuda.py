@@ -17,6 +17,7 @@ from fusedops._triton_kernels.facts import variants
 pytestmark = needs_gpu
 
 TESTED_ELSEWHERE = (
+    variants.Attend,
     variants.Encode,
     variants.Linear,
     variants.LinearBatch,

@@ -4,10 +4,10 @@ from fusedops._ops import registry
 from fusedops._triton_kernels.facts import variants
 from fusedops._triton_kernels.facts.formats import BLOCKS
 
-# Those that take a format have tests of their own. Each other one has a function
-# with the arguments of its schema, and an oracle of the same name.
-WEIGHT_OPS = {name: op for name, op in registry.OPS.items() if ("str", "format") in op.parameters}
-OPS = {name: op for name, op in registry.OPS.items() if name not in WEIGHT_OPS}
+# Those that take a format, or write to an argument, have tests of their own. Each other one has a
+# function with the arguments of its schema, and an oracle of the same name.
+WEIGHT_OPS = {name: op for name, op in registry.OPS.items() if "str format" in op.arguments}
+OPS = {name: op for name, op in registry.OPS.items() if name not in WEIGHT_OPS and not op.writes}
 PACKED_OPS = [name for name, op in OPS.items() if op.weight and not op.affine]
 
 GGUF_BLOCKS = {name: (block.elements, block.size) for name, block in BLOCKS.items()}

@@ -199,11 +199,18 @@ class Tokens(NamedTuple):
     matrices: Any = "i32"
 
 
-class LinearArguments(NamedTuple):
+class Member(NamedTuple):
+    """One of the weights that a launch multiplies the same tokens by."""
+
     out: Any = Dense()
     bias: Any = Dense()
-    tokens: Any = Tokens()
     weight: Any = PackedWeight()
+    first_program: Any = "u32"  # of each slot's
+
+
+class LinearArguments(NamedTuple):
+    tokens: Any = Tokens()
+    members: Any = [Member()]
     programs_per_slot: Any = Divisor()
     halvings: Any = "u32"
 
@@ -256,6 +263,53 @@ class EncodeArguments(NamedTuple):
     group: Any = "i32"
     dtype: Any = "i32"
     symmetric: Any = "i32"
+
+
+class Heads(NamedTuple):
+    """A tensor [batch, heads, tokens, width] with contiguous rows. Strides are in bytes."""
+
+    address: Any = "*u8"
+    batch_stride: Any = "i64"
+    head_stride: Any = "i64"
+    token_stride: Any = "i64"
+
+
+class Ring(NamedTuple):
+    """The fields of csrc/core/attention.h. If `place` is given, it holds the five before it."""
+
+    key_cache: Any = "*u8"
+    value_cache: Any = "*u8"
+    room: Any = "i32"
+    mask: Any = "*u8"
+    mask_length: Any = "i32"
+    place: Any = "*i64"
+
+
+class Scoring(NamedTuple):
+    scale: Any = "fp32"
+    cap: Any = "fp32"  # 0 for none
+    window: Any = "i32"
+    sinks: Any = "*u8"
+    sinks_dtype: Any = "i32"
+
+
+class AttendArguments(NamedTuple):
+    result: Any = Heads()
+    q: Any = Heads()
+    k: Any = Heads()
+    v: Any = Heads()
+    ring: Any = Ring()
+    scoring: Any = Scoring()
+    lengths: Any = "*i64"
+    length_stride: Any = "i64"
+    tokens: Any = "i32"
+    key_heads: Any = "i32"
+    group: Any = "i32"
+    key_width: Any = "i32"
+    value_width: Any = "i32"
+    most_parts: Any = "i32"
+    workspace: Any = "*fp32"
+    arrivals: Any = "*i32"
 
 
 def types_of(fields: Any, repeats: dict[str, int], **choices: str) -> Any:

@@ -7,6 +7,11 @@ LINEAR_WARPS = 8  # of each program of a product for few tokens
 LINEAR_STEP = 256  # columns that one takes at a time. For every tile, so that all add in one order
 MOST_BATCH_PARTS = 8  # programs that share K in the product for many tokens
 INDEXED_GROUPS_PER_WARP = 64  # whose scales a product with `g_idx` has room for
+LINEAR_MEMBERS = 3  # the weights that one launch of the product for few tokens may take
+ATTEND_QUERIES = 16  # of a tile
+ATTEND_MOST_PARTS = 32  # programs that share a tile's keys
+ATTEND_LONGEST = 2**30  # so that positions fit 32 bits
+ATTEND_WIDEST = 1024  # of a head
 
 
 class Slot(IntEnum):

@@ -42,11 +42,9 @@ def _codes() -> Iterator[str]:
             yield f"enum {kind.__name__} {{ {members} }};"
     yield f"inline constexpr int kSlotCount = {len(codes.Slot)};"
     yield f"inline constexpr int64_t kMostPackedElements = {MOST_ELEMENTS};"
-    yield f"inline constexpr int64_t kFusedTileElements = {codes.FUSED_TILE_ELEMENTS};"
-    yield f"inline constexpr int64_t kLinearWarps = {codes.LINEAR_WARPS};"
-    yield f"inline constexpr int64_t kMostBatchParts = {codes.MOST_BATCH_PARTS};"
-    yield f"inline constexpr int64_t kLinearStep = {codes.LINEAR_STEP};"
-    yield f"inline constexpr int64_t kIndexedGroupsPerWarp = {codes.INDEXED_GROUPS_PER_WARP};"
+    for name, value in vars(codes).items():
+        if name.isupper():
+            yield f"inline constexpr int64_t {_constant(name)} = {value};"
 
 
 def _blocks() -> Iterator[str]:

@@ -157,6 +157,13 @@ class Encode(NamedTuple):
     lanes: int = 8
 
 
+class Attend(NamedTuple):
+    """Attention for a few new tokens."""
+
+    dtype: str
+    width: int  # a power of two that holds a head
+
+
 Variant = (
     Runs
     | Columns
@@ -172,6 +179,7 @@ Variant = (
     | Total
     | Route
     | Encode
+    | Attend
 )
 ARGUMENTS: dict[type, Any] = {
     Runs: arguments.RunsArguments(),
@@ -188,6 +196,7 @@ ARGUMENTS: dict[type, Any] = {
     Total: arguments.TotalArguments(),
     Route: arguments.RouteArguments(),
     Encode: arguments.EncodeArguments(),
+    Attend: arguments.AttendArguments(),
 }
 _KERNELS: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Variant)}
 
@@ -210,7 +219,7 @@ def parse(name: str) -> Variant:
 def runs_on(variant: Variant, architecture: int) -> bool:
     if isinstance(variant, LinearBatch | Arrange | Total):
         return architecture == 90
-    return architecture >= 80 or not isinstance(variant, Linear)
+    return architecture >= 80 or not isinstance(variant, Linear | Attend)
 
 
 def _lanes(*dtypes: str) -> int:
@@ -314,6 +323,7 @@ _GROUPS: list[Any] = [
     *map(_linear, ROWS.values()),
     [Route(), Arrange(), *map(Total, _HALVES)],
     *map(_encode, ENCODERS),
+    [Attend(*fields) for fields in product(_HALVES, (64, 128, 256, 512))],
 ]
 # By name, since tuples of two classes may compare equal.
 PRECOMPILED = list({name_of(variant): variant for group in _GROUPS for variant in group}.values())

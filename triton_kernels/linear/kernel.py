@@ -14,7 +14,7 @@ from .. import ptx
 from ..conversions import from_bits
 from ..decode.pairs import twice
 from ..decode.terms import Place
-from ..facts.arguments import Dense, Divisor, PackedWeight, Tokens
+from ..facts.arguments import Divisor, Member, PackedWeight, Tokens
 from ..indexing import quotient
 from . import indexed
 from .groups import fetch_scales, find_scales, levels_of, own_group, share_scales
@@ -127,11 +127,18 @@ def _sum_of_warps(
 
 
 @triton.jit
+def _member_of(members: tl.tuple, program: tl.tensor) -> Member:
+    member = members[0]
+    for at in tl.static_range(1, len(members)):
+        if program >= members[at].first_program:
+            member = members[at]
+    return member
+
+
+@triton.jit
 def linear(
-    out: Dense,
-    bias: Dense,
     tokens: Tokens,
-    weight: PackedWeight,
+    members: tl.tuple,
     programs_per_slot: Divisor,
     halvings: tl.tensor,
     CONSTANTS: tl.constexpr,
@@ -153,6 +160,8 @@ def linear(
     thread = tl.arange(0, FORM.warps * 32).to(tl.uint32)[None, None, :]
     warp, lane, g, t = thread // 32, thread % 32, thread % 32 // 4, thread % 4
     program = tl.program_id(0).to(tl.uint32) - slot * programs_per_slot.value
+    member = _member_of(members, program)
+    weight, program = member.weight, program - member.first_program
     parts, step = 1 << halvings, warp & (1 << halvings) - 1
     first_row = (program * FORM.warps + warp >> halvings) * (16 * FORM.sixteens)
     eights = 8 * tl.arange(0, FORM.eights).to(tl.uint32)[:, None, None]
@@ -236,4 +245,5 @@ def linear(
     own_tokens = token_at(tokens, slot, eights + 2 * t), token_at(tokens, slot, eights + 2 * t + 1)
     rows = first_row + rows[0], first_row + rows[1]
     end = tl.where(is_first, weight.rows, 0)
+    out, bias = member.out, member.bias
     store_results(out, bias, sums, own_tokens, rows, end, is_known, matrix, FORM.x, ARCH)

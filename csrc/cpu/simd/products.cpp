@@ -2,6 +2,7 @@
 #include "cpu/simd/dots.h"
 #include "cpu/simd/nibble_dots.h"
 #include "cpu/simd/panels.h"
+#include "cpu/simd/rows.h"
 
 namespace fusedops::cpu {
 namespace {
@@ -22,6 +23,8 @@ constexpr Products make_table() {
   table.add_words[true] = add_words_along_n;
   table.multiply_rows = multiply_rows;
   table.multiply_columns = multiply_columns;
+  table.dot_rows = dot_rows;
+  table.add_rows = add_rows;
   return table;
 }
 

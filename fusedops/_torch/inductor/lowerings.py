@@ -185,5 +185,6 @@ def _lower_fused(
 
 def register() -> None:
     for op in OPS.values():
-        register_lowering(op.overloads.default, type_promotion_kind=None)(partial(_lower, op))
+        if not op.writes:  # Inductor's own fallback keeps track of writes
+            register_lowering(op.overloads.default, type_promotion_kind=None)(partial(_lower, op))
     register_lowering(torch.ops._fusedops.fused.default, type_promotion_kind=None)(_lower_fused)

@@ -1,0 +1,1 @@
+"""Fits replay into transformers' `generate`. Names no architecture."""

@@ -1,0 +1,178 @@
+"""What a model's forward meets while it is recorded: a cache, masks and an attention function.
+
+Keys, values and masks grow with every step, so the forward gets placeholders for them. It may only
+hand those on to the attention function. Its length is a tensor, so that a branch on it is noticed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+
+from fusedops._replay.calls import NotReplayable
+
+from .cache import RingLayer, copy_with_state
+
+IMPLEMENTATION = "fusedops_replay"
+_HOSTS = ("eager", "sdpa", "flex_attention", "flash_attention_")
+# Tensors that every attention function of the host ignores in such a step.
+_IGNORED = ("position_ids", "cache_position", "token_type_ids", "mm_token_type_ids")
+_current: contextvars.ContextVar[Placeholders] = contextvars.ContextVar("placeholders")
+
+
+class _Update(NamedTuple):
+    keys: Tensor  # the placeholders
+    values: Tensor
+    new: tuple[Tensor, Tensor]
+    place: Tensor
+    layer: RingLayer
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    """Whether two closures have the same code and the same contents."""
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(_are_alike, first, second))
+    if not hasattr(second, "__code__"):
+        return type(first) is type(second) and first == second
+    contents = [
+        tuple(cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
+        for function in (first, second)
+    ]
+    return getattr(first, "__code__", None) is second.__code__ and _are_alike(*contents)
+
+
+class Placeholders:
+    """For one recorded step. `width` is the number of tokens that they claim, with the new one."""
+
+    def __init__(self, length: Tensor, batch: int, width: int) -> None:
+        self.memory = torch.zeros(8, dtype=torch.bool, device=length.device)  # of them all
+        self._length, self._batch, self._width = length, batch, width
+        self.padding = self._of(torch.bool, batch, width)
+        self._updates: list[_Update] = []
+        self._unattended: set[int] = set()
+        self._windows: list[tuple[Tensor, int | None]] = []  # of each mask
+        self._arrivals: dict[Any, Tensor] = {}
+
+    def _of(self, dtype: torch.dtype, *sizes: int) -> Tensor:
+        return self.memory.view(dtype)[0].expand(sizes)
+
+    def cache_like(self, cache: Any, places: Tensor, state: Sequence[Tensor]) -> Any:
+        """A copy of a held cache, on other tensors for its state."""
+        given = iter(state)
+        stand_in = copy_with_state(cache, lambda _: next(given))
+        pairs = zip(cache.layers, stand_in.layers, strict=True)
+        attending = [(ring, layer) for ring, layer in pairs if isinstance(ring, RingLayer)]
+        for at, (ring, layer) in enumerate(attending):
+            layer.keys, layer.values = (self._states_like(states) for states in ring.rings)
+            layer.cumulative_length = self._length
+            layer.update = functools.partial(self._update, ring, places[at])
+            layer.get_seq_length = functools.partial(self._length_of, ring)
+            layer.get_mask_sizes = lambda *_: (self._width, 0)
+        return stand_in
+
+    def _states_like(self, ring: Tensor) -> Tensor:
+        return self._of(ring.dtype, *ring.shape[:2], self._width, ring.shape[3])
+
+    def _length_of(self, layer: RingLayer) -> Tensor:
+        is_updated = any(update.layer is layer for update in self._updates)
+        return self._length + 1 if is_updated else self._length
+
+    def _update(
+        self, layer: RingLayer, place: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        for states, ring in zip((k, v), layer.rings, strict=True):
+            if states.shape != (*ring.shape[:2], 1, ring.shape[3]):
+                raise NotReplayable("a step does not add one token to its cache")
+        if any(update.layer is layer for update in self._updates):
+            raise NotReplayable("a step adds to a layer of its cache twice")
+        keys, values = map(self._states_like, layer.rings)
+        self._unattended.add(len(self._updates))
+        self._updates.append(_Update(keys, values, (k, v), place, layer))
+        return keys, values
+
+    def mask(
+        self, kv_length: int, mask_function: Any, attention_mask: Any, **options: Any
+    ) -> Tensor:
+        window = options.get("local_size")
+        usual = masking_utils.causal_mask_function
+        usual = masking_utils.sliding_window_causal_mask_function(window) if window else usual
+        is_usual = _are_alike(mask_function, usual) and self._is_padding(attention_mask)
+        mask = self._of(torch.bool, self._batch, 1, 1, kv_length)
+        if is_usual and kv_length == self._width:
+            self._windows.append((mask, window))
+        return mask
+
+    def _window_of(self, mask: Any) -> int | None:
+        for known, window in self._windows:
+            if known is mask:
+                return window
+        raise NotReplayable("its attention's mask is not the causal one, with padding and a window")
+
+    def _is_padding(self, mask: Any) -> bool:
+        """Or a view of the same shape."""
+        is_ours = mask is not None and mask.untyped_storage() is self.memory.untyped_storage()
+        return is_ours and mask.shape == self.padding.shape
+
+    def attend(
+        self, host: str, q: Tensor, keys: Any, values: Any, mask: Any, **options: Any
+    ) -> Tensor:
+        """`host` names the attention function that the model would have called."""
+        found = [
+            at
+            for at, made in enumerate(self._updates)
+            if made.keys is keys and made.values is values
+        ]
+        if not found:
+            raise NotReplayable("it attends to other keys than its cache gave it")
+        self._unattended.discard(found[0])
+        update, window = self._updates[found[0]], self._window_of(mask)
+        sinks, cap = options.pop("s_aux", None), options.get("softcap")
+        if host == "sdpa":
+            sinks = cap = None  # as it ignores them
+        unknown = [
+            name
+            for name, value in options.items()
+            if isinstance(value, Tensor) and name not in _IGNORED
+        ]
+        if unknown or options.get("dropout") or not host.startswith(_HOSTS):
+            raise NotReplayable(
+                f"its attention uses {unknown[0] if unknown else 'dropout or ' + host}"
+            )
+        if host.startswith("flash") and options.get("sliding_window") not in (None, window):
+            raise NotReplayable("its attention's window is not that of its mask")
+
+        if q.shape[:3] not in self._arrivals:
+            self._arrivals[q.shape[:3]] = q.new_zeros(q.shape[:3], dtype=torch.int32)
+        q, k, v = (states.to(update.layer.rings[0].dtype) for states in (q, *update.new))
+        shared = update.place, self._arrivals[q.shape[:3]], self._length
+        scoring = sinks, options.get("scaling"), window, cap or None
+        return torch.ops._fusedops.attend_at(q, k, v, *shared, *scoring)
+
+    @contextlib.contextmanager
+    def in_use(self, layers: int) -> Iterator[None]:
+        """Around the forward, which must attend to each of that many layers of the cache."""
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+        if self._unattended or len(self._updates) != layers:
+            raise NotReplayable("it does not use transformers' attention interface")
+
+
+def _attention(
+    module: Any, query: Tensor, key: Any, value: Any, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    host = module.config._replaced_attn_implementation
+    return _current.get().attend(host, query, key, value, attention_mask, **options), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, lambda **options: _current.get().mask(**options))

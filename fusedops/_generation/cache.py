@@ -1,0 +1,231 @@
+"""While a call is replayed, its keys and values lie in buffers with room to grow.
+
+They are taken from the host's cache at the first replayed step, and given back after the last.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from fusedops._ops.attention import place_of
+from fusedops._replay.calls import NotReplayable
+from fusedops._replay.snapshot import PLAIN
+
+# The room ahead is about this much for all layers together, within these numbers of tokens.
+_SPARE_BYTES, _FEWEST_SPARE, _MOST_SPARE = 2**27, 16, 512
+_PLAIN_UPDATES = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
+# Attributes that differ between calls, and that a recording is not shown as they are.
+_NOT_STATE = ("layers", "keys", "values", "cumulative_length", "_is_user_defined")
+_OF_ROLLBACK = ("record_past", "_sliding_window_tensor")
+
+
+def holds_keys(layer: Any) -> bool:
+    return isinstance(layer, DynamicLayer) and layer.is_initialized and layer.keys.numel() > 0
+
+
+def window_of(layer: Any) -> int | None:
+    return layer.sliding_window if isinstance(layer, DynamicSlidingWindowLayer) else None
+
+
+def _map_state(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, PLAIN):
+        return value
+    if type(value) is dict:
+        return {key: _map_state(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_map_state(function, item) for item in value])
+    raise NotReplayable(f"its cache holds a {type(value).__name__}")
+
+
+def _parts_of(cache: Any) -> list[Any]:
+    return [
+        cache,
+        *(layer.layer if isinstance(layer, RingLayer) else layer for layer in cache.layers),
+    ]
+
+
+def _state_of(part: Any) -> dict[str, Any]:
+    """Its attributes beside keys and values, such as a recurrent layer's."""
+    skipped = _NOT_STATE + _OF_ROLLBACK * (type(part) is DynamicSlidingWindowLayer)
+    return {name: value for name, value in vars(part).items() if name not in skipped}
+
+
+def state_tensors(cache: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    _map_state(tensors.append, [*map(_state_of, _parts_of(cache))])
+    return tensors
+
+
+def copy_with_state(cache: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+    """With the host's layers. `replace` meets the tensors in the order of `state_tensors`."""
+    parts = [*map(copy.copy, _parts_of(cache))]
+    for part in parts:
+        vars(part).update(_map_state(replace, _state_of(part)))
+    parts[0].layers = parts[1:]
+    return parts[0]
+
+
+def layout_of(cache: Any) -> str:
+    """All that a recording may depend on: everything but the length and the tensors' values."""
+    for layer in cache.layers:
+        is_hosts = type(layer).__module__ == cache_utils.__name__
+        if not is_hosts or (holds_keys(layer) and type(layer).update not in _PLAIN_UPDATES):
+            raise NotReplayable(f"its cache has a {type(layer).__name__}")
+    heads = [
+        (states.shape[:2], states.shape[3:], states.dtype, states.device)
+        for layer in filter(holds_keys, cache.layers)
+        for states in (layer.keys, layer.values)
+    ]
+    states = [*map(_state_of, _parts_of(cache))]
+    state = _map_state(lambda tensor: (tensor.shape, tensor.dtype, tensor.device), states)
+    return repr(([(type(layer), holds_keys(layer)) for layer in cache.layers], heads, state))
+
+
+def length_of(cache: Any) -> int | None:
+    """None if no layer attends."""
+    layers = [*filter(holds_keys, cache.layers)]
+    lengths = {layer.get_seq_length() for layer in layers}
+    if len(lengths) > 1 or any(layer.keys.dim() != 4 for layer in layers):
+        raise NotReplayable("its cache's layers differ in length, or are not laid out by heads")
+    return lengths.pop() if lengths else None
+
+
+def _unrolled(ring: Tensor, first: int, end: int) -> Tensor:
+    """A copy of these positions, in order."""
+    room = ring.shape[2]
+    start, count = first % room, end - first
+    return torch.cat(
+        [ring[:, :, start : start + count], ring[:, :, : max(start + count - room, 0)]], 2
+    )
+
+
+def _as_ring(states: Tensor, end: int, room: int, dtype: torch.dtype) -> Tensor:
+    """`states` are the last positions before `end`. Position p goes to slot p % room."""
+    count = min(states.shape[2], room)
+    ring = states.new_empty(*states.shape[:2], room, states.shape[3], dtype=dtype)
+    start, states = (end - count) % room, states[:, :, states.shape[2] - count :]
+    before_wrap = min(count, room - start)
+    ring[:, :, start : start + before_wrap] = states[:, :, :before_wrap]
+    if before_wrap < count:
+        ring[:, :, : count - before_wrap] = states[:, :, before_wrap:]
+    return ring
+
+
+class RingLayer(cache_utils.CacheLayerMixin):
+    """Takes the place of a layer in the host's cache, for what the loop asks between steps."""
+
+    is_croppable = is_initialized = True
+
+    def __init__(self, layer: Any, room: int, dtype: torch.dtype | None) -> None:
+        self.layer, self.length, self.window = layer, layer.get_seq_length(), window_of(layer)
+        self.is_sliding, self.record_past = self.window is not None, False
+        self._dtypes = layer.keys.dtype, layer.values.dtype
+        room = min(room, self.window or room)
+        self.rings = [
+            _as_ring(states, self.length, room, dtype or states.dtype)
+            for states in (layer.keys, layer.values)
+        ]
+        layer.keys = layer.values = None
+
+    def grow(self, room: int) -> None:
+        """A ring wraps only once it is as large as the window, so none has that is to grow."""
+        room = min(room, self.window or room)
+        if room > self.rings[0].shape[2]:
+            self.rings = [
+                _as_ring(ring[:, :, : self.length], self.length, room, ring.dtype)
+                for ring in self.rings
+            ]
+
+    def _states(self, which: int) -> Tensor:
+        first = max(self.length - self.window + 1, 0) if self.window else 0
+        return _unrolled(self.rings[which], first, self.length).to(self._dtypes[which])
+
+    keys = property(lambda self: self._states(0))
+    values = property(lambda self: self._states(1))
+
+    def fill(self, layer: Any) -> None:
+        """Gives one of the host's layers these tokens, in tensors that nothing else refers to."""
+        layer.keys, layer.values = self.keys, self.values
+        if self.window:
+            layer.cumulative_length, layer.record_past = self.length, False
+
+    def crop(self, tokens: int) -> None:
+        """The loop takes back the one step that it ran ahead, as `crop(-1)`."""
+        self.length += tokens
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return self.window or -1
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError("this cache is in use by a replayed generate; pass disable_compile=True")
+
+    update = lazy_initialization = get_mask_sizes = _refuse
+
+
+class HeldCache:
+    """The host's cache, from `take` to `give_back`. `places` tells the step where its buffers are."""
+
+    def __init__(self, cache: Any, mask: Tensor | None, places: Tensor) -> None:
+        self.cache, self._places, self._room = cache, places, 0
+        self._mask = None if mask is None else mask.to(places.device, torch.bool).contiguous()
+        self._layers: dict[int, RingLayer] = {}
+
+    def take(self, dtype: torch.dtype | None) -> None:
+        """`dtype` is that of attention, if autocast makes it differ from the cache's."""
+        attending = {at: layer for at, layer in enumerate(self.cache.layers) if holds_keys(layer)}
+        per_token = sum(
+            states.nbytes // states.shape[2]
+            for layer in attending.values()
+            for states in (layer.keys, layer.values)
+        )
+        self._spare = min(max(_SPARE_BYTES // max(per_token, 1), _FEWEST_SPARE), _MOST_SPARE)
+        self._room = (length_of(self.cache) or 0) + self._spare
+        for at, layer in attending.items():
+            self._layers[at] = self.cache.layers[at] = RingLayer(layer, self._room, dtype)
+        self._publish()
+
+    @property
+    def length(self) -> int | None:
+        return next((layer.length for layer in self._layers.values()), None)
+
+    def _publish(self) -> None:
+        if self._layers:
+            places = [place_of(*layer.rings, self._mask) for layer in self._layers.values()]  # type: ignore[call-arg]
+            self._places.copy_(torch.tensor(places, device="cpu"))
+
+    def make_room(self) -> None:
+        """For one more token."""
+        if self.length == self._room:
+            self._room += self._spare
+            for layer in self._layers.values():
+                layer.grow(self._room)
+            self._publish()
+
+    def advance(self) -> None:
+        for layer in self._layers.values():
+            layer.length += 1
+
+    def copy(self) -> Any:
+        """As the host's cache would be now."""
+        cache = copy_with_state(self.cache, torch.clone)
+        for at, layer in self._layers.items():
+            layer.fill(cache.layers[at])
+        return cache
+
+    def give_back(self) -> None:
+        while self._layers:
+            at, layer = self._layers.popitem()
+            layer.fill(layer.layer)
+            layer.rings, self.cache.layers[at] = [], layer.layer

@@ -1,0 +1,72 @@
+"""What rules a replay out before anything is recorded."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules import module as torch_modules
+from transformers import DynamicCache
+
+from fusedops._runtime import private
+
+# Hooks from these modules do nothing in a step that is replayed.
+_IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
+
+
+def has_hub_kernel(module: Module) -> bool:
+    """Whether the `kernels` library has replaced its forward."""
+    return "_kernel_repo" in vars(module)
+
+
+def _has_foreign_forward(module: Module) -> bool:
+    forward = vars(module).get("forward")
+    if forward is None or has_hub_kernel(module):
+        return module._compiled_call_impl is not None
+    return forward != types.MethodType(type(module).forward, module)
+
+
+def _module_obstacle(model: Module) -> str | None:
+    if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+        return "all modules have a hook"
+    for name, module in model.named_modules():
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+            if getattr(hook, "__module__", None) not in _IDLE_HOOKS:
+                return f"{name or 'the model'} has a hook"
+        if "_hf_hook" in vars(module):
+            return "accelerate offloads it, or spreads it over several devices"
+        if _has_foreign_forward(module):
+            return f"the forward of {name or 'the model'} is compiled or replaced"
+    return None
+
+
+def _cache_obstacle(options: dict[str, Any]) -> str | None:
+    names = ("cache", "past_key_values", "cache_params")
+    cache = next((options[name] for name in names if options.get(name) is not None), None)
+    if cache is None or not options.get("use_cache"):
+        return "it runs without transformers' cache"
+    if type(cache) is not DynamicCache:
+        return f"its cache is a {type(cache).__name__}, and not a DynamicCache"
+    if cache.offloading:
+        return "its cache is offloaded"
+    if any(getattr(layer, "record_past", False) for layer in cache.layers):
+        return "its cache keeps past states, to be rolled back"
+    return None
+
+
+def obstacle_to(model: Any, options: dict[str, Any]) -> str | None:
+    """Why this call is not replayed, if that is so. `options` are those of the host's loop."""
+    settings = options.get("generation_config")
+    if settings is None:
+        return "the model has a loop of its own"
+    if settings.disable_compile:
+        return "disable_compile is set"
+    if settings.output_attentions or settings.output_hidden_states:
+        return "attentions or hidden states are asked for"
+    if model.device.type not in ("cpu", "cuda") or options.get("synced_gpus"):
+        return "it does not run on one CPU or CUDA device"
+    if private.MOVED or private.count_dispatch_modes() or torch.compiler.is_compiling():
+        return "torch is tracing or watching its ops"
+    return _cache_obstacle(options) or _module_obstacle(model)

@@ -1,0 +1,115 @@
+"""A function's launches as a CUDA graph, captured through the driver.
+
+`torch.cuda.graph` would claim the device's random generator, so that another thread's sampling
+raises during a capture, and every thread's after a failed one. A recording draws no random numbers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_ulonglong, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_RELAXED = 2  # the mode in which a capture forbids nothing to other threads, and allows allocation
+_capturing, _launching = threading.Lock(), threading.Lock()
+_last_streams: dict[torch.device, torch.cuda.Stream] = {}
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs, since cuBLAS keeps a workspace for each stream.
+
+    It is none of torch's few streams, which other threads may be given and would launch into.
+    """
+    handle, non_blocking = c_void_p(), 1
+    _check(_driver().cuStreamCreate(byref(handle), non_blocking))
+    return torch.cuda.ExternalStream(handle.value, device)
+
+
+def can_capture(device: torch.device) -> bool:
+    """A graph's memory has to come from torch's caching allocator, which may be switched off."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    return torch.cuda.get_allocator_backend() == "native" and torch.cuda.memory_reserved(device) > 0
+
+
+@contextlib.contextmanager
+def _in_turn(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    """Graphs share a workspace, so one that goes to another stream waits for those before it."""
+    stream = torch.cuda.current_stream(device)
+    with _launching:
+        if (last := _last_streams.get(device, stream)) != stream:
+            stream.wait_stream(last)
+        _last_streams[device] = stream
+        yield stream
+
+
+def _destroy(executable: c_void_p, device: torch.device, pool: Any) -> None:
+    if executable:
+        _driver().cuGraphExecDestroy(executable)
+    torch._C._cuda_releasePool(device.index, pool)
+
+
+class CudaGraph:
+    """Each call repeats `function()`, and gives the same tensor with new values."""
+
+    def __init__(self, function: Callable[[], Tensor], device: torch.device) -> None:
+        """Also runs `function` once, since libraries set themselves up at their first call."""
+        self._device, self._executable = device, c_void_p()
+        self._function = function  # keeps alive the tensors that the graph reads
+        with _capturing, torch.cuda.device(device):
+            caller = torch.cuda.current_stream()
+            caller.synchronize()  # also gives a new thread its context
+            stream = _capture_stream(device)
+            with torch.cuda.stream(stream):
+                with _in_turn(device):
+                    try:
+                        function()
+                    finally:
+                        stream.synchronize()
+                        _last_streams[device] = caller
+                self._result = self._capture(c_void_p(stream.cuda_stream))
+
+    def _capture(self, stream: c_void_p) -> Tensor:
+        driver, graph, index = _driver(), c_void_p(), self._device.index
+        pool = torch.cuda.graph_pool_handle()
+        torch._C._cuda_beginAllocateCurrentStreamToPool(index, pool)
+        try:
+            weakref.finalize(self, _destroy, self._executable, self._device, pool).atexit = False
+            _check(driver.cuStreamBeginCapture_v2(stream, _RELAXED))
+            result = self._function()
+        finally:
+            status = driver.cuStreamEndCapture(stream, byref(graph))
+            torch._C._cuda_endAllocateToPool(index, pool)
+            if graph:
+                status = driver.cuGraphInstantiateWithFlags(
+                    byref(self._executable), graph, c_ulonglong(0)
+                )
+                driver.cuGraphDestroy(graph)
+        _check(status)
+        return result
+
+    def __call__(self) -> Tensor:
+        with torch.cuda.device(self._device), _in_turn(self._device) as stream:
+            _check(_driver().cuGraphLaunch(self._executable, c_void_p(stream.cuda_stream)))
+        return self._result

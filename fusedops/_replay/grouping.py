@@ -1,0 +1,56 @@
+"""Turns products of the same input, such as those of q, k and v, into one call."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from fusedops._ops.product import group_arguments, split
+from fusedops._ops.registry import OPS
+from fusedops._triton_kernels.facts.codes import LINEAR_MEMBERS
+
+from .calls import Call, Recording
+
+_PRODUCTS = {OPS[name].overloads.default: OPS[name] for name in ("linear", "linear_experts")}
+
+
+def _shared_and_member(call: Call) -> tuple[Any, Any] | None:
+    """The arguments that a group's products have in common, and the others."""
+    if call.op not in _PRODUCTS:
+        return None
+    named = _PRODUCTS[call.op].named(call.args)
+    if named.get("batch_invariant"):
+        return None
+    x, weight, _ = split(tuple(named.values()))
+    return (x, named.get("expert_ids")), (*weight, named["bias"])
+
+
+def _as_one(calls: list[Call]) -> Call:
+    if len(calls) == 1:
+        return calls[0]
+    shared, members = zip(*map(_shared_and_member, calls), strict=True)
+    results = [*(call.results[0] for call in calls), None][:LINEAR_MEMBERS]
+    arguments = group_arguments(*shared[0], members)
+    return Call.of(torch.ops.fusedops.linear_group.default, arguments, results)
+
+
+def with_grouped_products(recording: Recording) -> Recording:
+    """A product moves up to the first of its group, if its operands are by then what it needs."""
+    groups: list[list[Call]] = []
+    latest: dict[Any, int] = {}  # by their shared arguments, the place of the last group
+    changed_at: dict[int, int] = {}  # by buffer
+    for call in recording.calls:
+        product, place = _shared_and_member(call), len(groups)
+        if product:
+            earlier = latest.get(product[0], -1)
+            is_ready = all(changed_at.get(value.buffer, -1) < earlier for value in call.operands)
+            if is_ready and len(groups[earlier]) < LINEAR_MEMBERS:
+                place = earlier
+            latest[product[0]] = place
+        if place == len(groups):
+            groups.append([])
+        groups[place].append(call)
+        changed_at.update(dict.fromkeys(call.changed_buffers, place))
+    return dataclasses.replace(recording, calls=[*map(_as_one, groups)])

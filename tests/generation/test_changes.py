@@ -1,0 +1,192 @@
+"""A model that changes between calls, and code in it that a recording cannot follow."""
+
+import ctypes
+import types
+
+import peft
+import pytest
+import small_models as small
+import torch
+from backends import needs_tested_transformers
+from small_models import check, generate, model_of, prompts
+
+from fusedops._generation import stepping
+
+
+@pytest.fixture
+def model(device):
+    return model_of("llama", device, num_hidden_layers=2)
+
+
+@pytest.fixture
+def inputs(device):
+    return prompts(4, device=device)
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    made = []
+
+    def record(*args, plain=stepping.record_step):
+        made.append(plain(*args))
+        return made[-1]
+
+    monkeypatch.setattr(stepping, "record_step", record)
+    return made
+
+
+def assert_takes_effect(model, inputs, change):
+    before = check(model, inputs).logits
+    with torch.no_grad():
+        change()
+    assert small.error_between(check(model, inputs).logits, before) > 1e-3
+
+
+CHANGES = {
+    "attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
+    "config": lambda model: setattr(model.config, "num_hidden_layers", 1),
+    "data": lambda model: setattr(model.model.norm.weight, "data", model.model.norm.weight * 2),
+    "in place": lambda model: model.model.norm.weight.data.mul_(2),
+    "layer": lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.Tanh()),
+    "state": lambda model: model.load_state_dict(
+        model_of(num_hidden_layers=2, initializer_range=0.2).state_dict()
+    ),
+    "cast": lambda model: model.bfloat16(),
+    "quantized further": lambda model: small.fusedops.nn.quantize_model(
+        model, "Q4_0", embeddings=True
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_takes_effect(model, inputs, name):
+    assert_takes_effect(model, inputs, lambda: CHANGES[name](model))
+
+
+def test_a_patched_class_takes_effect(model, inputs, monkeypatch):
+    norm = type(model.model.norm)
+    assert_takes_effect(model, inputs, lambda: monkeypatch.setattr(norm, "forward", lambda _, x: x))
+
+
+def test_one_recording_serves_while_nothing_changes(model, inputs, device, recordings):
+    check(model, inputs)
+    model.train().eval().to(device)
+    model.generation_config.top_k = 3
+    check(model, prompts(30, device=device), do_sample=True)
+    assert len(recordings) == 1
+
+
+def test_adapters(model, inputs, recordings):
+    def config():
+        return peft.LoraConfig(
+            target_modules="all-linear", init_lora_weights=False, lora_dropout=0.1
+        )
+
+    check(model, inputs)
+    model = peft.get_peft_model(model, config()).eval()
+    assert_takes_effect(
+        model,
+        inputs,
+        lambda: (model.add_adapter("b", config()), model.set_adapter("b"), model.eval()),
+    )
+    layer = model.base_model.model.model.layers[0].mlp.up_proj
+    assert_takes_effect(model, inputs, lambda: layer.set_scale("b", 3))
+
+    count, optimizer = len(recordings), torch.optim.SGD(model.parameters(), 1.0)
+    model(**inputs, labels=inputs["input_ids"]).loss.backward()
+    assert_takes_effect(model, inputs, optimizer.step)
+    assert len(recordings) == count
+    assert_takes_effect(model, inputs, model.base_model.disable_adapter_layers)
+    model.base_model.enable_adapter_layers()
+    assert "random numbers" in generate(model.train(), inputs).not_replayed
+
+
+def test_a_hook_sees_every_step(model, inputs):
+    check(model, inputs)
+    seen = []
+    with model.model.layers[1].register_forward_hook(lambda *_: seen.append(0)):
+        assert generate(model, inputs).not_replayed == "model.layers.1 has a hook"
+    assert len(seen) == 6
+    model.model.norm.forward = lambda x: x
+    check(model, inputs, refusal="the forward of model.norm is compiled or replaced")
+
+
+class Counting(torch.nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (2 if self.calls > 4 else 1)
+
+
+def test_a_counter_in_python_is_not_frozen(model, inputs):
+    layer = model.model.norm = Counting()
+    ran = generate(model, inputs)
+    assert "changes an attribute" in ran.not_replayed and layer.calls == 6
+    layer.calls = 0
+    assert (
+        small.error_between(
+            ran.result.logits, small.plain_logits(model, inputs, ran.result.sequences)
+        )
+        == 0
+    )
+
+
+@torch.library.custom_op("fusedops_tests::double_", mutates_args=["x"])
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+class WritingOp(torch.nn.Module):
+    def forward(self, x):
+        x = x + 1
+        double_(x)
+        return x.tanh() * 3
+
+
+def raw_copy(x):
+    """Stands for a kernel that is launched on addresses."""
+    x, result = x.contiguous(), torch.empty_like(x)
+    if x.is_cuda:
+        addresses = map(ctypes.c_void_p, (result.data_ptr(), x.data_ptr(), x.nbytes))
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        assert ctypes.CDLL("libcuda.so.1").cuMemcpyDtoDAsync_v2(*addresses, stream) == 0
+    else:
+        ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
+    return result
+
+
+class RawLaunch(torch.nn.Module):
+    def forward(self, x):
+        return raw_copy(x)
+
+
+def test_a_custom_op_is_replayed_and_a_raw_launch_is_not(model, inputs):
+    model.model.layers[0].mlp.act_fn = WritingOp()
+    check(model, inputs)
+    model.model.layers[0].mlp.act_fn = RawLaunch()
+    check(model, inputs, refusal="takes a tensor's address")
+
+
+@needs_tested_transformers
+def test_plain_code_is_recorded_in_place_of_kernels_from_the_hub(model, inputs, recordings):
+    from kernels._internals.layer.layer import _replace_forward
+
+    launches = []
+
+    def swap(module):
+        def forward(self, *args, **kwargs):
+            launches.append(raw_copy(args[0]))
+            with torch.no_grad():
+                return plain(self, *args, **kwargs)
+
+        plain = type(module).forward
+        _replace_forward(module, types.SimpleNamespace(forward=forward), repo="stand-in")
+
+    check(model, inputs)
+    swap(model.model.norm)
+    swap(model.model.layers[0].self_attn._kernel_funcs["rotary_pos_emb"])
+    assert generate(model, inputs).replayed == 5
+    assert len(launches) == 2 * 2  # for the prompt, and for the plain step that checks the replay
+    check(model, inputs)
+    assert len({len(replay.recording.calls) for replay in recordings}) == 1
