@@ -76,8 +76,9 @@ class Generating:
     def seconds(self, batch: int, length: int, steps: int) -> float:
         """For the prompt's pass and that many steps."""
         prompt = torch.randint(3, 1000, (batch, length), device=self._model.device)
-        settings = dict.fromkeys(("min_new_tokens", "max_new_tokens"), steps + 1)
-        settings |= {"do_sample": False, "pad_token_id": 0, "disable_compile": self._plain}
+        settings = {"max_new_tokens": steps + 1, "do_sample": False, "disable_compile": self._plain}
+        # The loop looks for the end of the text as always, but for a token that cannot come.
+        settings |= {"eos_token_id": self._model.config.vocab_size, "pad_token_id": 0}
         start = time.perf_counter()
         ran = fusedops.explain(lambda: self._model.generate(prompt, **settings)[:, -1].tolist())
         assert ran.replayed == steps * self._replays, str(ran)

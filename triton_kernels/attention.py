@@ -8,12 +8,14 @@ adds the parts, in a fixed order.
 import triton
 import triton.language as tl
 
-from .conversions import bits_type, code_of, decode, encode, from_bits, widened
+from .conversions import code_of, decode, encode, from_bits, widened
 from .facts import codes
 from .facts.arguments import Heads, Ring, Scoring
 
 _QUERIES = tl.constexpr(codes.ATTEND_QUERIES)
-_MOST_PARTS = tl.constexpr(codes.ATTEND_MOST_PARTS)
+_LEAST_SPAN = tl.constexpr(128)  # of a part's keys: adding parts up costs more than these
+_NEW_AT_ONCE = tl.constexpr(4)
+_PARTS_AT_ONCE = tl.constexpr(16)
 _LONGEST = tl.constexpr(codes.ATTEND_LONGEST)
 _LOWEST = tl.constexpr(-3e38)  # unlike an infinity, it can be subtracted from itself
 
@@ -25,40 +27,51 @@ def _row(heads: Heads, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> t
 
 
 @triton.jit
+def _slots(cache: tl.tensor, counts: tl.tensor, room: tl.tensor, row_bytes: tl.tensor) -> tl.tensor:
+    """The addresses of positions, which are counted from a multiple of `room` and wrap once at most."""
+    slots = tl.where(counts < room, counts, counts - room)
+    return cache + slots.to(tl.int64) * row_bytes
+
+
+@triton.constexpr_function
+def _held_as(dtype: str, architecture: int) -> tl.dtype:
+    """Floats if they go to a tensor core, since only then does Triton load them ahead. Else bits."""
+    if architecture < 80 or dtype == "float32":
+        return tl.uint32 if dtype == "float32" else tl.uint16
+    return tl.float16 if dtype == "float16" else tl.bfloat16
+
+
+@triton.jit
 def _vectors(
-    rows: tl.tensor, wanted: tl.tensor, width: tl.tensor, X: tl.constexpr, WIDTH: tl.constexpr
+    rows: tl.tensor, wanted: tl.tensor, width: tl.tensor, HELD: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tuple:
     """Pointers and a mask. Rows start at multiples of 16 bytes, and hold multiples of 8 values."""
-    starts = tl.multiple_of(rows.to(tl.pointer_type(bits_type(X))), 16)
+    starts = tl.multiple_of(rows.to(tl.pointer_type(HELD)), 16)
     columns = tl.arange(0, WIDTH)[None, :]
     return starts[:, None] + columns, wanted[:, None] & (columns < width // 8 * 8)
 
 
 @triton.jit
 def _load(
-    rows: tl.tensor, wanted: tl.tensor, width: tl.tensor, X: tl.constexpr, WIDTH: tl.constexpr
+    rows: tl.tensor, wanted: tl.tensor, width: tl.tensor, HELD: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    pointers, mask = _vectors(rows, wanted, width, X, WIDTH)
-    return tl.load(pointers, mask, 0)
+    pointers, mask = _vectors(rows, wanted, width, HELD, WIDTH)
+    return tl.load(pointers, mask, 0.0)
 
 
 @triton.jit
-def _store(
-    rows: tl.tensor, wanted: tl.tensor, width: tl.tensor, bits: tl.tensor, X: tl.constexpr
-) -> None:
-    pointers, mask = _vectors(rows, wanted, width, X, bits.shape[1])
-    tl.store(pointers, bits, mask)
+def _store(rows: tl.tensor, wanted: tl.tensor, width: tl.tensor, values: tl.tensor) -> None:
+    pointers, mask = _vectors(rows, wanted, width, values.dtype, values.shape[1])
+    tl.store(pointers, values, mask)
 
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, X: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    """Of two matrices, given as bits."""
-    if X == "float32" or ARCH < 80:
+    if b.dtype.is_floating():
+        product = tl.dot(a.to(b.dtype, bitcast=True), b)
+    else:
         left, right = decode(a, X, ARCH).to(tl.float32), decode(b, X, ARCH).to(tl.float32)
         product = tl.dot(left, right, input_precision="ieee")
-    else:
-        FLOAT: tl.constexpr = tl.float16 if X == "float16" else tl.bfloat16
-        product = tl.dot(a.to(FLOAT, bitcast=True), b.to(FLOAT, bitcast=True))
     return product
 
 
@@ -81,17 +94,24 @@ def _sinks(scoring: Scoring, head: tl.tensor, wanted: tl.tensor, ARCH: tl.conste
 
 
 @triton.jit
-def _add_parts(
-    means: tl.tensor, logs: tl.tensor, queries: tl.tensor, parts: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Some queries' results, from each part's mean value and the logarithm of its weight."""
-    part = tl.arange(0, _MOST_PARTS)[:, None, None]
-    at = part * _QUERIES + queries[None, :, None]
-    found = tl.load(logs + at, part < parts, _LOWEST, cache_modifier=".cg")
-    pointers = means + at * WIDTH + tl.arange(0, WIDTH)[None, None, :]
-    values = tl.load(pointers, part < parts, 0.0, cache_modifier=".cg")
-    shares = tl.exp(found - tl.max(found, 0)[None, :, :])
-    return tl.sum(values * shares, 0) / tl.sum(shares, 0)
+def _add_parts(means: tl.tensor, logs: tl.tensor, stride: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """From each part's mean values and the logarithm of their weight. A row is one thread's."""
+    top, total = tl.full(logs.shape, _LOWEST, tl.float32), tl.zeros(logs.shape, tl.float32)
+    sums, first = tl.zeros(means.shape, tl.float32), parts * 0
+    while first < parts:
+        found, higher = (), top
+        for at in tl.static_range(_PARTS_AT_ONCE):
+            offset, exists = (first + at) * stride, first + at < parts
+            log = tl.load(logs + offset, exists, float("-inf"), cache_modifier=".cg")
+            found += ((log, tl.load(means + offset, exists, 0.0, cache_modifier=".cg")),)
+            higher = tl.maximum(higher, log)
+        shrink = tl.exp(top - higher)
+        top, total, sums = higher, total * shrink, sums * shrink
+        for at in tl.static_range(_PARTS_AT_ONCE):
+            share = tl.exp(found[at][0] - top)
+            total, sums = total + share, sums + share * found[at][1]
+        first += _PARTS_AT_ONCE
+    return sums / total
 
 
 @triton.jit
@@ -115,102 +135,112 @@ def attend(
     X: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
     VECTORS: tl.constexpr,
     LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """`group` heads of queries share one of keys. `arrivals` has a zero per tile, and keeps it."""
+    HELD: tl.constexpr = _held_as(X, ARCH)
     all_tiles = tl.num_programs(0) // most_parts
     tile, part = tl.program_id(0) % all_tiles, tl.program_id(0) // all_tiles
-    tiles = tl.cdiv(group * tokens, _QUERIES)
-    batch, key_head = tile // tiles // key_heads, tile // tiles % key_heads
     keys, values, room = ring.key_cache.to(tl.int64), ring.value_cache.to(tl.int64), ring.room
     mask, mask_length = ring.mask.to(tl.int64), ring.mask_length
     if ring.place.to(tl.int64) != 0:
         keys, values, mask = tl.load(ring.place), tl.load(ring.place + 1), tl.load(ring.place + 3)
         room = tl.load(ring.place + 2).to(tl.int32)
         mask_length = tl.load(ring.place + 4).to(tl.int32)
+    tiles = tl.cdiv(group * tokens, _QUERIES)
+    batch, key_head = tile // tiles // key_heads, tile // tiles % key_heads
     length = tl.load(lengths + batch * length_stride)
     length = tl.minimum(tl.maximum(length, 0), _LONGEST).to(tl.int32)
 
     first_query = tile % tiles * _QUERIES
     query = first_query + tl.arange(0, _QUERIES)
     head, token, is_query = key_head * group + query % group, query // group, query < group * tokens
-    queries = _load(_row(q, batch, head, token), is_query, key_width, X, WIDTH)
+    queries = _load(_row(q, batch, head, token), is_query, key_width, HELD, WIDTH)
 
     end = length + tokens
     oldest = tl.maximum(tl.maximum(length - scoring.window + 1, end - room), 0)
-    span = tl.cdiv(end - oldest, most_parts * BLOCK) * BLOCK
-    parts = tl.cdiv(end - oldest, span)
+    span = tl.maximum(tl.cdiv(end - oldest, most_parts * BLOCK) * BLOCK, _LEAST_SPAN)
+    first, parts = oldest + part * span, tl.cdiv(end - oldest, span)
     if part >= parts:
         return
-
+    stop, lap = first + tl.minimum(span, end - first), oldest // room * room
     SIZE: tl.constexpr = 4 if X == "float32" else 2
-    key_bytes, value_bytes = SIZE * key_width.to(tl.int64), SIZE * value_width.to(tl.int64)
+    key_bytes, value_bytes = SIZE * key_width, SIZE * value_width
     first_slot = (tile // tiles).to(tl.int64) * room
     keys, values = keys + first_slot * key_bytes, values + first_slot * value_bytes
-    mask = mask.to(tl.pointer_type(tl.uint8)) + batch.to(tl.int64) * mask_length
 
+    # Each program writes the new tokens that it will read, so none waits for another.
+    for written in range(tl.maximum(first, length), stop, _NEW_AT_ONCE):
+        fresh = written + tl.arange(0, _NEW_AT_ONCE)
+        new_keys = _load(
+            _row(k, batch, key_head, fresh - length), fresh < stop, key_width, HELD, WIDTH
+        )
+        new_values = _load(
+            _row(v, batch, key_head, fresh - length), fresh < stop, value_width, HELD, WIDTH
+        )
+        _store(_slots(keys, fresh - lap, room, key_bytes), fresh < stop, key_width, new_keys)
+        _store(
+            _slots(values, fresh - lap, room, value_bytes), fresh < stop, value_width, new_values
+        )
+    tl.debug_barrier()
+
+    mask = mask.to(tl.pointer_type(tl.uint8)) + batch.to(tl.int64) * mask_length
     top, total = tl.full([_QUERIES], _LOWEST, tl.float32), tl.zeros([_QUERIES], tl.float32)
     if (scoring.sinks.to(tl.int64) != 0) & (part == 0):
         top, total = tl.maximum(_sinks(scoring, head, is_query, ARCH), top), total + 1
     sums = tl.zeros([_QUERIES, WIDTH], tl.float32)
-    start, lap = oldest + part * span, oldest // room * room
-    stop = tl.minimum(start + span, end)
-    while start < stop:
+    for start in tl.range(first, stop, BLOCK, num_stages=STAGES):
         position = start + tl.arange(0, BLOCK)
-        slot = tl.where(position - lap < room, position - lap, position - lap - room)
-        # New tokens are read from the arguments, so no program waits for the one that writes them.
-        new, exists = position - length, position < stop
-        key_rows = tl.where(new < 0, keys + slot * key_bytes, _row(k, batch, key_head, new))
-        value_rows = tl.where(new < 0, values + slot * value_bytes, _row(v, batch, key_head, new))
-        some_keys = _load(key_rows, exists, key_width, X, WIDTH)
-        some_values = _load(value_rows, exists, value_width, X, WIDTH)
+        exists = position < stop
         is_token = tl.load(mask + position, exists & (position < mask_length), 1) != 0
+        some_keys = _load(
+            _slots(keys, position - lap, room, key_bytes), exists, key_width, HELD, WIDTH
+        )
+        some_values = _load(
+            _slots(values, position - lap, room, value_bytes), exists, value_width, HELD, WIDTH
+        )
 
         scores = _dot(queries, some_keys.T, X, ARCH) * scoring.scale
         if scoring.cap > 0:
             scores = _capped(scores, scoring.cap)
-        age = token[:, None] - new[None, :]
-        is_seen = (exists & is_token)[None, :] & (age >= 0) & (age < scoring.window)
-        higher = tl.maximum(top, tl.max(tl.where(is_seen, scores, _LOWEST), 1))
-        weights, shrink = (
-            tl.where(is_seen, tl.exp(scores - higher[:, None]), 0),
-            tl.exp(top - higher),
-        )
+        # Padding counts as a later position. Without its sign, that is older than any window.
+        age = (length + token)[:, None] - tl.where(exists & is_token, position, end + _QUERIES)[
+            None, :
+        ]
+        scores = tl.where(age.to(tl.uint32) < scoring.window.to(tl.uint32), scores, float("-inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
         sums = sums * shrink[:, None] + _dot(encode(weights, X, ARCH), some_values, X, ARCH)
-        top, total, start = higher, total * shrink + tl.sum(weights, 1), start + BLOCK
-
-    # There are at least as many queries as tokens, so the tiles can share this out.
-    if (part == parts - 1) & (first_query < tokens):
-        is_new, new_slot = query < tokens, (length + query) % room
-        new_keys = _load(_row(k, batch, key_head, query), is_new, key_width, X, WIDTH)
-        new_values = _load(_row(v, batch, key_head, query), is_new, value_width, X, WIDTH)
-        _store(keys + new_slot * key_bytes, is_new, key_width, new_keys, X)
-        _store(values + new_slot * value_bytes, is_new, value_width, new_values, X)
+        top, total = higher, total * shrink + tl.sum(weights, 1)
 
     means = sums / tl.where(total == 0, 1, total)[:, None]
     if parts == 1:
-        rows = _row(result, batch, head, token)
-        _store(rows, is_query, value_width, encode(means, X, ARCH), X)
+        _store(_row(result, batch, head, token), is_query, value_width, encode(means, X, ARCH))
         return
 
-    all_means = workspace + tile.to(tl.int64) * most_parts * (_QUERIES * (WIDTH + 1))
-    all_logs, at = (
-        all_means + most_parts * (_QUERIES * WIDTH),
-        part * _QUERIES + query - first_query,
+    # A part has its queries' means, and then their logarithms.
+    STRIDE: tl.constexpr = _QUERIES * (WIDTH + 1)
+    workspace += tile.to(tl.int64) * most_parts * STRIDE
+    mine, at = workspace + part * STRIDE, tl.arange(0, _QUERIES)
+    tl.store(mine + at[:, None] * WIDTH + tl.arange(0, WIDTH), means, is_query[:, None])
+    tl.store(
+        mine + _QUERIES * WIDTH + at, tl.where(total == 0, _LOWEST, top + tl.log(total)), is_query
     )
-    tl.store(all_means + at[:, None] * WIDTH + tl.arange(0, WIDTH), means, is_query[:, None])
-    tl.store(all_logs + at, tl.where(total == 0, _LOWEST, top + tl.log(total)), is_query)
     tl.debug_barrier()
     if tl.atomic_add(arrivals + tile, 1) == parts - 1:
         tl.store(arrivals + tile, 0)
-        AT_ONCE: tl.constexpr = max(VECTORS * 4 // WIDTH, 1)
-        done, count = part * 0, tl.minimum(group * tokens - first_query, _QUERIES)
-        while done < count:
-            some = tl.minimum(done + tl.arange(0, AT_ONCE), count - 1)
-            bits = encode(_add_parts(all_means, all_logs, some, parts, WIDTH), X, ARCH)
-            some += first_query
-            targets = _row(result, batch, key_head * group + some % group, some // group)
-            _store(targets, done + tl.arange(0, AT_ONCE) < count, value_width, bits, X)
-            done += AT_ONCE
+        done, count = part * 0, tl.minimum(group * tokens - first_query, _QUERIES) * (WIDTH // 4)
+        while done < count:  # four values for each thread
+            four = tl.minimum(done + tl.arange(0, VECTORS), count - 1)[:, None]
+            row, columns = four // (WIDTH // 4), four % (WIDTH // 4) * 4 + tl.arange(0, 4)[None, :]
+            added = _add_parts(
+                workspace + row * WIDTH + columns, workspace + _QUERIES * WIDTH + row, STRIDE, parts
+            )
+            row += first_query
+            starts = _row(result, batch, key_head * group + row % group, row // group)
+            bits = encode(added, X, ARCH)
+            tl.store(starts.to(tl.pointer_type(bits.dtype)) + columns, bits, columns < value_width)
+            done += VECTORS

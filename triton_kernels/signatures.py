@@ -134,7 +134,8 @@ def _encode(variant: Encode, tile: Tile) -> Parts:
 
 def _attend(variant: Attend, tile: Tile) -> Parts:
     constants = {"X": variant.dtype, "WIDTH": variant.width, "BLOCK": tile.repeats}
-    return attention.attend, constants, {}
+    shape = {"STAGES": tile.depth, "VECTORS": 32 * tile.warps}
+    return attention.attend, constants | shape, {}
 
 
 _PARTS: dict[type, Any] = {

@@ -32,7 +32,8 @@ class Tile(NamedTuple):
     """The share of one GPU program."""
 
     warps: int
-    depth: int  # vectors that a thread has in flight. Linear: quarters of a step's x
+    # Vectors that a thread has in flight. Linear: quarters of a step's x. Attend: stages of loads.
+    depth: int
     # Columns: the most rows that share one load of scales. Decode: a patch's height. Resident and
     # Looping: the parts of a block that are handled one after another. Linear: the sixteens of rows
     # that a warp takes. Attend: the keys that it takes at a time.
@@ -115,7 +116,7 @@ def _untuned(variant: Variant) -> Tile:
         return Tile(8, 1, 1, 128 if variant.tokens == 64 else 255)
     if isinstance(variant, Attend):
         row_bytes = variant.width * WIDTHS[variant.dtype]
-        return Tile(4, 1, max(16, min(64, 16384 // row_bytes)))
+        return Tile(8, 3 if row_bytes <= 1024 else 1, max(16, min(64, 16384 // row_bytes)))
     tile = Tile(4, 4, 16 if isinstance(variant, Columns) else 1)
     while not _suits(variant, tile):
         tile = tile._replace(warps=2 * tile.warps)

@@ -11,9 +11,6 @@
 namespace fusedops::cuda {
 namespace {
 
-// Programs split the keys until each core may have this many, which hide each other's waits.
-constexpr int64_t kProgramsPerCore = 2;
-
 int64_t tiles_of(const Attention& problem) {
   return problem.batch * problem.key_heads *
          ceil_div(problem.group * problem.tokens, kAttendQueries);
@@ -44,9 +41,10 @@ bool run(const Attention& problem, int device) {
       launches.add(Attend{.dtype = name_of(problem.dtype), .width = width});
   if (!launch) return false;
 
+  // Programs split the keys until each core has one. Two are slower.
   const int64_t tiles = tiles_of(problem);
-  const int64_t parts = std::clamp<int64_t>(kProgramsPerCore * multiprocessors_of(device) / tiles,
-                                            1, kAttendMostParts);
+  const int64_t parts =
+      std::clamp<int64_t>(multiprocessors_of(device) / tiles, 1, kAttendMostParts);
   std::optional<Tensor> workspace, arrivals;
   if (parts > 1) {
     workspace =

@@ -10,7 +10,8 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,12 +28,22 @@ _IGNORED = ("position_ids", "cache_position", "token_type_ids", "mm_token_type_i
 _current: contextvars.ContextVar[Placeholders] = contextvars.ContextVar("placeholders")
 
 
-class _Update(NamedTuple):
+@dataclass
+class _Layer:
+    """One that attends."""
+
     keys: Tensor  # the placeholders
     values: Tensor
-    new: tuple[Tensor, Tensor]
     place: Tensor
-    layer: RingLayer
+    new: tuple[Tensor, Tensor] | None = None  # the step's key and value
+    is_attended: bool = False
+
+    def update(self, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        shapes = [(*states.shape[:2], 1, states.shape[3]) for states in (self.keys, self.values)]
+        if self.new or [k.shape, v.shape] != shapes:
+            raise NotReplayable("a step does not add one token to each layer of its cache")
+        self.new = k, v
+        return self.keys, self.values
 
 
 def _are_alike(first: Any, second: Any) -> bool:
@@ -54,13 +65,12 @@ class Placeholders:
     def __init__(self, length: Tensor, batch: int, width: int) -> None:
         self.memory = torch.zeros(8, dtype=torch.bool, device=length.device)  # of them all
         self._length, self._batch, self._width = length, batch, width
-        self.padding = self._of(torch.bool, batch, width)
-        self._updates: list[_Update] = []
-        self._unattended: set[int] = set()
+        self.padding = self.of(torch.bool, batch, width)
+        self._layers: dict[int, _Layer] = {}  # by the id of its keys
         self._windows: list[tuple[Tensor, int | None]] = []  # of each mask
         self._arrivals: dict[Any, Tensor] = {}
 
-    def _of(self, dtype: torch.dtype, *sizes: int) -> Tensor:
+    def of(self, dtype: torch.dtype, *sizes: int) -> Tensor:
         return self.memory.view(dtype)[0].expand(sizes)
 
     def cache_like(self, cache: Any, places: Tensor, state: Sequence[Tensor]) -> Any:
@@ -69,33 +79,20 @@ class Placeholders:
         stand_in = copy_with_state(cache, lambda _: next(given))
         pairs = zip(cache.layers, stand_in.layers, strict=True)
         attending = [(ring, layer) for ring, layer in pairs if isinstance(ring, RingLayer)]
-        for at, (ring, layer) in enumerate(attending):
-            layer.keys, layer.values = (self._states_like(states) for states in ring.rings)
-            layer.cumulative_length = self._length
-            layer.update = functools.partial(self._update, ring, places[at])
-            layer.get_seq_length = functools.partial(self._length_of, ring)
-            layer.get_mask_sizes = lambda *_: (self._width, 0)
+        for place, (ring, hosts) in zip(places, attending, strict=True):
+            hosts.keys, hosts.values = map(self._states_like, ring.rings)
+            layer = self._layers[id(hosts.keys)] = _Layer(hosts.keys, hosts.values, place)
+            hosts.cumulative_length = self._length
+            hosts.update = layer.update
+            hosts.get_seq_length = functools.partial(self._length_of, layer)
+            hosts.get_mask_sizes = lambda *_: (self._width, 0)
         return stand_in
 
     def _states_like(self, ring: Tensor) -> Tensor:
-        return self._of(ring.dtype, *ring.shape[:2], self._width, ring.shape[3])
+        return self.of(ring.dtype, *ring.shape[:2], self._width, ring.shape[3])
 
-    def _length_of(self, layer: RingLayer) -> Tensor:
-        is_updated = any(update.layer is layer for update in self._updates)
-        return self._length + 1 if is_updated else self._length
-
-    def _update(
-        self, layer: RingLayer, place: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
-    ) -> tuple[Tensor, Tensor]:
-        for states, ring in zip((k, v), layer.rings, strict=True):
-            if states.shape != (*ring.shape[:2], 1, ring.shape[3]):
-                raise NotReplayable("a step does not add one token to its cache")
-        if any(update.layer is layer for update in self._updates):
-            raise NotReplayable("a step adds to a layer of its cache twice")
-        keys, values = map(self._states_like, layer.rings)
-        self._unattended.add(len(self._updates))
-        self._updates.append(_Update(keys, values, (k, v), place, layer))
-        return keys, values
+    def _length_of(self, layer: _Layer) -> Tensor:
+        return self._length + 1 if layer.new else self._length
 
     def mask(
         self, kv_length: int, mask_function: Any, attention_mask: Any, **options: Any
@@ -104,7 +101,7 @@ class Placeholders:
         usual = masking_utils.causal_mask_function
         usual = masking_utils.sliding_window_causal_mask_function(window) if window else usual
         is_usual = _are_alike(mask_function, usual) and self._is_padding(attention_mask)
-        mask = self._of(torch.bool, self._batch, 1, 1, kv_length)
+        mask = self.of(torch.bool, self._batch, 1, 1, kv_length)
         if is_usual and kv_length == self._width:
             self._windows.append((mask, window))
         return mask
@@ -124,15 +121,10 @@ class Placeholders:
         self, host: str, q: Tensor, keys: Any, values: Any, mask: Any, **options: Any
     ) -> Tensor:
         """`host` names the attention function that the model would have called."""
-        found = [
-            at
-            for at, made in enumerate(self._updates)
-            if made.keys is keys and made.values is values
-        ]
-        if not found:
+        layer = self._layers.get(id(keys))
+        if not layer or not layer.new or values is not layer.values:
             raise NotReplayable("it attends to other keys than its cache gave it")
-        self._unattended.discard(found[0])
-        update, window = self._updates[found[0]], self._window_of(mask)
+        layer.is_attended, window = True, self._window_of(mask)
         sinks, cap = options.pop("s_aux", None), options.get("softcap")
         if host == "sdpa":
             sinks = cap = None  # as it ignores them
@@ -150,20 +142,20 @@ class Placeholders:
 
         if q.shape[:3] not in self._arrivals:
             self._arrivals[q.shape[:3]] = q.new_zeros(q.shape[:3], dtype=torch.int32)
-        q, k, v = (states.to(update.layer.rings[0].dtype) for states in (q, *update.new))
-        shared = update.place, self._arrivals[q.shape[:3]], self._length
+        q, k, v = (states.to(keys.dtype) for states in (q, *layer.new))
+        shared = layer.place, self._arrivals[q.shape[:3]], self._length
         scoring = sinks, options.get("scaling"), window, cap or None
         return torch.ops._fusedops.attend_at(q, k, v, *shared, *scoring)
 
     @contextlib.contextmanager
-    def in_use(self, layers: int) -> Iterator[None]:
-        """Around the forward, which must attend to each of that many layers of the cache."""
+    def in_use(self) -> Iterator[None]:
+        """Around the forward, which must attend to each layer of the cache."""
         token = _current.set(self)
         try:
             yield
         finally:
             _current.reset(token)
-        if self._unattended or len(self._updates) != layers:
+        if not all(layer.is_attended for layer in self._layers.values()):
             raise NotReplayable("it does not use transformers' attention interface")
 
 

@@ -102,22 +102,17 @@ def length_of(cache: Any) -> int | None:
 def _unrolled(ring: Tensor, first: int, end: int) -> Tensor:
     """A copy of these positions, in order."""
     room = ring.shape[2]
-    start, count = first % room, end - first
-    return torch.cat(
-        [ring[:, :, start : start + count], ring[:, :, : max(start + count - room, 0)]], 2
-    )
+    if end > room:
+        return ring.roll(-first, 2).narrow_copy(2, 0, end - first)
+    return ring.narrow_copy(2, first, end - first)
 
 
 def _as_ring(states: Tensor, end: int, room: int, dtype: torch.dtype) -> Tensor:
-    """`states` are the last positions before `end`. Position p goes to slot p % room."""
-    count = min(states.shape[2], room)
-    ring = states.new_empty(*states.shape[:2], room, states.shape[3], dtype=dtype)
-    start, states = (end - count) % room, states[:, :, states.shape[2] - count :]
-    before_wrap = min(count, room - start)
-    ring[:, :, start : start + before_wrap] = states[:, :, :before_wrap]
-    if before_wrap < count:
-        ring[:, :, : count - before_wrap] = states[:, :, before_wrap:]
-    return ring
+    """`states` are the last positions before `end`, and fit. Position p goes to slot p % room."""
+    batch, heads, count, width = states.shape
+    ring = states.new_empty(batch, heads, room, width, dtype=dtype)
+    ring.narrow(2, 0, count).copy_(states)
+    return ring.roll(end - count, 2) if end > count else ring
 
 
 class RingLayer(cache_utils.CacheLayerMixin):
@@ -127,7 +122,8 @@ class RingLayer(cache_utils.CacheLayerMixin):
 
     def __init__(self, layer: Any, room: int, dtype: torch.dtype | None) -> None:
         self.layer, self.length, self.window = layer, layer.get_seq_length(), window_of(layer)
-        self.is_sliding, self.record_past = self.window is not None, False
+        self.is_sliding = self.window is not None
+        self.record_past = getattr(layer, "record_past", False)  # the loop sets and clears it
         self._dtypes = layer.keys.dtype, layer.values.dtype
         room = min(room, self.window or room)
         self.rings = [
@@ -156,7 +152,7 @@ class RingLayer(cache_utils.CacheLayerMixin):
         """Gives one of the host's layers these tokens, in tensors that nothing else refers to."""
         layer.keys, layer.values = self.keys, self.values
         if self.window:
-            layer.cumulative_length, layer.record_past = self.length, False
+            layer.cumulative_length, layer.record_past = self.length, self.record_past
 
     def crop(self, tokens: int) -> None:
         """The loop takes back the one step that it ran ahead, as `crop(-1)`."""

@@ -6,11 +6,14 @@ place of the model. The model itself is not touched, so it pickles and copies as
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
 from transformers import GenerationMixin, PrefixConstrainedLogitsProcessor
+from transformers.generation.utils import DeferredStopCheck
 
 from fusedops._runtime.paths import note_step
 from fusedops.nn._pretrained import has_packed_part
@@ -18,12 +21,14 @@ from fusedops.nn._pretrained import has_packed_part
 from .obstacles import obstacle_to
 from .stepping import Stepper
 
+_may_run_ahead = contextvars.ContextVar("may_run_ahead", default=False)
+
 
 class _Proxy:
     """The model, as the loop sees it. The prompt's pass goes to the model itself."""
 
-    def __init__(self, model: Any, stepper: Stepper, may_run_ahead: bool) -> None:
-        self._model, self._stepper, self._may_run_ahead = model, stepper, may_run_ahead
+    def __init__(self, model: Any, stepper: Stepper) -> None:
+        self._model, self._stepper = model, stepper
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -33,7 +38,7 @@ class _Proxy:
 
     def _valid_auto_compile_criteria(self, *args: Any) -> bool:
         """For a compiled step, the loop learns of a stop one step late, and so never waits."""
-        return self._may_run_ahead
+        return _may_run_ahead.get()
 
     def get_compiled_call(self, *args: Any) -> Any:
         return self
@@ -57,8 +62,10 @@ def _replaying(loop: Any) -> Any:
             note_step(reason)
             return loop(model, *args, **options)
         callbacks = [*options["logits_processor"], *options["stopping_criteria"]]
+        may_run_ahead = _call_no_user_code(callbacks)
         with Stepper(model) as stepper:
-            return loop(_Proxy(model, stepper, _call_no_user_code(callbacks)), *args, **options)
+            stepper.callback(_may_run_ahead.reset, _may_run_ahead.set(may_run_ahead))
+            return loop(_Proxy(model, stepper), *args, **options)
 
     return sample
 
@@ -72,6 +79,21 @@ def _explained(loop: Any, reason: str) -> Any:
     return search
 
 
+def _also_on_cuda(is_supported: Any) -> Any:
+    """transformers 5.17 runs ahead only on Apple's GPUs, although its code serves NVIDIA's too."""
+
+    def wider(device: Any, cache: Any, cache_is_returned: bool, is_assistant: bool) -> bool:
+        is_ours = _may_run_ahead.get() and device.type == "cuda"
+        is_simple = not (cache_is_returned or is_assistant)
+        return (is_ours and is_simple) or is_supported(
+            device, cache, cache_is_returned, is_assistant
+        )
+
+    return staticmethod(wider)
+
+
+if "is_compiled" not in inspect.signature(DeferredStopCheck.is_supported).parameters:
+    DeferredStopCheck.is_supported = _also_on_cuda(DeferredStopCheck.is_supported)
 GenerationMixin._sample = _replaying(GenerationMixin._sample)
 GenerationMixin._beam_search = _explained(GenerationMixin._beam_search, "beams reorder the cache")
 GenerationMixin._assisted_decoding = _explained(

@@ -21,24 +21,28 @@ def has_hub_kernel(module: Module) -> bool:
     return "_kernel_repo" in vars(module)
 
 
-def _has_foreign_forward(module: Module) -> bool:
-    forward = vars(module).get("forward")
-    if forward is None or has_hub_kernel(module):
-        return module._compiled_call_impl is not None
-    return forward != types.MethodType(type(module).forward, module)
+def _module_obstacle(module: Module) -> str | None:
+    attributes = vars(module)
+    for kind in ("_forward_hooks", "_forward_pre_hooks"):
+        for hook in attributes[kind].values():
+            if getattr(hook, "__module__", None) not in _IDLE_HOOKS:
+                return "has a hook"
+    if "_hf_hook" in attributes:
+        return "is offloaded by accelerate, or spread over several devices"
+    if attributes.get("_compiled_call_impl"):
+        return "is compiled"
+    if "forward" in attributes and not has_hub_kernel(module):
+        is_usual = attributes["forward"] == types.MethodType(type(module).forward, module)
+        return None if is_usual else "has another forward than its class"
+    return None
 
 
-def _module_obstacle(model: Module) -> str | None:
+def _model_obstacle(model: Module) -> str | None:
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         return "all modules have a hook"
     for name, module in model.named_modules():
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            if getattr(hook, "__module__", None) not in _IDLE_HOOKS:
-                return f"{name or 'the model'} has a hook"
-        if "_hf_hook" in vars(module):
-            return "accelerate offloads it, or spreads it over several devices"
-        if _has_foreign_forward(module):
-            return f"the forward of {name or 'the model'} is compiled or replaced"
+        if reason := _module_obstacle(module):
+            return f"{name or 'it'} {reason}"
     return None
 
 
@@ -69,4 +73,4 @@ def obstacle_to(model: Any, options: dict[str, Any]) -> str | None:
         return "it does not run on one CPU or CUDA device"
     if private.MOVED or private.count_dispatch_modes() or torch.compiler.is_compiling():
         return "torch is tracing or watching its ops"
-    return _cache_obstacle(options) or _module_obstacle(model)
+    return _cache_obstacle(options) or _model_obstacle(model)

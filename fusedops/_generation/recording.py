@@ -31,17 +31,21 @@ class _Forward:
 
     def __init__(self, shadow: Any, arguments: Arguments, tensors: StepTensors, width: int) -> None:
         self._shadow, self._tensors, self._cache_name = shadow, tensors, arguments.cache_name
-        batch = len(next(iter(arguments.tensors.values())))
+        batch = len(arguments.tensors["input_ids"])
         self.placeholders = Placeholders(tensors.length, batch, width)
         self.cache = self.placeholders.cache_like(arguments.cache, tensors.places, tensors.state)
         self._given = arguments._replace(
             cache=self.cache,
             mask=self.placeholders.padding,  # also without padding, so one recording serves both
+            growing={
+                name: self.placeholders.of(tensor.dtype, len(tensor), width)
+                for name, tensor in arguments.growing.items()
+            },
             tensors=dict(zip(arguments.tensors, tensors.arguments, strict=True)),
         ).by_name
 
     def __call__(self) -> Tensor:
-        with self.placeholders.in_use(len(self._tensors.places)):
+        with self.placeholders.in_use():
             outputs = self._shadow(**self._given)
         if outputs.get(self._cache_name) is not self.cache:
             raise NotReplayable("a step returns another cache than it was given")

@@ -22,6 +22,7 @@ class Arguments(NamedTuple):
     cache_name: str
     cache: Any
     mask: Tensor | None  # for padding. It grows with each step
+    growing: dict[str, Tensor]  # others with a column for each token so far, which it must not read
     tensors: dict[str, Tensor]
     plain: dict[str, Any]
 
@@ -40,19 +41,23 @@ class Arguments(NamedTuple):
         mask = tensors.pop("attention_mask", None)
         if len(caches) != 1 or (mask is not None and mask.dim() != 2):
             raise NotReplayable("a step does not take one cache, and a mask for padding or none")
-        return cls(*caches[0], mask, tensors, plain)
+        wide = [name for name, value in tensors.items() if value.dim() == 2 and value.shape[1] > 1]
+        growing = {name: tensors.pop(name) for name in wide}
+        if "input_ids" not in tensors:
+            raise NotReplayable("a step does not take one token for each row")
+        return cls(*caches[0], mask, growing, tensors, plain)
 
     @property
     def by_name(self) -> dict[str, Any]:
         mask = {} if self.mask is None else {"attention_mask": self.mask}
-        return {**self.tensors, **self.plain, **mask, self.cache_name: self.cache}
+        return self.growing | self.tensors | self.plain | mask | {self.cache_name: self.cache}
 
     @property
     def layout(self) -> tuple[Any, ...]:
         tensors = [
             (name, value.shape, value.dtype, value.device) for name, value in self.tensors.items()
         ]
-        return *tensors, *self.plain.items()
+        return *self.growing, *tensors, *self.plain.items()
 
 
 class StepTensors(NamedTuple):

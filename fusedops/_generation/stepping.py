@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,6 +27,18 @@ def _reason_for(error: Exception) -> str:
         return str(error)
     line = str(error).partition("\n")[0]
     return f"recording it raised {type(error).__name__}: {line}"
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A recording's many short-lived objects would set off a full collection: a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Stepper(contextlib.ExitStack):
@@ -67,7 +81,8 @@ class Stepper(contextlib.ExitStack):
         with memory.lock:
             outcome = memory.recall(model, key)
             if outcome is None or outcome.retries:
-                outcome = self._record(arguments, memory, key, outcome)
+                with _collector_paused():
+                    outcome = self._record(arguments, memory, key, outcome)
             elif not outcome.replay:
                 raise NotReplayable(outcome.refusal)
             elif outcome.idle:

@@ -7,6 +7,7 @@ recorded layout, so the calls around a kernel stay as they are.
 from __future__ import annotations
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -200,4 +201,10 @@ def _self_contained(run: list[Call]) -> list[Call]:
 
 
 def with_fused_runs(recording: Recording) -> Recording:
-    return dataclasses.replace(recording, calls=_Fuser(recording).calls())
+    calls = _Fuser(recording).calls()
+    if recording.result.device.type == "cuda":
+        # A kernel is compiled at its first call, and most of that needs no GIL.
+        kernels = {call.op: call.args for call in calls if isinstance(call.op, BoundKernel)}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda kernel: kernel(*map(_example, kernels[kernel])), kernels))
+    return dataclasses.replace(recording, calls=calls)

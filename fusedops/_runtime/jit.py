@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fusedops._triton_kernels.signatures import Signature
     from fusedops._triton_kernels.tiles import Tile
 
-_compiling = threading.Lock()
+_compiling: dict[str, threading.Lock] = {}  # by kernel
 _reasons_given: dict[str, object] = {}
 _generated: dict[str, tuple[str, dict[str, str], dict[str, int], int]] = {}
 
@@ -29,12 +29,7 @@ class FallbackWarning(RuntimeWarning):
     """A call takes a slower path than it should, for the reason given. The result is the same."""
 
 
-def _replace_lock() -> None:
-    global _compiling
-    _compiling = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_replace_lock)
+os.register_at_fork(after_in_child=_compiling.clear)
 
 
 @functools.cache
@@ -94,7 +89,8 @@ def image_of(name: str, architecture: int) -> bytes:
     """A variant's launchable image, from the disk cache or from Triton."""
     dependencies = _toolchain() + repr(tile_of(name)).encode()
     entry = disk_cache.entry_path(f"{name}-sm_{architecture}", dependencies)
-    with _compiling:  # threads that want the same kernel then find it on disk
+    # Threads that want the same kernel then find it on disk.
+    with _compiling.setdefault(name, threading.Lock()):
         image = disk_cache.read(entry)
         if image is None:
             image = _compile(name, architecture)

@@ -61,8 +61,42 @@ def _joined(loops: list[Loop], outputs: int) -> Loop | None:
     return Loop(loops[0].sizes, *numbered_accesses(builder.finish()))
 
 
+def _write_by_halves(loops: list[Loop]) -> bool:
+    """Whether sums over whole rows serve loops that take both halves at once, as RoPE does."""
+    sums = [loop for loop in loops if loop.reduced_accesses]
+    return len(sums) < len(loops) and all(
+        loop.steps[-1].detail[1] == "add" and loop.reduced_axes == 1 and loop.sizes[0] % 2 == 0
+        if loop in sums
+        else 2 * loop.count == loops[0].count
+        for loop in loops
+    )
+
+
+def _sum_by_halves(loop: Loop) -> Loop:
+    """With rows of half the length, in which each element has its partner added."""
+    builder, half, terms = StepBuilder([]), loop.sizes[0] // 2, []
+    *steps, total = loop.steps
+    for start in (0, half):
+        values: list[int] = []
+        for step in steps:
+            if step.access is not None:
+                access = loop.accesses[step.access]
+                step = step.with_access(
+                    access._replace(offset=access.offset + start * access.strides[0])
+                )
+            values.append(
+                builder.add(*step._replace(operands=tuple(values[at] for at in step.operands)))
+            )
+        terms.append(values[total.operands[0]])
+    pair = builder.add("add", total.dtype, tuple(terms))
+    builder.add(*total._replace(operands=(pair,)).with_access(loop.accesses[total.access]))
+    return Loop((half, *loop.sizes[1:]), *numbered_accesses(builder.finish()), loop.accumulates)
+
+
 def as_resident(loops: list[Loop], outputs: int) -> Resident | None:
     """None unless all reductions are over the same rows. The first loop is one of them."""
+    if _write_by_halves(loops):
+        loops = [_sum_by_halves(loop) if loop.reduced_accesses else loop for loop in loops]
     count = loops[0].count
     lengths = {own.reduced_length for own in loops if own.reduced_accesses}
     length = max(lengths)

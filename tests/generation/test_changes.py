@@ -108,7 +108,7 @@ def test_a_hook_sees_every_step(model, inputs):
         assert generate(model, inputs).not_replayed == "model.layers.1 has a hook"
     assert len(seen) == 6
     model.model.norm.forward = lambda x: x
-    check(model, inputs, refusal="the forward of model.norm is compiled or replaced")
+    check(model, inputs, refusal="model.norm has another forward than its class")
 
 
 class Counting(torch.nn.Module):

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import re
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +12,10 @@ import pytest
 import small_models as small
 import torch
 import transformers
-from backends import needs_gpu, run_python
+from backends import needs_gpu, needs_tested_transformers, run_python
 from oracle import assert_same_bits
 from small_models import check, generate, model_of, prompts
+from transformers.generation.utils import DeferredStopCheck
 
 import fusedops
 from fusedops._generation import cache, stepping
@@ -24,6 +26,17 @@ from fusedops._replay import fusing, replay
 def model(device):
     """Its layers take turns with a window."""
     return model_of("gemma2", device, num_hidden_layers=2)
+
+
+@pytest.fixture
+def runs_ahead(device, monkeypatch):
+    """The loop learns of a stop one step late, as it does on a GPU."""
+    if device == "cpu":
+        event = types.SimpleNamespace(record=lambda: None, synchronize=lambda: None)
+        monkeypatch.setattr(torch, "Event", lambda **_: event)
+        monkeypatch.setattr(
+            DeferredStopCheck, "is_supported", lambda *_, is_compiled, **__: is_compiled
+        )
 
 
 @pytest.fixture
@@ -90,6 +103,26 @@ def test_a_conversation_goes_on_from_its_cache(device, ask, architecture):
             assert ran.replayed == (0 if plain else 5)
             logits[plain] = ran.result.logits
         assert small.error_between(logits[False], logits[True]) < 1e-4
+
+
+@needs_tested_transformers
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_step_past_the_end_is_taken_back(model, ask, runs_ahead, monkeypatch, is_refused):
+    torch.manual_seed(0)
+    options = {"repetition_penalty": 100.0, "tokens": 20}
+    tokens = generate(model, ask(3), disable_compile=True, **options).result.sequences[0]
+    options["eos_token_id"] = int(tokens[14])
+    plain = generate(model, ask(3), disable_compile=True, **options).result
+    if is_refused:  # after the cache was taken
+        monkeypatch.setitem(fusing.SPELLINGS, "aten::neg", torch.abs)
+    ran = generate(model, ask(3), **options)
+    assert ran.replayed == (0 if is_refused else 12)
+    assert torch.equal(ran.result.sequences[0], tokens[:15])
+    for layer, expected in zip(
+        ran.result.past_key_values.layers, plain.past_key_values.layers, strict=True
+    ):
+        torch.testing.assert_close(layer.keys, expected.keys, atol=1e-4, rtol=1e-4)
+        assert layer.get_seq_length() == 14 and not getattr(layer, "record_past", False)
 
 
 def test_results_are_the_users(model, ask):

@@ -47,6 +47,8 @@ def _patch_once_per_launch(function, patch=interpreter._patch_lang):
     """The interpreter patches all of triton.language on every nested call: most of its time."""
     if function.__module__ not in _patches:
         _patches[function.__module__] = patch(function)
+        # For the bounds of a loop. Its own takes `int` of an array, which NumPy now refuses.
+        tl.tensor.__index__ = lambda scalar: scalar.handle.data.item()
     return _patches[function.__module__]
 
 

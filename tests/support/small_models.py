@@ -124,7 +124,7 @@ def check(model, inputs, tokens=6, refusal=None, **options):
     if refusal:
         assert not ran.replayed and refusal in ran.not_replayed, str(ran)
     else:
-        assert (ran.replayed, ran.not_replayed) == (tokens - 1, None)
+        assert (ran.replayed, ran.not_replayed) == (tokens - 1, None), str(ran)
     error = error_between(ran.result.logits, plain_logits(model, inputs, ran.result.sequences))
     assert error < (1e-4 if model.dtype == torch.float32 else 0.06)
     return ran.result
