@@ -28,14 +28,14 @@ def _row(heads: Heads, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> t
 
 @triton.jit
 def _slots(cache: tl.tensor, counts: tl.tensor, room: tl.tensor, row_bytes: tl.tensor) -> tl.tensor:
-    """The addresses of positions, which are counted from a multiple of `room` and wrap once at most."""
+    """The addresses of positions, counted from a multiple of `room` and below twice that."""
     slots = tl.where(counts < room, counts, counts - room)
     return cache + slots.to(tl.int64) * row_bytes
 
 
 @triton.constexpr_function
 def _held_as(dtype: str, architecture: int) -> tl.dtype:
-    """Floats if they go to a tensor core, since only then does Triton load them ahead. Else bits."""
+    """Floats for a tensor core, since only those does Triton load ahead. Else bits."""
     if architecture < 80 or dtype == "float32":
         return tl.uint32 if dtype == "float32" else tl.uint16
     return tl.float16 if dtype == "float16" else tl.bfloat16

@@ -171,7 +171,7 @@ class RingLayer(cache_utils.CacheLayerMixin):
 
 
 class HeldCache:
-    """The host's cache, from `take` to `give_back`. `places` tells the step where its buffers are."""
+    """The host's cache, from `take` to `give_back`. `places` tells the step where it lies."""
 
     def __init__(self, cache: Any, mask: Tensor | None, places: Tensor) -> None:
         self.cache, self._places, self._room = cache, places, 0

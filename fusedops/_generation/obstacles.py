@@ -29,6 +29,8 @@ def _module_obstacle(module: Module) -> str | None:
                 return "has a hook"
     if "_hf_hook" in attributes:
         return "is offloaded by accelerate, or spread over several devices"
+    if attributes.get("_shard"):
+        return "is sharded"
     if attributes.get("_compiled_call_impl"):
         return "is compiled"
     if "forward" in attributes and not has_hub_kernel(module):

@@ -31,7 +31,7 @@ def _reason_for(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A recording's many short-lived objects would set off a full collection: a third of its time."""
+    """A recording's many short-lived objects would set off a full collection, which is slow."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -164,7 +164,7 @@ def _sample_embedding(shape: tuple[int, int], device: str) -> tuple[Any, ...]:
     return torch.randperm(shape[0], device=device), *weight._arguments, torch.bfloat16
 
 
-_PRODUCT_TRAITS: dict[str, Any] = {"gradient": "product", "batching": "tokens", "autocasts": True}
+_PRODUCT_TRAITS: dict[str, Any] = {"batching": "tokens", "autocasts": True}
 
 register(
     Op(
@@ -173,6 +173,7 @@ register(
         _check_linear,
         _sample_linear,
         reference=_linear,
+        gradient="product",
         per_token=("x",),
         **_PRODUCT_TRAITS,
     )
@@ -184,6 +185,7 @@ register(
         _check_experts,
         _sample_experts,
         reference=_experts,
+        gradient="product",
         per_token=("x", "expert_ids"),
         **_PRODUCT_TRAITS,
     )
@@ -199,7 +201,8 @@ register(
         reference=_group,
         outs=("out", "out_2", "out_3"),
         per_token=("x", "expert_ids"),
-        **_PRODUCT_TRAITS | {"gradient": "composite"},
+        gradient="composite",
+        **_PRODUCT_TRAITS,
     )
 )
 register(

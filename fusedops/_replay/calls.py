@@ -30,7 +30,7 @@ class Value(NamedTuple):
         if tensor.dtype == self.dtype:
             return tensor.as_strided(self.sizes, self.strides, self.offset)
         view = torch.empty(0, dtype=self.dtype, device=self.device)
-        return view.set_(tensor.untyped_storage(), self.offset, self.sizes, self.strides)  # type: ignore[call-overload]
+        return view.set_(tensor.untyped_storage(), self.offset, self.sizes, self.strides)
 
 
 class Call(NamedTuple):
@@ -57,9 +57,13 @@ class Call(NamedTuple):
         return self.op._schema.name
 
     @property
+    def outputs(self) -> list[Value]:
+        """What it writes to, and what it returns."""
+        return [value for value in (*self.writes, *self.results) if value is not None]
+
+    @property
     def changed_buffers(self) -> list[int]:
-        made = () if self.is_view else self.results
-        return [value.buffer for value in (*made, *self.writes) if value is not None]
+        return [] if self.is_view else [value.buffer for value in self.outputs]
 
 
 def values_in(arguments: Sequence[Any]) -> Iterator[Value]:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_C: Any = torch._C
 _RELAXED = 2  # the mode in which a capture forbids nothing to other threads, and allows allocation
 _capturing, _launching = threading.Lock(), threading.Lock()
 _last_streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -54,20 +55,32 @@ def can_capture(device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def _in_turn(device: torch.device) -> Iterator[torch.cuda.Stream]:
-    """Graphs share a workspace, so one that goes to another stream waits for those before it."""
-    stream = torch.cuda.current_stream(device)
-    with _launching:
-        if (last := _last_streams.get(device, stream)) != stream:
-            stream.wait_stream(last)
-        _last_streams[device] = stream
-        yield stream
+def _allocating_in(pool: Any, device: torch.device) -> Iterator[None]:
+    """For the current stream. The pool keeps its memory until it is released as often."""
+    _C._cuda_beginAllocateCurrentStreamToPool(device.index, pool)
+    try:
+        yield
+    finally:
+        _C._cuda_endAllocateToPool(device.index, pool)
+
+
+@functools.cache
+def _workspace_pool(device: torch.device) -> Any:
+    return torch.cuda.graph_pool_handle()
+
+
+def _reserve_workspaces(device: torch.device) -> None:
+    """cuBLAS's, in memory that stays: `torch.compile` frees them while a graph may use them."""
+    with _allocating_in(_workspace_pool(device), device):
+        square = torch.empty(16, 16, dtype=torch.float16, device=device)
+        torch.cuda.current_blas_handle()
+        torch.addmm(square[0], square, square)
 
 
 def _destroy(executable: c_void_p, device: torch.device, pool: Any) -> None:
     if executable:
         _driver().cuGraphExecDestroy(executable)
-    torch._C._cuda_releasePool(device.index, pool)
+    _C._cuda_releasePool(device.index, pool)
 
 
 class CudaGraph:
@@ -78,38 +91,44 @@ class CudaGraph:
         self._device, self._executable = device, c_void_p()
         self._function = function  # keeps alive the tensors that the graph reads
         with _capturing, torch.cuda.device(device):
-            caller = torch.cuda.current_stream()
-            caller.synchronize()  # also gives a new thread its context
-            stream = _capture_stream(device)
-            with torch.cuda.stream(stream):
-                with _in_turn(device):
-                    try:
-                        function()
-                    finally:
-                        stream.synchronize()
-                        _last_streams[device] = caller
+            with _launching:
+                _last_streams.get(device, torch.cuda.current_stream()).synchronize()
+                torch.cuda.current_stream().synchronize()  # also gives a new thread its context
+                stream = _capture_stream(device)
+                self._warm_up(stream)
+            pool = torch.cuda.graph_pool_handle()
+            with torch.cuda.stream(stream), _allocating_in(pool, device):
+                weakref.finalize(self, _destroy, self._executable, device, pool).atexit = False
                 self._result = self._capture(c_void_p(stream.cuda_stream))
 
-    def _capture(self, stream: c_void_p) -> Tensor:
-        driver, graph, index = _driver(), c_void_p(), self._device.index
-        pool = torch.cuda.graph_pool_handle()
-        torch._C._cuda_beginAllocateCurrentStreamToPool(index, pool)
+    def _warm_up(self, stream: torch.cuda.Stream) -> None:
         try:
-            weakref.finalize(self, _destroy, self._executable, self._device, pool).atexit = False
+            with torch.cuda.stream(stream):
+                _reserve_workspaces(self._device)
+                self._function()
+        finally:
+            stream.synchronize()
+
+    def _capture(self, stream: c_void_p) -> Tensor:
+        driver, graph = _driver(), c_void_p()
+        try:
             _check(driver.cuStreamBeginCapture_v2(stream, _RELAXED))
             result = self._function()
         finally:
             status = driver.cuStreamEndCapture(stream, byref(graph))
-            torch._C._cuda_endAllocateToPool(index, pool)
             if graph:
-                status = driver.cuGraphInstantiateWithFlags(
-                    byref(self._executable), graph, c_ulonglong(0)
-                )
+                flags = c_ulonglong(0)
+                status = driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, flags)
                 driver.cuGraphDestroy(graph)
         _check(status)
         return result
 
     def __call__(self) -> Tensor:
-        with torch.cuda.device(self._device), _in_turn(self._device) as stream:
+        with torch.cuda.device(self._device), _launching:
+            # Graphs share cuBLAS's workspace, so one on another stream waits for those before it.
+            stream = torch.cuda.current_stream()
+            if (last := _last_streams.get(self._device, stream)) != stream:
+                stream.wait_stream(last)
+            _last_streams[self._device] = stream
             _check(_driver().cuGraphLaunch(self._executable, c_void_p(stream.cuda_stream)))
         return self._result

@@ -21,6 +21,11 @@ from .pruning import needed_for
 from .spellings import SPELLINGS
 
 
+def _layout_of(value: Value) -> tuple[Any, ...]:
+    """What a kernel depends on."""
+    return value.dtype, value.device, value.sizes, value.strides
+
+
 class _Local(int):
     """The number of a value within a run: the inputs from -1 downwards, and results from 0 up."""
 
@@ -50,17 +55,17 @@ class _Run(NamedTuple):
             args, kwargs = map_values(local, (call.args, call.kwargs))
             name = call.name.removesuffix("_")
             run.steps.append((name, args, kwargs, call.writes[0].dtype if call.writes else None))
-            for value in call.writes or call.results:
-                numbers[value], count = _Local(count), count + 1  # type: ignore[index]
+            for value in call.outputs:
+                numbers[value], count = _Local(count), count + 1
         run.outputs.extend(map(local, outputs))
         return run
 
     @property
     def key(self) -> Any:
         # As text, since 1, 1.0 and True are equal.
-        return repr((self.steps, self.outputs)), *[value[1:-1] for value in self.inputs]
+        return repr((self.steps, self.outputs)), *map(_layout_of, self.inputs)
 
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+    def evaluate(self, *inputs: Any) -> tuple[Any, ...]:
         results: list[Any] = []
 
         def tensor_of(number: _Local) -> Any:
@@ -101,7 +106,7 @@ class _Fuser:
         run = _Run.of(calls, outputs)
         if (key := run.key) not in self._kernels:
             try:
-                self._kernels[key] = BoundKernel(run, [*map(_example, run.inputs)])
+                self._kernels[key] = BoundKernel(run.evaluate, [*map(_example, run.inputs)])
             except (FuseError, TypeError):  # the second from torch's check of the arguments
                 self._kernels[key] = None
         if (kernel := self._kernels[key]) is None:
@@ -114,22 +119,22 @@ class _Fuser:
 
     def _can_fuse(self, call: Call) -> bool:
         """A call in place can, if it overwrites the whole of a temporary."""
-        device, made = self._recording.result.device, call.writes or call.results
+        device, made = self._recording.result.device, call.outputs
         if call.name.removesuffix("_") not in SPELLINGS or not call.operands:
             return False
         if call.writes and call.writes != (self._wholes.get(call.operands[0].buffer),):
             return False
         if call.is_view:
             return True
-        layouts = [value and value[1:] for value in made]
+        layouts = [(_layout_of(value), value.offset) for value in made]
         key = (
             call.op,
-            repr(map_values(lambda value: value[1:-1], (call.args, call.kwargs))),
+            repr(map_values(_layout_of, (call.args, call.kwargs))),
             *layouts,
         )
         if key not in self._verdicts:
-            is_local = all(value and value.device == device for value in made)
-            self._verdicts[key] = is_local and bool(self._fused([call], [*made]))  # type: ignore[list-item]
+            is_local = all(value.device == device for value in made)
+            self._verdicts[key] = is_local and bool(self._fused([call], made))
         return self._verdicts[key]
 
     def _in_runs(self) -> list[Call | list[Call]]:
@@ -150,13 +155,13 @@ class _Fuser:
             if call.is_view:
                 if waiting and can_join and self._can_fuse(call):
                     held.append(call)
-                    known[waiting[0].buffer].update(call.results)  # type: ignore[arg-type]
+                    known[waiting[0].buffer].update(call.outputs)
             elif self._can_fuse(call):
                 if not can_join:
                     release()
                 held.append(call)
                 read.update([value.buffer for value in call.operands])
-                known.update({value.buffer: {value} for value in call.writes or call.results})  # type: ignore[union-attr, arg-type]
+                known.update({value.buffer: {value} for value in call.outputs})
             else:
                 if waiting or any(value.buffer in read for value in call.writes):
                     release()

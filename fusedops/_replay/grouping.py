@@ -32,7 +32,8 @@ def _as_one(calls: list[Call]) -> Call:
         return calls[0]
     shared, members = zip(*map(_shared_and_member, calls), strict=True)
     results = [*(call.results[0] for call in calls), None][:LINEAR_MEMBERS]
-    arguments = group_arguments(*shared[0], members)
+    x, ids = shared[0]
+    arguments = group_arguments(x, ids, members)
     return Call.of(torch.ops.fusedops.linear_group.default, arguments, results)
 
 

@@ -20,6 +20,12 @@ class _Instruction(NamedTuple):
     spent: list[int]  # the registers that no later instruction reads
 
 
+def _picker(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)  # which would give one item bare
+    return lambda registers: [registers[place] for place in places]
+
+
 def _listed(*items: Any) -> tuple[Any, ...]:
     return items
 
@@ -48,12 +54,8 @@ class _Linker:
         first = len(self.registers)
         targets = range(first, first + (1 if count is None else count))
         self.registers += [None] * len(targets)
-        # With one index, itemgetter would not give a sequence.
-        picked = (
-            operands if len(operands) > 1 else [slice(sum(operands), sum(operands) + len(operands))]
-        )
         target = first if count is None else slice(first, targets.stop)
-        instruction = _Instruction(function, operator.itemgetter(*picked), target, [])
+        instruction = _Instruction(function, _picker(operands), target, [])
         self.instructions.append(instruction)
         for register in (*filter(self._last_use.__contains__, operands), *targets):
             self._last_use[register] = instruction

@@ -37,22 +37,19 @@ def _without_constant_calls(recording: Recording) -> Recording:
 
     calls = []
     for call in recording.calls:
-        is_constant = all(value.buffer in memory for value in call.operands)
-        if call.is_view or call.op.namespace != "aten" or not call.changed_buffers:
-            calls.append(call)
-        elif not written.isdisjoint(call.changed_buffers):
-            calls.append(call)
-        elif call.name.startswith(_UNFILLED):
+        made = call.changed_buffers
+        is_final = made and written.isdisjoint(made) and call.op.namespace == "aten"
+        if is_final and call.name.startswith(_UNFILLED):
             raise NotReplayable("it reads a tensor that no op has filled")
-        elif is_constant:
-            args, kwargs = map_values(tensor_of, (call.args, call.kwargs))
-            returned = call.op(*args, **dict(kwargs))
-            tensors = returned if call.returns_several else [returned]
-            for value, tensor in zip(call.results, tensors, strict=True):
-                if value is not None:
-                    literals[value] = memory[value.buffer] = tensor
-        else:
+        if not is_final or any(value.buffer not in memory for value in call.operands):
             calls.append(call)
+            continue
+        args, kwargs = map_values(tensor_of, (call.args, call.kwargs))
+        returned = call.op(*args, **dict(kwargs))
+        tensors = returned if call.returns_several else [returned]
+        for value, tensor in zip(call.results, tensors, strict=True):
+            if value is not None:
+                literals[value] = memory[value.buffer] = tensor
     return dataclasses.replace(recording, calls=calls, literals=literals)
 
 
@@ -76,7 +73,7 @@ def pruned(recording: Recording) -> Recording:
 
 
 def check_one_device(recording: Recording) -> None:
-    """A CUDA graph would freeze a number that a kernel takes from the host, unless it is a literal."""
+    """Only a literal may come from the host, since a CUDA graph freezes such a number."""
     numbers = {value.buffer for value in recording.literals if not value.sizes}
     devices = {
         value.device

@@ -58,7 +58,7 @@ class Replay:
         self.recording, self._program = recording, Program(recording)
 
     def bound_to(self, inputs: Sequence[Tensor]) -> Callable[[], Tensor]:
-        """A function that runs on what these tensors then hold. The next run may reuse its result."""
+        """A function on what these tensors then hold. Its next run may reuse the result."""
         run = functools.partial(self._program, *inputs)
         if not can_capture(self.device):
             return run

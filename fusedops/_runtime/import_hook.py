@@ -15,7 +15,9 @@ def _import_follower(follower: str) -> None:
     try:
         importlib.import_module(follower)
     except Exception as error:  # our failure must not break the host's import
-        warnings.warn(f"{follower} does not work with this torch: {error!r}", stacklevel=2)
+        warnings.warn(
+            f"{follower} does not work with the versions installed: {error!r}", stacklevel=2
+        )
 
 
 class _Finder:

@@ -125,7 +125,7 @@ def holds_rows(function, *args):
     return any(name.startswith("resident_programs") for name in kernel.launch)
 
 
-def turned(x):
+def rotated_by_halves(x):
     first, second = x.chunk(2, -1)
     return x + torch.cat([-second, first], -1)
 
@@ -133,9 +133,9 @@ def turned(x):
 # A function, and whether a GPU holds its rows in registers.
 HELD = [
     (centred, True),
-    (lambda x: turned(x - x.sum(-1, keepdim=True)), True),
-    (lambda x: turned(x - x.amax(-1, keepdim=True)), False),
-    (lambda x: turned(x - x.sum(-1, keepdim=True).transpose(0, 1)[:1, :1]), False),
+    (lambda x: rotated_by_halves(x - x.sum(-1, keepdim=True)), True),
+    (lambda x: rotated_by_halves(x - x.amax(-1, keepdim=True)), False),
+    (lambda x: rotated_by_halves(x - x.sum(-1, keepdim=True).transpose(0, 1)[:1, :1]), False),
     (lambda x: centred(x).amax(-1), True),
     (lambda x: centred(x[0, 0]).amin(), True),
     (lambda x: (x.sum(-1), centred(x.clamp(-1, 1)).amin(-1, keepdim=True) + x * x[:, :1]), True),

@@ -54,7 +54,7 @@ def test_a_bad_argument_is_named_and_nothing_is_written(device, changes, message
 
 def test_keys_and_values_must_not_overlap(device):
     arguments = sample(device)
-    with pytest.raises(RuntimeError, match="(keys|values) overlaps (keys|values)"):
+    with pytest.raises(RuntimeError, match=r"(keys|values) overlaps (keys|values)"):
         fusedops.attend(**arguments | {"values": arguments["keys"]})
 
 

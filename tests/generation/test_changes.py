@@ -7,9 +7,10 @@ import peft
 import pytest
 import small_models as small
 import torch
-from backends import needs_tested_transformers
+from backends import needs_gpu, needs_tested_transformers
 from small_models import check, generate, model_of, prompts
 
+import fusedops
 from fusedops._generation import stepping
 
 
@@ -52,9 +53,7 @@ CHANGES = {
         model_of(num_hidden_layers=2, initializer_range=0.2).state_dict()
     ),
     "cast": lambda model: model.bfloat16(),
-    "quantized further": lambda model: small.fusedops.nn.quantize_model(
-        model, "Q4_0", embeddings=True
-    ),
+    "quantized further": lambda model: fusedops.nn.quantize_model(model, "Q4_0", embeddings=True),
 }
 
 
@@ -142,6 +141,38 @@ class WritingOp(torch.nn.Module):
         x = x + 1
         double_(x)
         return x.tanh() * 3
+
+
+@torch.library.custom_op("fusedops_tests::normalize", mutates_args=[])
+def normalize(x: torch.Tensor) -> torch.Tensor:
+    return x / x.abs().max().item()
+
+
+class WaitingOp(torch.nn.Module):
+    def forward(self, x):
+        return normalize(x)
+
+
+def test_an_op_that_waits_for_the_gpu_spoils_only_its_capture(model, inputs, device):
+    usual, model.model.norm = model.model.norm, WaitingOp()
+    check(model, inputs, refusal="recording it raised" if device == "cuda" else None)
+    model.model.norm = usual
+    check(model, inputs, do_sample=True)
+
+
+@needs_gpu
+def test_a_graph_outlives_the_workspaces_of_cublas():
+    dense = small.dense_model(
+        small.config_of("llama", intermediate_size=2**15, num_hidden_layers=1)
+    )
+    model = fusedops.nn.quantize_model(dense.to("cuda", torch.bfloat16), skip="*down_proj")
+    inputs = prompts(4, 4, device="cuda")
+    expected = check(model, inputs).logits
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile's own graphs do
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros(2**23, device="cuda") for _ in range(4)]
+    assert all(map(torch.equal, check(model, inputs).logits, expected))
+    assert not any(tensor.any() for tensor in bystanders)
 
 
 def raw_copy(x):

@@ -81,7 +81,7 @@ def test_each_padded_row_is_as_when_alone(model, ask):
 
 @pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5_text"])
 def test_a_conversation_goes_on_from_its_cache(device, ask, architecture):
-    model, inputs = model_of(architecture, device), ask(3, 5)
+    model = model_of(architecture, device)
     stop = int(generate(model, ask(3), 4).result.sequences[0, -1])
     for inputs, options in [(ask(3, 5), {}), (ask(3), {"eos_token_id": stop})]:
         logits = {}
@@ -246,14 +246,13 @@ def test_a_fault_while_getting_ready_leaves_no_trace(model, ask, monkeypatch, st
     def fail(*args):
         raise fault
 
+    def normalize(self, x):
+        return fail() if torch.is_inference_mode_enabled() else plain_norm(self, x)
+
+    norm = type(model.model.norm)
+    plain_norm = norm._norm
     where = {
-        "recording": (
-            type(model.model.norm),
-            "_norm",
-            lambda self, x, plain=type(model.model.norm)._norm: (
-                fail() if torch.is_inference_mode_enabled() else plain(self, x)
-            ),
-        ),
+        "recording": (norm, "_norm", normalize),
         "capturing": (replay.Program, "__call__", run_program),
         "checking": (stepping, "check_against_plain", fail),
     }
@@ -339,7 +338,9 @@ def test_without_triton_a_step_is_replayed_unfused():
         import sys
         sys.modules["triton"] = None
         import torch, small_models as small
-        model, inputs = small.model_of("llama", "cuda", torch.bfloat16), small.prompts(4, device="cuda")
-        print({path for path, _ in small.generate(model, inputs).kernels}, len(small.check(model, inputs).logits))
+        model = small.model_of("llama", "cuda", torch.bfloat16)
+        inputs = small.prompts(4, device="cuda")
+        paths = {path for path, _ in small.generate(model, inputs).kernels}
+        print(paths, len(small.check(model, inputs).logits))
     """
     assert run_python(code) == "{'precompiled'} 6"

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 
 def attention(q, keys, values, mask=None, sinks=None, scale=None, window=None, softcap=None):
-    """For one row: `q` is `[H, T, D]`, and the others end with those T tokens. Gives `[T, H, Dv]`."""
+    """One row: `q` is `[H, T, D]`, and the others end with its tokens. Gives `[T, H, Dv]`."""
     (heads, tokens, width), length = q.shape, keys.shape[1]
     q = q.double()
     keys, values = (

@@ -40,6 +40,27 @@ _SIZES = [
     (True, "is_decoder use_cache"),
 ]
 _BY_NAME = {name: value for value, names in _SIZES for name in names.split()}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_GEMMA4 = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+# What those sizes leave inconsistent.
+_SPECIAL = {
+    "bailing_hybrid": _HYBRID,
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": WINDOW},
+    "granitemoehybrid": _HYBRID,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": _HYBRID,
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 0},
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+}
 _MOST_PARAMETERS = 50_000_000
 
 
@@ -52,7 +73,7 @@ def _small_settings(kind):
             settings[name] = _BY_NAME[name]
     if "kv_lora_rank" in settings:  # such attention has no groups, and derives its heads' width
         settings |= {"num_key_value_heads": 4, "head_dim": 8}
-    return settings
+    return settings | _SPECIAL.get(kind.model_type, {})
 
 
 def config_of(architecture, **changes):
