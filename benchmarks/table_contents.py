@@ -266,26 +266,51 @@ TABLES = {
         },
     ),
     "H100 models": Table(
-        "Weights",
-        {"dense": "dense", "Q4_K": "Q4_K", "AWQ": "awq"},
+        "Model",
         {
-            "Peak GB": Column("cuda", "model {}", figure="GB at the peak"),
-            "Tokens a second": Column("cuda", "model {}", figure="tokens a second"),
-            "With `--compile`": Column("cuda", "compiled model {}", figure="tokens a second"),
+            "Llama-3-8B": "8B 1x8",
+            "the same, after 4096 tokens": "8B 1x4096",
+            "the same, batch 16": "8B 16x8",
+            "the same, with Q4_K_M's types": "8B-mixed 1x8",
+            "Qwen3-1.7B": "1.7B 1x8",
+            "Qwen3-30B-A3B": "30B 1x8",
+        },
+        {
+            title: Column("cuda", group, contender, "tokens a second")
+            for title, group, contender in [
+                ("fusedops", "model {}", "fusedops"),
+                ("With transformers 5.17", "model 5.17 {}", "fusedops"),
+                ("llama.cpp", "model {}", "llama.cpp"),
+                ("`disable_compile=True`", "model {}", "plain"),
+            ]
+        },
+    ),
+    "H100 getting ready": Table(
+        "Model",
+        {"Llama-3-8B": "8B 1x8", "Qwen3-1.7B": "1.7B 1x8", "Qwen3-30B-A3B": "30B 1x8"},
+        {
+            "First call, empty disk cache, s": Column(
+                "cuda", "model cold {}", figure="s to get ready"
+            ),
+            "First call, s": Column("cuda", "model {}", figure="s to get ready"),
+            "A later call, ms": Column("cuda", "model {}", figure="ms more for a later call"),
         },
     ),
     "CPU models": Table(
         "Checkpoint",
         {"dense, 269 MB": "dense", "GGUF Q4_K_M, 105 MB": "Q4_K_M", "NF4, 112 MB": "nf4"},
         {
-            f"{title}{label}": Column("cpu", group, contender, figure)
-            for title, group, figure in [
-                ("Loading s", "model {}", "s to load"),
-                ("Peak GB", "model {}", "GB at the peak"),
-                ("Tokens a second", "model {}", "tokens a second"),
-                ("With `--compile`", "compiled model {}", "tokens a second"),
+            title: Column("cpu models", "model {} 1x8", contender, figure)
+            for title, contender, figure in [
+                ("Tokens a second", "fusedops", "tokens a second"),
+                ("`disable_compile=True`", "plain", "tokens a second"),
+                ("Stock", "stock", "tokens a second"),
+                ("llama.cpp", "llama.cpp", "tokens a second"),
+                ("Loading s", "fusedops", "s to load"),
+                ("Loading s, stock", "stock", "s to load"),
+                ("Peak GB", "fusedops", "GB at the peak"),
+                ("Peak GB, stock", "stock", "GB at the peak"),
             ]
-            for label, contender in (("", "fusedops"), (", stock", "stock"))
         },
     ),
 }

@@ -22,7 +22,6 @@ from fusedops._replay.calls import NotReplayable
 from .cache import RingLayer, copy_with_state
 
 IMPLEMENTATION = "fusedops_replay"
-_HOSTS = ("eager", "sdpa", "flex_attention", "flash_attention_")
 # Tensors that every attention function of the host ignores in such a step.
 _IGNORED = ("position_ids", "cache_position", "token_type_ids", "mm_token_type_ids")
 _current: contextvars.ContextVar[Placeholders] = contextvars.ContextVar("placeholders")
@@ -57,6 +56,21 @@ def _are_alike(first: Any, second: Any) -> bool:
         for function in (first, second)
     ]
     return getattr(first, "__code__", None) is second.__code__ and _are_alike(*contents)
+
+
+def _scoring_of(host: str, options: dict[str, Any], window: int | None) -> tuple[Any, ...]:
+    """The last arguments of `attend`, for what the function `host` does with these options."""
+    if host not in ("eager", "sdpa", "flex_attention") and "flash" not in host:
+        raise NotReplayable(f"it attends with {host}")
+    if "flash" in host and options.get("sliding_window") not in (None, window):
+        raise NotReplayable("its attention's window is not that of its mask")
+    for name, value in options.items():
+        is_unknown = isinstance(value, Tensor) and name != "s_aux" and name not in _IGNORED
+        if is_unknown or (name == "dropout" and value):
+            raise NotReplayable(f"its attention uses {name}")
+    if host == "sdpa":  # it has neither sinks nor caps
+        return None, options.get("scaling"), window, None
+    return options.get("s_aux"), options.get("scaling"), window, options.get("softcap") or None
 
 
 class Placeholders:
@@ -125,26 +139,11 @@ class Placeholders:
         if not layer or not layer.new or values is not layer.values:
             raise NotReplayable("it attends to other keys than its cache gave it")
         layer.is_attended, window = True, self._window_of(mask)
-        sinks, cap = options.pop("s_aux", None), options.get("softcap")
-        if host == "sdpa":
-            sinks = cap = None  # as it ignores them
-        unknown = [
-            name
-            for name, value in options.items()
-            if isinstance(value, Tensor) and name not in _IGNORED
-        ]
-        if unknown or options.get("dropout") or not host.startswith(_HOSTS):
-            raise NotReplayable(
-                f"its attention uses {unknown[0] if unknown else 'dropout or ' + host}"
-            )
-        if host.startswith("flash") and options.get("sliding_window") not in (None, window):
-            raise NotReplayable("its attention's window is not that of its mask")
-
+        scoring = _scoring_of(host, options, window)
         if q.shape[:3] not in self._arrivals:
             self._arrivals[q.shape[:3]] = q.new_zeros(q.shape[:3], dtype=torch.int32)
         q, k, v = (states.to(keys.dtype) for states in (q, *layer.new))
         shared = layer.place, self._arrivals[q.shape[:3]], self._length
-        scoring = sinks, options.get("scaling"), window, cap or None
         return torch.ops._fusedops.attend_at(q, k, v, *shared, *scoring)
 
     @contextlib.contextmanager

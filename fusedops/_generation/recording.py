@@ -10,7 +10,7 @@ from transformers import GenerationMixin
 
 from fusedops._replay.calls import NotReplayable
 from fusedops._replay.recorder import restoring
-from fusedops._replay.replay import Replay, Trial, record_twice
+from fusedops._replay.replay import Replay, Trial, autocast_dtype, record_twice
 from fusedops._replay.snapshot import Snapshot
 
 from .attention import Placeholders
@@ -83,7 +83,7 @@ def check_against_plain(
         plain = model(**arguments._replace(cache=held.copy()).by_name).logits
     with restoring(written):
         replayed = step.run()
-    is_narrow = model.dtype.itemsize == 2 or torch.is_autocast_enabled(replay.device.type)
+    is_narrow = (autocast_dtype(replay.device) or model.dtype).itemsize == 2
     # Some models rule tokens out with the lowest float.
     plain, replayed = (logits.float().nan_to_num().clamp(min=-1e4) for logits in (plain, replayed))
     error = float((replayed - plain).norm() / plain.norm().clamp(min=1e-30))

@@ -11,15 +11,15 @@ import torch
 from transformers.utils import ModelOutput
 
 from fusedops._replay.calls import NotReplayable
-from fusedops._replay.replay import modes
+from fusedops._replay.replay import autocast_dtype, modes
 from fusedops._runtime.paths import note_step
 
 from .cache import HeldCache, layout_of, length_of, state_tensors
 from .memory import Memory, Outcome, memory_of
-from .recording import Disagrees, check_against_plain, record_step
+from .recording import check_against_plain, record_step
 from .step import Arguments, ReadyStep, StepTensors, copy_all
 
-_RETRIES = 2  # later calls that try again, after the logits have disagreed
+_RETRIES = 2  # later calls that try again, after a failure that may have been chance
 
 
 def _reason_for(error: Exception) -> str:
@@ -54,7 +54,10 @@ class Stepper(contextlib.ExitStack):
         if not self._refusal:
             try:
                 arguments = Arguments.of(given)
-                self._check_like_first(arguments) if self._ready else self._start(arguments)
+                if not self._ready:
+                    self._start(arguments)
+                elif arguments.cache is not self._held.cache or arguments.layout != self._layout:
+                    raise NotReplayable("its arguments change from step to step")
             except Exception as error:  # if the fault is the model's, the plain step raises it anew
                 self._refusal = _reason_for(error)
                 self.close()
@@ -67,10 +70,6 @@ class Stepper(contextlib.ExitStack):
         logits = self._ready.run()
         self._held.advance()
         return ModelOutput(logits=logits, **{arguments.cache_name: arguments.cache})
-
-    def _check_like_first(self, arguments: Arguments) -> None:
-        if arguments.cache is not self._held.cache or arguments.layout != self._layout:
-            raise NotReplayable("its arguments change from step to step")
 
     def _start(self, arguments: Arguments) -> None:
         model, self._layout, length = self._model, arguments.layout, length_of(arguments.cache)
@@ -104,19 +103,17 @@ class Stepper(contextlib.ExitStack):
             check_against_plain(model, arguments, self._held, replay, self._ready)
         except Exception as error:
             if "out of memory" not in str(error):  # that may pass
-                retries = last.retries - 1 if last else _RETRIES * isinstance(error, Disagrees)
+                is_certain = type(error) is NotReplayable
+                retries = 0 if is_certain else last.retries - 1 if last else _RETRIES
                 memory.keep(model, key, None, refusal=_reason_for(error), retries=retries)
             raise
         return memory.keep(model, key, replay)
 
     def _load(self, arguments: Arguments, tensors: StepTensors) -> StepTensors:
         """Takes the cache, and gives the tensors this call's values."""
-        device = tensors.length.device.type
         self._held = HeldCache(arguments.cache, arguments.mask, tensors.places)
         self.callback(self._held.give_back)
-        self._held.take(
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        )
+        self._held.take(autocast_dtype(tensors.length.device))
         tensors.length.fill_(self._held.length or 0)
         copy_all(tensors.arguments, [*arguments.tensors.values()])
         copy_all(tensors.state, state_tensors(arguments.cache))

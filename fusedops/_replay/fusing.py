@@ -126,12 +126,7 @@ class _Fuser:
             return False
         if call.is_view:
             return True
-        layouts = [(_layout_of(value), value.offset) for value in made]
-        key = (
-            call.op,
-            repr(map_values(_layout_of, (call.args, call.kwargs))),
-            *layouts,
-        )
+        key = call.op, repr(map_values(_layout_of, (call.args, call.kwargs, tuple(made))))
         if key not in self._verdicts:
             is_local = all(value.device == device for value in made)
             self._verdicts[key] = is_local and bool(self._fused([call], made))

@@ -66,8 +66,11 @@ class Replay:
             return CudaGraph(run, self.device)
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
 def modes(device: torch.device) -> tuple[object, ...]:
     """The settings of torch and of fusedops that a replay freezes."""
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     precision = torch.backends.cuda.matmul.fp32_precision
-    return autocast, torch.get_default_dtype(), precision, forced_path()
+    return autocast_dtype(device), torch.get_default_dtype(), precision, forced_path()

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import small_models as small
 import torch
+import transformers
 import written
 from backends import needs_tested_transformers
 from small_models import check, model_of, prompts
@@ -30,6 +31,17 @@ def test_popular_architectures(device, architecture):
 @pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe"])
 def test_routing_follows_each_token(architecture):
     check(model_of(architecture), prompts(4), 12)
+
+
+@pytest.mark.parametrize(
+    ("name", "refusal"), [("hub/flash-attn", None), ("mine", "attends with mine")]
+)
+def test_attention_by_another_name(monkeypatch, name, refusal):
+    for interface in (transformers.AttentionInterface, transformers.AttentionMaskInterface):
+        monkeypatch.setitem(interface._global_mapping, name, interface()["sdpa"])
+    model = model_of()
+    model.config._attn_implementation = name
+    check(model, prompts(3, 5), refusal=refusal)
 
 
 def test_soft_caps_that_bite(device):
