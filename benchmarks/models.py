@@ -12,9 +12,10 @@ import argparse
 import importlib
 import random
 import re
+import statistics
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,12 @@ class Generating:
     def _best(self, *call: int) -> float:
         return min(self.seconds(*call) for _ in range(3))
 
+    def _other_lengths(self, batch: int, length: int) -> Iterator[int]:
+        """Each after a prompt's pass alone, which may set up kernels for its shape."""
+        for other in range(length + 1, length + 8):
+            self.seconds(batch, other, 0)
+            yield other
+
     def figures(self, batch: int, length: int) -> dict[str, float]:
         """The prompt's pass is taken off, as llama-bench leaves it out."""
         self.seconds(batch, length, 0)
@@ -96,8 +103,11 @@ class Generating:
         figures = {"tokens a second": batch / step}
         if self._replays:
             figures["s to get ready"] = first - prompt - step
-            other = self._best(batch, length + 7, 0), self._best(batch, length + 7, 2)
-            figures["ms more for a later call"] = 1e3 * (other[1] - other[0] - 2 * step)
+            extras = [
+                self.seconds(batch, other, 2) - self._best(batch, other, 0) - 2 * step
+                for other in self._other_lengths(batch, length)
+            ]
+            figures["ms more for a later call"] = 1e3 * statistics.median(extras)
         return figures
 
     def memory_over_calls(self) -> dict[str, float]:

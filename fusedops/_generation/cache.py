@@ -100,11 +100,11 @@ def length_of(cache: Any) -> int | None:
 
 
 def _unrolled(ring: Tensor, first: int, end: int) -> Tensor:
-    """A copy of these positions, in order."""
+    """These positions, in order. A view, unless the ring has wrapped."""
     room = ring.shape[2]
     if end > room:
-        return ring.roll(-first, 2).narrow_copy(2, 0, end - first)
-    return ring.narrow_copy(2, first, end - first)
+        return ring.roll(-first, 2).narrow(2, 0, end - first)
+    return ring.narrow(2, first, end - first)
 
 
 def _as_ring(states: Tensor, end: int, room: int, dtype: torch.dtype) -> Tensor:
@@ -149,7 +149,7 @@ class RingLayer(cache_utils.CacheLayerMixin):
     values = property(lambda self: self._states(1))
 
     def fill(self, layer: Any) -> None:
-        """Gives one of the host's layers these tokens, in tensors that nothing else refers to."""
+        """Gives one of the host's layers these tokens."""
         layer.keys, layer.values = self.keys, self.values
         if self.window:
             layer.cumulative_length, layer.record_past = self.length, self.record_past
@@ -220,8 +220,12 @@ class HeldCache:
             layer.fill(cache.layers[at])
         return cache
 
-    def give_back(self) -> None:
+    def give_back(self, is_kept: bool) -> None:
+        """A cache that the user keeps, and may save, gets copies without the spare room."""
         while self._layers:
             at, layer = self._layers.popitem()
-            layer.fill(layer.layer)
-            layer.rings, self.cache.layers[at] = [], layer.layer
+            hosts = self.cache.layers[at] = layer.layer
+            layer.fill(hosts)
+            layer.rings = []
+            if is_kept:
+                hosts.keys, hosts.values = hosts.keys.clone(), hosts.values.clone()

@@ -63,7 +63,7 @@ def _replaying(loop: Any) -> Any:
             return loop(model, *args, **options)
         callbacks = [*options["logits_processor"], *options["stopping_criteria"]]
         may_run_ahead = _call_no_user_code(callbacks)
-        with Stepper(model) as stepper:
+        with Stepper(model, options["generation_config"].return_dict_in_generate) as stepper:
             stepper.callback(_may_run_ahead.reset, _may_run_ahead.set(may_run_ahead))
             return loop(_Proxy(model, stepper), *args, **options)
 

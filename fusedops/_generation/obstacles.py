@@ -42,9 +42,14 @@ def _module_obstacle(module: Module) -> str | None:
 def _model_obstacle(model: Module) -> str | None:
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         return "all modules have a hook"
-    for name, module in model.named_modules():
+    modules, seen = [model], {None, model}
+    for module in modules:  # it grows meanwhile. `named_modules` would take three times as long
         if reason := _module_obstacle(module):
+            name = next(name for name, other in model.named_modules() if other is module)
             return f"{name or 'it'} {reason}"
+        if children := module._modules.values():
+            modules += [child for child in children if child not in seen]
+            seen.update(children)
     return None
 
 

@@ -44,9 +44,9 @@ def _collector_paused() -> Iterator[None]:
 class Stepper(contextlib.ExitStack):
     """On leaving, the cache is the host's again, and the recorded step is free for another call."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, returns_cache: bool) -> None:
         super().__init__()
-        self._model = model
+        self._model, self._returns_cache = model, returns_cache
         self._ready: ReadyStep | None = None
         self._refusal: str | None = None
 
@@ -112,7 +112,8 @@ class Stepper(contextlib.ExitStack):
     def _load(self, arguments: Arguments, tensors: StepTensors) -> StepTensors:
         """Takes the cache, and gives the tensors this call's values."""
         self._held = HeldCache(arguments.cache, arguments.mask, tensors.places)
-        self.callback(self._held.give_back)
+        is_kept = self._returns_cache or getattr(arguments.cache, "_is_user_defined", False)
+        self.callback(self._held.give_back, is_kept)
         self._held.take(autocast_dtype(tensors.length.device))
         tensors.length.fill_(self._held.length or 0)
         copy_all(tensors.arguments, [*arguments.tensors.values()])
