@@ -115,6 +115,18 @@ def _add_parts(means: tl.tensor, logs: tl.tensor, stride: tl.tensor, parts: tl.t
 
 
 @triton.jit
+def _fields_of(ring: Ring) -> tl.tuple:
+    """With addresses as integers."""
+    keys, values, room = ring.key_cache.to(tl.int64), ring.value_cache.to(tl.int64), ring.room
+    mask, mask_length = ring.mask.to(tl.int64), ring.mask_length
+    if ring.place.to(tl.int64) != 0:
+        keys, values, mask = tl.load(ring.place), tl.load(ring.place + 1), tl.load(ring.place + 3)
+        room = tl.load(ring.place + 2).to(tl.int32)
+        mask_length = tl.load(ring.place + 4).to(tl.int32)
+    return keys, values, room, mask, mask_length
+
+
+@triton.jit
 def attend(
     result: Heads,
     q: Heads,
@@ -144,12 +156,7 @@ def attend(
     HELD: tl.constexpr = _held_as(X, ARCH)
     all_tiles = tl.num_programs(0) // most_parts
     tile, part = tl.program_id(0) % all_tiles, tl.program_id(0) // all_tiles
-    keys, values, room = ring.key_cache.to(tl.int64), ring.value_cache.to(tl.int64), ring.room
-    mask, mask_length = ring.mask.to(tl.int64), ring.mask_length
-    if ring.place.to(tl.int64) != 0:
-        keys, values, mask = tl.load(ring.place), tl.load(ring.place + 1), tl.load(ring.place + 3)
-        room = tl.load(ring.place + 2).to(tl.int32)
-        mask_length = tl.load(ring.place + 4).to(tl.int32)
+    keys, values, room, mask, mask_length = _fields_of(ring)
     tiles = tl.cdiv(group * tokens, _QUERIES)
     batch, key_head = tile // tiles // key_heads, tile // tiles % key_heads
     length = tl.load(lengths + batch * length_stride)
@@ -175,16 +182,11 @@ def attend(
     # Each program writes the new tokens that it will read, so none waits for another.
     for written in range(tl.maximum(first, length), stop, _NEW_AT_ONCE):
         fresh = written + tl.arange(0, _NEW_AT_ONCE)
-        new_keys = _load(
-            _row(k, batch, key_head, fresh - length), fresh < stop, key_width, HELD, WIDTH
-        )
-        new_values = _load(
-            _row(v, batch, key_head, fresh - length), fresh < stop, value_width, HELD, WIDTH
-        )
-        _store(_slots(keys, fresh - lap, room, key_bytes), fresh < stop, key_width, new_keys)
-        _store(
-            _slots(values, fresh - lap, room, value_bytes), fresh < stop, value_width, new_values
-        )
+        new, is_new = fresh - length, fresh < stop
+        new_keys = _load(_row(k, batch, key_head, new), is_new, key_width, HELD, WIDTH)
+        new_values = _load(_row(v, batch, key_head, new), is_new, value_width, HELD, WIDTH)
+        _store(_slots(keys, fresh - lap, room, key_bytes), is_new, key_width, new_keys)
+        _store(_slots(values, fresh - lap, room, value_bytes), is_new, value_width, new_values)
     tl.debug_barrier()
 
     mask = mask.to(tl.pointer_type(tl.uint8)) + batch.to(tl.int64) * mask_length
@@ -196,20 +198,17 @@ def attend(
         position = start + tl.arange(0, BLOCK)
         exists = position < stop
         is_token = tl.load(mask + position, exists & (position < mask_length), 1) != 0
-        some_keys = _load(
-            _slots(keys, position - lap, room, key_bytes), exists, key_width, HELD, WIDTH
-        )
-        some_values = _load(
-            _slots(values, position - lap, room, value_bytes), exists, value_width, HELD, WIDTH
-        )
+        key_rows = _slots(keys, position - lap, room, key_bytes)
+        value_rows = _slots(values, position - lap, room, value_bytes)
+        some_keys = _load(key_rows, exists, key_width, HELD, WIDTH)
+        some_values = _load(value_rows, exists, value_width, HELD, WIDTH)
 
         scores = _dot(queries, some_keys.T, X, ARCH) * scoring.scale
         if scoring.cap > 0:
             scores = _capped(scores, scoring.cap)
         # Padding counts as a later position. Without its sign, that is older than any window.
-        age = (length + token)[:, None] - tl.where(exists & is_token, position, end + _QUERIES)[
-            None, :
-        ]
+        position = tl.where(exists & is_token, position, end + _QUERIES)
+        age = (length + token)[:, None] - position[None, :]
         scores = tl.where(age.to(tl.uint32) < scoring.window.to(tl.uint32), scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
@@ -224,11 +223,10 @@ def attend(
     # A part has its queries' means, and then their logarithms.
     STRIDE: tl.constexpr = _QUERIES * (WIDTH + 1)
     workspace += tile.to(tl.int64) * most_parts * STRIDE
-    mine, at = workspace + part * STRIDE, tl.arange(0, _QUERIES)
-    tl.store(mine + at[:, None] * WIDTH + tl.arange(0, WIDTH), means, is_query[:, None])
-    tl.store(
-        mine + _QUERIES * WIDTH + at, tl.where(total == 0, _LOWEST, top + tl.log(total)), is_query
-    )
+    place, at = workspace + part * STRIDE, tl.arange(0, _QUERIES)
+    logs = tl.where(total == 0, _LOWEST, top + tl.log(total))
+    tl.store(place + at[:, None] * WIDTH + tl.arange(0, WIDTH), means, is_query[:, None])
+    tl.store(place + _QUERIES * WIDTH + at, logs, is_query)
     tl.debug_barrier()
     if tl.atomic_add(arrivals + tile, 1) == parts - 1:
         tl.store(arrivals + tile, 0)

@@ -90,12 +90,20 @@ def layout_of(cache: Any) -> str:
     return repr(([(type(layer), holds_keys(layer)) for layer in cache.layers], heads, state))
 
 
+def _is_whole(layer: Any) -> bool:
+    length, window = layer.get_seq_length(), window_of(layer)
+    kept = min(length, window - 1) if window else length
+    return all(
+        states.dim() == 4 and states.shape[2] == kept for states in (layer.keys, layer.values)
+    )
+
+
 def length_of(cache: Any) -> int | None:
     """None if no layer attends."""
     layers = [*filter(holds_keys, cache.layers)]
     lengths = {layer.get_seq_length() for layer in layers}
-    if len(lengths) > 1 or any(layer.keys.dim() != 4 for layer in layers):
-        raise NotReplayable("its cache's layers differ in length, or are not laid out by heads")
+    if len(lengths) > 1 or not all(map(_is_whole, layers)):
+        raise NotReplayable("tokens were taken out of its cache, or it is not laid out by heads")
     return lengths.pop() if lengths else None
 
 
@@ -133,7 +141,7 @@ class RingLayer(cache_utils.CacheLayerMixin):
         layer.keys = layer.values = None
 
     def grow(self, room: int) -> None:
-        """A ring wraps only once it is as large as the window, so none has that is to grow."""
+        """Up to the window's size. A smaller ring has not wrapped yet."""
         room = min(room, self.window or room)
         if room > self.rings[0].shape[2]:
             self.rings = [
@@ -198,7 +206,10 @@ class HeldCache:
 
     def _publish(self) -> None:
         if self._layers:
-            places = [place_of(*layer.rings, self._mask) for layer in self._layers.values()]  # type: ignore[call-arg]
+            places = [
+                place_of(layer.rings[0], layer.rings[1], self._mask)
+                for layer in self._layers.values()
+            ]
             self._places.copy_(torch.tensor(places, device="cpu"))
 
     def make_room(self) -> None:

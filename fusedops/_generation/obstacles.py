@@ -42,7 +42,8 @@ def _module_obstacle(module: Module) -> str | None:
 def _model_obstacle(model: Module) -> str | None:
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         return "all modules have a hook"
-    modules, seen = [model], {None, model}
+    modules: list[Any] = [model]
+    seen = {None, model}
     for module in modules:  # it grows meanwhile. `named_modules` would take three times as long
         if reason := _module_obstacle(module):
             name = next(name for name, other in model.named_modules() if other is module)

@@ -188,6 +188,16 @@ def test_explain_says_why_not(model, ask, options, reason):
     check(model, ask(4))  # asking for hidden states has left idle hooks
 
 
+def test_a_cache_that_the_user_has_thinned_is_not_replayed():
+    model = model_of("mistral", num_hidden_layers=1)
+    first = generate(model, prompts(5), 1).result
+    layer = first.past_key_values.layers[0]
+    layer.keys, layer.values = layer.keys[:, :, 2:], layer.values[:, :, 2:]
+    inputs = {"input_ids": first.sequences, "attention_mask": torch.ones_like(first.sequences)}
+    ran = generate(model, inputs, 2, past_key_values=first.past_key_values)
+    assert "tokens were taken out of its cache" in ran.not_replayed
+
+
 def test_a_static_cache_stays_the_hosts():
     check(model_of(), prompts(4), refusal="StaticCache", cache_implementation="static")
 
