@@ -203,8 +203,8 @@ def report(options: argparse.Namespace, device: str, case: str, figures: dict[st
     if options.record:
         group = f"LoRA {options.record}" if options.lora else f"model {options.record} {case}"
         contender = "stock" if options.stock else "plain" if options.plain else "fusedops"
-        # A CPU's models need not be timed on the machine that timed its kernels.
-        results.record(device if device == "cuda" else "cpu models", {group: {contender: rounded}})
+        # Models need not be timed on the machine that timed the kernels.
+        results.record(f"{device} models", {group: {contender: rounded}})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""results.json: the figures that the docs show, from one machine per kind of device."""
+"""results.json: the figures that the docs show, from one machine for each of its keys."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def read() -> dict[str, Any]:
 def _machine(device: str) -> dict[str, str]:
     import torch
 
-    if device == "cuda":
+    if device.startswith("cuda"):
         name, more = torch.cuda.get_device_name(), f", Triton {version('triton')}"
     else:
         model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]

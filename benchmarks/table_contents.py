@@ -265,7 +265,7 @@ TABLES = {
             "Dense bfloat16 weights": Column("cuda", "FLUX, {} tokens", "dense"),
         },
     ),
-    "H100 models": Table(
+    "GPU models": Table(
         "Model",
         {
             "Llama-3-8B": "8B 1x8",
@@ -276,24 +276,18 @@ TABLES = {
             "Qwen3-30B-A3B": "30B 1x8",
         },
         {
-            title: Column("cuda", group, contender, "tokens a second")
-            for title, group, contender in [
-                ("fusedops", "model {}", "fusedops"),
-                ("With transformers 5.17", "model 5.17 {}", "fusedops"),
-                ("llama.cpp", "model {}", "llama.cpp"),
-                ("`disable_compile=True`", "model {}", "plain"),
-            ]
+            name: Column("cuda models", "model {}", name, "tokens a second")
+            for name in ("fusedops", "llama.cpp")
         },
     ),
-    "H100 getting ready": Table(
+    "GPU getting ready": Table(
         "Model",
         {"Llama-3-8B": "8B 1x8", "Qwen3-1.7B": "1.7B 1x8", "Qwen3-30B-A3B": "30B 1x8"},
         {
-            "First call, empty disk cache, s": Column(
-                "cuda", "model cold {}", figure="s to get ready"
+            "First call, s": Column("cuda models", "model {}", figure="s to get ready"),
+            "A later call, ms": Column(
+                "cuda models", "model {}", figure="ms more for a later call"
             ),
-            "First call, s": Column("cuda", "model {}", figure="s to get ready"),
-            "A later call, ms": Column("cuda", "model {}", figure="ms more for a later call"),
         },
     ),
     "CPU models": Table(
