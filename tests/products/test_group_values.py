@@ -48,7 +48,11 @@ def check_group(backend, group, tokens, dtype=torch.bfloat16, ids=None):
     return [variant.partition("-")[0] for _, variant in ran.kernels]
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize(
+    "name",
+    # The interpreter takes seconds for each, so CI has every fourth.
+    [pytest.param(name, marks=pytest.mark.slow if at % 4 else ()) for at, name in enumerate(FUSED)],
+)
 def test_one_launch_for_each_format(name):
     for dtype in some_dtypes(TRITON, name)[:2]:
         group = [make(name, rows, 256) for rows in (136, 40, 8)]
