@@ -7,6 +7,7 @@ import weights
 import written
 from backends import TRITON, Backend, move
 from oracle import assert_same_bits
+from registered import outs_for
 
 import fusedops
 from fusedops._ops.registry import OPS
@@ -253,7 +254,7 @@ def test_the_op(device):
     op = OPS["pack"]
     args = op.sample((6, 40), device)
     results = op.overloads.default(*args)
-    outs = dict(zip(op.outs, map(torch.zeros_like, results), strict=True))
+    outs = outs_for(op, results)
     torch.library.opcheck(op.overloads.default, args)
     torch.library.opcheck(op.overloads.out, args, outs)
     assert_same_bits(op.overloads.out(*args, **outs), results)

@@ -7,16 +7,11 @@ import oracle
 import pytest
 import torch
 from oracle import assert_same_bits
-from registered import OPS
+from registered import OPS, outs_for
 
 import fusedops
-from fusedops._ops.registry import as_tuple
 
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=list(OPS))
-
-
-def outs_for(op, results):
-    return dict(zip(op.outs, map(torch.zeros_like, as_tuple(results)), strict=True))
 
 
 @every_op

@@ -15,6 +15,7 @@ from products import (
     on,
     some_dtypes,
 )
+from registered import outs_for
 
 import fusedops
 from fusedops._ops.registry import OPS
@@ -109,7 +110,7 @@ def test_opcheck_and_out(device):
     op = OPS["linear_group"]
     args = op.sample((8, 256), device)
     results = op.overloads.default(*args)
-    outs = dict(zip(op.outs, map(torch.zeros_like, results), strict=True))
+    outs = outs_for(op, results)
     torch.library.opcheck(op.overloads.default, args)
     torch.library.opcheck(op.overloads.out, args, outs)
     op.overloads.out(*args, **outs)

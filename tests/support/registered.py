@@ -1,5 +1,7 @@
 """The registry's ops and formats, as the tests loop over them."""
 
+import torch
+
 from fusedops._ops import registry
 from fusedops._triton_kernels.facts import variants
 from fusedops._triton_kernels.facts.formats import BLOCKS
@@ -12,6 +14,10 @@ PACKED_OPS = [name for name, op in OPS.items() if op.weight and not op.affine]
 
 GGUF_BLOCKS = {name: (block.elements, block.size) for name, block in BLOCKS.items()}
 GGUF_FLOATS = {name: block.dtype for name, block in BLOCKS.items() if block.dtype}
+
+
+def outs_for(op, results):
+    return dict(zip(op.outs, map(torch.zeros_like, registry.as_tuple(results)), strict=True))
 
 
 def layout_of(variant):
