@@ -88,6 +88,7 @@ struct NibbleLine {
   int64_t count;
   bool high_first;
   const float* levels;  // 16, or null
+  bool has_biases;      // they come in place of zeros, and are added after scaling
 };
 
 // Encodes `count` groups from number `first` on. `values` has them in float32, and may be changed.
@@ -122,6 +123,7 @@ struct Kernels {
   void (*look_up_nibbles)(const void* in, void* out, int64_t count, int64_t run, bool high_first,
                           const void* tables);
   void (*unpack_stream)(const void* in, float* out, int64_t count, int bits, int added);
+  void (*scale_and_add)(float* codes, int64_t count, const Parameters& parameters);
   void (*unpack_plane)(const void* low, const void* high, float* out, int64_t count, int shift,
                        int bits, int added);
   void (*transpose[9])(const void* in, int64_t in_stride, void* out, int64_t out_stride,
@@ -134,8 +136,8 @@ struct Products {
   const OfBlocks* dot_blocks;  // by the format's number
   float (*dot[kDTypeCount])(const void* codes, const float* x, int64_t count, const Parameters&);
   float (*dot_nibbles)(const NibbleLine& line, const Token& token, const Parameters&);
-  void (*add_words[2])(const std::byte* words, int64_t stride, const float* x, float* sums,
-                       int64_t count);
+  void (*add_words[2])(const std::byte* words, int64_t stride, const float* x, const float* zeros,
+                       float* sums, int64_t count);
   void (*multiply_rows)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);
   void (*multiply_columns)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);
   void (*dot_rows)(const FloatRows& rows, const float* x, float* dots);

@@ -32,7 +32,7 @@ T value_at(const std::byte* address) {
 
 bool reads_columns(const Weight& weight) {
   const Matrix& codes = weight.parts[kCodes];
-  return weight.format->takes_bits &&
+  return weight.format->family == Family::stream &&
          (weight.is_indexed() || (weight.N > 1 && codes.row_stride < codes.column_stride));
 }
 
@@ -213,6 +213,26 @@ void LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count, const Si
 void LineDecoder::decode_stream(int64_t line, int64_t first, int64_t count, const Sink& target) {
   by_columns_ ? decode_stream_column(line, first, count, target)
               : decode_stream_row(line, first, count, target);
+}
+
+void LineDecoder::decode_mlx(int64_t row, int64_t first, int64_t count, const Sink& target) {
+  const int64_t begin = first / weight_.group,
+                groups = (first + count - 1) / weight_.group + 1 - begin;
+  for (auto [slot, values] : {std::pair(kScales, scales_), {kZeros, zeros_}}) {
+    kernels_.convert[code_of(parts_[slot].dtype)][kFloat32](row_of(slot, row, begin, groups),
+                                                            values, groups);
+  }
+  const int bits = weight_.bits;
+  const std::byte* words = row_of(kCodes, row, first * bits / 32, count * bits / 32);
+  if (bits == 4 && target.sum) {
+    const NibbleLine line{.bytes = words, .count = count, .has_biases = true};
+    *target.sum += kernels_.products->dot_nibbles(line, target.token, in_groups(first));
+    return;
+  }
+  kernels_.unpack_stream(words, codes_, count, bits, 0);
+  kernels_.scale_and_add(codes_, count, in_groups(first));
+  static constexpr float kOne = 1, kZero = 0;
+  scale(codes_, count, {&kOne, &kZero, count, count + 1}, target);
 }
 
 void LineDecoder::decode_affine(int64_t row, int64_t first, int64_t count, const Sink& target) {

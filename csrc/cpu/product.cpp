@@ -41,6 +41,15 @@ bool has_words(const Weight& weight) {
          weight.parts[kCodes].row_stride == 4 && (weight.K | weight.group) % 8 == 0;
 }
 
+// Calls `use(row, place)`, for AWQ's rows in a plane for each nibble of their words.
+void for_each_in_planes(int64_t rows, auto use) {
+  for (int64_t word = 0; word < rows / 8; ++word) {
+    for (int nibble = 0; nibble < 8; ++nibble) {
+      use(8 * word + nibble % 4 * 2 + nibble / 4, nibble * (rows / 8) + word);
+    }
+  }
+}
+
 // Tokens that share a matrix. It is -1 for those whose id names none.
 struct Batch {
   int64_t matrix;
@@ -174,30 +183,31 @@ class Multiplier {
     std::fill(values + panel.length, values + padded(panel.length), 0);
   }
 
-  // Sums a group's bare codes, and then takes off its zeros and scales it.
+  // Sums a group's codes less their zeros, and then scales it.
   void add_words(const float* x, int64_t top, int64_t rows) {
     const bool along_n = weight_.format->packs_rows;
     const Matrix& codes = decoder_.part(kCodes);
     const int64_t stride = weight_.parts[kCodes].column_stride;
     const std::byte* words = codes.data + (along_n ? top / 2 : top * 4);
-    float *bare = panel_, *ordered = along_n ? panel_ + kMostLineElements : bare;
+    float *unscaled = panel_, *moved = panel_ + kMostLineElements;
     for (int64_t first = 0; first < weight_.K; first += weight_.group) {
       const int64_t end = std::min(first + weight_.group, weight_.K);
-      decoder_.decode(first, top, rows, bare);  // for its scales and zeros
-      std::fill_n(bare, rows, 0);
+      decoder_.decode(first, top, rows, unscaled);  // for its scales and zeros
+      std::fill_n(unscaled, rows, 0);
+      const float* zeros = decoder_.zeros();
+      if (along_n) {
+        for_each_in_planes(rows, [&](int64_t row, int64_t place) { moved[place] = zeros[row]; });
+        zeros = moved;
+      }
       for (int64_t column = first; column < end; column += 8) {
-        const std::byte* own = words + (along_n ? column : column / 8) * stride;
-        kernels_.products->add_words[along_n](own, stride, x + column, bare, rows);
+        const std::byte* line = words + (along_n ? column : column / 8) * stride;
+        kernels_.products->add_words[along_n](line, stride, x + column, zeros, unscaled, rows);
       }
-      for (int64_t word = 0; along_n && word < rows / 8; ++word) {
-        for (int nibble = 0; nibble < 8; ++nibble) {
-          ordered[8 * word + nibble % 4 * 2 + nibble / 4] = bare[nibble * (rows / 8) + word];
-        }
+      if (along_n) {
+        for_each_in_planes(rows, [&](int64_t row, int64_t place) { moved[row] = unscaled[place]; });
       }
-      const float x_sum = std::accumulate(x + first, x + end, 0.0);
-      for (int64_t row = 0; row < rows; ++row) {
-        sums_[row] += (ordered[row] - decoder_.zeros()[row] * x_sum) * decoder_.scales()[row];
-      }
+      const float* ordered = along_n ? moved : unscaled;
+      for (int64_t row = 0; row < rows; ++row) sums_[row] += ordered[row] * decoder_.scales()[row];
     }
   }
 

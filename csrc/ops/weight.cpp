@@ -4,6 +4,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/path.h"
+#include "core/product.h"
+
 namespace fusedops {
 namespace {
 
@@ -151,6 +154,21 @@ class Binder {
 
 namespace {
 #include "facts/formats.h"
+
+void check_g_idx(const Weight& weight) {
+  const bool is_shared = std::ranges::all_of(
+      weight.stack, [](const StackAxis& axis) { return axis.strides[kTable] == 0; });
+  const int64_t tables = std::min(weight.matrices(), is_shared ? 1 : INT64_MAX);
+  for (int64_t matrix = 0; matrix < tables; ++matrix) {
+    const Matrix g_idx = weight.parts_of(matrix)[kTable];
+    for (int64_t column = 0; column < weight.K; ++column) {
+      const int64_t group = Ids{g_idx.data + column * g_idx.column_stride, g_idx.dtype}[0];
+      if (group < 0 || group >= weight.groups) {
+        fail("g_idx has the value ", group, ", but the weight has ", weight.groups, " groups");
+      }
+    }
+  }
+}
 }  // namespace
 
 const Format& find_format(std::string_view argument, std::string_view name, bool only_blocks) {
@@ -176,6 +194,9 @@ Weight bind_weight(Call& call, const Format& format, const WeightTensors& tensor
     fail("a matrix of ", weight.N, " x ", weight.K, " is too large; the limit is 2^33 elements");
   }
   weight.group = std::min(weight.group, kMostPackedElements);  // which covers any row
+  // A GPU would have to stall for this check, and clamps.
+  if (weight.is_indexed() && tensors[kCodes]->device.is_cpu() && forced_path() != Path::Interpreter)
+    check_g_idx(weight);
   return std::move(weight);
 }
 

@@ -127,6 +127,14 @@ def stream(w: Checked) -> Tensor:
 
 
 @_family
+def mlx(w: Checked) -> Tensor:
+    words = w.matrix(CODES)
+    columns = _count(w.K, words)
+    scales, biases = (w.matrix(slot).float()[..., columns // w.group] for slot in (SCALES, ZEROS))
+    return _fields(words, w.bits, columns) * scales + biases
+
+
+@_family
 def awq(w: Checked) -> Tensor:
     rows = _count(w.N, w.tensors[CODES])
     places = rows // 8 * 8 + rows % 8 // 2 + rows % 2 * 4  # the even ones of eight come first

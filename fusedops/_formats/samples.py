@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -87,6 +88,14 @@ def pack_quantized(shape: Shape, device: str, bits: int = 4) -> Arguments:
     return packed, scales.bfloat16(), zeros, bits, 128, k, torch.bfloat16
 
 
+def _mlx(shape: Shape, device: str, bits: int) -> PackedWeight:
+    n, groups = shape[0], up(shape[1], 64)
+    scales = random_scales([n, groups], device)
+    biases = (0.5 - 2 ** (bits - 1)) * scales
+    packed = _words(device, n, up(shape[1], 32) * bits)
+    return PackedWeight.mlx(packed, scales.bfloat16(), biases.bfloat16(), bits, 64)
+
+
 def _affine(shape: Shape, device: str, dtype: torch.dtype, block: list[int]) -> PackedWeight:
     q = random_int8(shape, device).to(dtype)
     counts = [up(size, step) for size, step in zip(shape, block, strict=True)]
@@ -114,6 +123,7 @@ WEIGHTS: dict[str, Maker] = {
         f"packed{bits}": _maker(PackedWeight.pack_quantized, pack_quantized, bits=bits)
         for bits in range(1, 9)
     },
+    **{f"mlx{bits}": functools.partial(_mlx, bits=bits) for bits in (4, 6)},
     "int8": lambda shape, device: _affine(shape, device, torch.int8, [1, max(shape[1], 1)]),
     "fp8": lambda shape, device: _affine(shape, device, torch.float8_e4m3fn, [128, 128]),
 }

@@ -122,6 +122,13 @@ class PackedWeight:
         return _made("pack_quantized", "pack_quantized", (bits, group_size, columns), *tensors)
 
     @staticmethod
+    def mlx(
+        packed: Tensor, scales: Tensor, biases: Tensor, bits: int, group_size: int
+    ) -> PackedWeight:
+        """MLX's affine format: `code * scale + bias`."""
+        return _made("mlx", "mlx", (bits, group_size), packed, scales, biases)
+
+    @staticmethod
     def affine(
         q: Tensor,
         scales: Tensor | float,

@@ -243,7 +243,7 @@ def dequantize_gptq(
         qweight: int32 `[..., K * bits / 32, N]`.
         scales: `[..., groups, N]`.
         qzeros: int32 `[..., groups, N * bits / 32]`. None stands for `2 ** (bits - 1)`.
-        g_idx: each row's group, `[K]` or `[..., K]`. It is clamped to the groups that exist.
+        g_idx: each row's group, `[K]` or `[..., K]`. A GPU clamps it to the groups that exist.
         bits: 2, 3, 4 or 8.
         group_size: -1 for one group.
         version: 1 stores each zero less one; 2 stores it as it is.

@@ -16,12 +16,16 @@ from registered import GGUF_BLOCKS, OPS, PACKED_OPS
 from strategies import tensors, whole_storage
 
 import fusedops
+from fusedops import PackedWeight
 from fusedops._triton_kernels.facts import variants
 
 # Those that look rows up are tested with `embedding`.
 VARIANTS = [
     own for own in variants.PRECOMPILED if isinstance(own, variants.Decode) and not own.looks_up
 ]
+# Its groups are always aligned, so only gaps in `out` lead there.
+UNALIGNED_MLX = variants.Decode("mlx", aligned=False)
+VARIANTS.remove(UNALIGNED_MLX)
 
 
 def check(backend, name, *args, **options):
@@ -40,6 +44,16 @@ def test_every_kernel(backend, variant):
         if backend == TRITON:
             path = "precompiled" if backend.device == "cuda" else "interpreter"
             assert ran.kernels == ((path, variants.name_of(variant)),)
+
+
+def test_mlx_into_a_tensor_with_gaps(backend):
+    for _, args, _ in calls_for(UNALIGNED_MLX):
+        weight = PackedWeight.mlx(*args[:3], *args[-1]).to(backend.device)
+        out = torch.empty(*weight.shape, 2, device=backend.device)[..., 0]
+        with backend.forced():
+            ran = fusedops.explain(weight.dequantize, out=out)
+        assert_same_bits(out.cpu(), oracle.dequantize_weight(*args, torch.float32))
+        assert backend != TRITON or ran.variant == variants.name_of(UNALIGNED_MLX)
 
 
 @pytest.mark.parametrize("qtype", GGUF_BLOCKS)
@@ -77,10 +91,18 @@ def test_lines_longer_than_a_tile(backend, name, transpose):
 
 @pytest.mark.parametrize("transpose", [False, True])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=oracle.name)
-def test_a_stray_g_idx_is_clamped(backend, dtype, transpose):
+def test_a_stray_g_idx_raises_on_a_cpu_and_is_clamped_on_a_gpu(backend, dtype, transpose):
     qweight, scales, zeros = words(4, 8), random_values((2, 8), torch.float16), words(2, 1)
     limits = torch.iinfo(dtype)
     stray = torch.tensor([-1, 2, limits.min, limits.max], dtype=dtype).repeat(8)
+    if backend.device == "cpu" and not backend.runs_triton:
+        with pytest.raises(
+            RuntimeError, match="g_idx has the value -1, but the weight has 2 groups"
+        ):
+            backend.explain(
+                "dequantize_gptq", qweight, scales, zeros, stray, 4, 16, None, 1, transpose
+            )
+        return
     results = [
         backend.explain("dequantize_gptq", qweight, scales, zeros, g_idx, 4, 16, None, 1, transpose)
         for g_idx in (stray, torch.arange(32, dtype=dtype) % 2)

@@ -16,6 +16,7 @@ from products import DTYPES, HALVES, activations, assert_accurate, check_linear,
 
 import fusedops
 from fusedops import PackedWeight
+from fusedops._formats.bit_streams import as_words
 from fusedops._triton_kernels.facts import variants
 
 every_format = pytest.mark.parametrize("name", weights.MAKERS)
@@ -220,7 +221,7 @@ def test_any_number_of_groups_in_g_idx(backend, k, group):
     check_linear(backend, weight, 9, torch.float16, fused, outliers=True)
 
 
-def test_g_idx_outside_the_groups_is_clamped(backend):
+def test_g_idx_outside_the_groups_raises_on_a_cpu_and_is_clamped_on_a_gpu(backend):
     packed, scales, zeros, g_idx = weights.with_g_idx(16, 256).tensors.values()
     wild = torch.where(g_idx == 0, -(2**31), torch.where(g_idx == 3, 2**31 - 1, g_idx))
     x = torch.randn(2, 256, dtype=torch.bfloat16)
@@ -233,7 +234,50 @@ def test_g_idx_outside_the_groups_is_clamped(backend):
         )
         for own in (wild, g_idx)
     )
-    assert_same_bits(*results)
+    if backend.device == "cpu" and not backend.runs_triton:
+        with pytest.raises(
+            RuntimeError, match=r"g_idx has the value .*, but the weight has 4 groups"
+        ):
+            next(results)
+    else:
+        assert_same_bits(*results)
+
+
+def _with_a_dead_column(name, n, k):
+    """Column 5 is zero. Integer codes hold their zero point there, which is not 0."""
+    if name in ("Q4_0", "Q8_0", "int4", "nf4"):
+        return fusedops.pack(torch.randn(n, k).index_fill(1, torch.tensor(5), 0) / 50, name)
+    group = 1024 if name.endswith("by_row") else 128
+    codes, zeros = torch.randint(16, (n, k)), torch.randint(6, 10, (n, k // group))
+    codes[:, 5], scales = zeros[:, 0], (torch.rand(zeros.shape) / 100 + 0.01).half()
+    if name == "mlx":
+        scales = scales.bfloat16().half()  # so that the biases are exact
+        return PackedWeight.mlx(as_words(codes, 4, -1), scales, -zeros * scales, 4, group)
+    order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7] if name == "awq" else [*range(8)])
+    qweight, qzeros = (
+        as_words(own.T.unflatten(1, (-1, 8))[..., order].flatten(1), 4, -1).contiguous()
+        for own in (codes, zeros)
+    )
+    if name == "awq":
+        return PackedWeight.awq(qweight, scales.T.contiguous(), qzeros, group)
+    qweight = as_words(codes, 4, -1).T.contiguous()
+    return PackedWeight.gptq(qweight, scales.T.contiguous(), qzeros, None, 4, group, 2)
+
+
+@pytest.mark.parametrize(
+    "name", ["gptq", "gptq_by_row", "awq", "mlx", "int4", "Q4_0", "Q8_0", "nf4"]
+)
+def test_an_outlier_where_the_weights_are_zero(backend, name):
+    products.skip_in_interpreter(backend)
+    torch.manual_seed(0)
+    weight = _with_a_dead_column(name, 256, 1024)
+    dense = weights.dense(weight)
+    assert not dense[:, 5].any()
+    for dtype in products.HALVES if backend.runs_triton else products.DTYPES:
+        for tokens in (1, 12):
+            x = torch.randn(tokens, 1024).index_fill(1, torch.tensor(5), 3e4).to(dtype)
+            if backend.path != "reference":
+                products.assert_accurate(linear(backend, x, weight, fused=True), x, dense)
 
 
 def test_a_ragged_last_group(backend):

@@ -53,6 +53,17 @@ def calls_for(variant):
         for dtype, zeros in zip(SCALES, [words(2, 3, 11, seed=1)] * 2 + [None], strict=True):
             scales = random_values((2, 3, 88), dtype)
             yield "dequantize_awq", (words(2, 72, 11), scales, zeros, 32 - general), turned
+    elif decoder == "mlx":
+        for bits in [4] * 3 if variant.bits else [2, 3, 5, 6, 8]:
+            packed = words(2, 40, 5 * bits)
+            scales, biases = (
+                random_values((2, 40, 3), SCALES[(bits + at) % 3], at) for at in (0, 1)
+            )
+            yield (
+                "dequantize_weight",
+                (packed, scales, biases, None, None, None, "mlx", [bits, 64]),
+                {},
+            )
     else:
         yield from _stream_calls(variant)
 
@@ -155,11 +166,14 @@ def calls(draw, name):
         )
     if name == "dequantize_gptq":
         bits, k = draw(st.sampled_from([4, 2, 3, 8])), 32 * blocks
+        g_idx = _optional(draw, [*stack, k] if draw(flag) else [k], [torch.int32, torch.int64])
+        if g_idx is not None and k:  # by its storage, which keeps the layout
+            g_idx.new_empty(0).set_(g_idx.untyped_storage()).remainder_(groups(k))
         return (
             draw(tensors([*stack, blocks * bits, rows], WORDS)),
             draw(tensors([*stack, groups(k), rows], SCALES)),
             _optional(draw, [*stack, groups(k), up(rows * bits, 32)], WORDS),
-            _optional(draw, [*stack, k] if draw(flag) else [k], [torch.int32, torch.int64]),
+            g_idx,
             *(bits, group, out_dtype, draw(st.sampled_from([1, 2])), draw(flag)),
         )
     assert name == "dequantize_packed", "a new op needs a strategy"

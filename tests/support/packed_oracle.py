@@ -173,3 +173,16 @@ def dequantize_packed(packed, scales, zero_points, bits, group_size, columns, ou
         zeros = _fields(oracle.bits(zero_points), bits, packed.shape[-2], axis=-2)[..., groups]
     centred = _fields(oracle.bits(packed), bits, columns) - zeros
     return centred.astype(np.float32) * _floats(scales)[..., groups]
+
+
+@_rounded
+def dequantize_mlx(packed, scales, biases, bits, group_size, out_dtype=None):
+    codes = _fields(oracle.bits(packed), bits).astype(np.float32)
+    groups = _groups(codes.shape[-1], group_size)
+    return codes * _floats(scales)[..., groups] + _floats(biases)[..., groups]
+
+
+def dequantize_weight(codes, scales, zeros, table, outer, scale_table, format, options, out_dtype):
+    """For the one format that has no op to itself."""
+    assert format == "mlx"
+    return dequantize_mlx(codes, scales, zeros, *options, out_dtype)

@@ -52,6 +52,8 @@ def dense(weight, dtype=torch.float32):
                 group_size=group_size,
                 columns=columns,
             )
+        case "mlx":
+            return call("dequantize_mlx", bits=options[0], group_size=options[1])
         case "affine":
             stack = [1] * (tensors["q"].dim() - 2)
             return call("dequantize_per_block", ["zero_points"], block_size=stack + options)
@@ -116,6 +118,9 @@ MAKERS |= {
     ),
     "gptq4_v2": lambda n, k: PackedWeight.gptq(
         _words(k // 8, n), _scales(up(k, 64), n), _words(up(k, 64), up(n, 8)), None, 4, 64, 2
+    ),
+    "mlx3_by_32": lambda n, k: PackedWeight.mlx(
+        _words(n, k * 3 // 32), _scales(n, k // 32), -_scales(n, k // 32).flip(0), 3, 32
     ),
     "uint8_zeros": lambda n, k: PackedWeight.affine(
         _bytes(n, k), _scales(n, up(k, 64)), _bytes(n, up(k, 64)), [1, 64]

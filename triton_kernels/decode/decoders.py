@@ -258,6 +258,22 @@ def stream(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.conste
 
 
 @triton.jit
+def mlx(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    bits = tl.full((), 4, tl.uint32) if FORM.bits == 4 else weight.bits
+    matrix, row, _, octet = cell
+    words, stride = row_of(weight.codes, matrix, row), weight.codes.column_stride
+    if FORM.aligned:
+        codes = _fields(_load_octet(words, stride, octet, bits, FORM, None), lanes(), bits)
+    else:
+        always = tl.full((), 1, tl.int1)
+        codes = _load_field(always, words, stride, columns_of(octet, weight), bits, FORM)
+    groups = _groups(weight, cell, FORM)
+    scales = load_scales(weight.scales, address_of(weight.scales, matrix, row, groups), ARCH)
+    biases = load_scales(weight.zeros, address_of(weight.zeros, matrix, row, groups), ARCH)
+    return (codes & (1 << bits) - 1).to(tl.float32) * scales + biases
+
+
+@triton.jit
 def awq(weight: PackedWeight, cell: Cell, FORM: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     """If aligned, the weight comes transposed, so that an octet is one word."""
     if FORM.aligned:

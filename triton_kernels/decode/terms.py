@@ -6,7 +6,7 @@ Their codes are in shared memory. Each family has up to four functions, for four
 |---|---|---|
 | `_constants` | once | what all of a matrix shares |
 | `_fetch` | a step ahead | the bits of a group's scale, untouched so that nothing waits for them |
-| `_scale` | once per group | from those, the scale, and then any pair that `_levels` must add |
+| `_scale` | once per group | from those, the scale; then any bias, or pair for `_levels` to add |
 | `_levels` | per thread | the codes from element `e` on, as pairs; for a batch, floats will do |
 """
 
@@ -157,6 +157,29 @@ def stream_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.con
                 centred = pairs.less_128(fields & ((1 << bits) - 1) * 0x10001, FORM.x)
                 levels += (pairs.plus(centred, codes.added, FORM.x),)
     return levels
+
+
+@triton.jit
+def mlx_fetch(weight: PackedWeight, at: Place, FORM: tl.constexpr) -> tl.tuple:
+    group = _group(weight, at)
+    return (
+        _fetch_float(weight.scales, _address(weight.scales, at.matrix, at.row, group), _FLOATS),
+        _fetch_float(weight.zeros, _address(weight.zeros, at.matrix, at.row, group), _FLOATS),
+    )
+
+
+@triton.jit
+def mlx_scale(
+    weight: PackedWeight, at: Place, fetched: tl.tuple, constants: tl.tuple, FORM: tl.constexpr
+) -> tl.tuple:
+    return _float(weight.scales, fetched[0], _FLOATS), _float(weight.zeros, fetched[1], _FLOATS)
+
+
+@triton.jit
+def mlx_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """A stream whose zero point is 0."""
+    added = ptx.constant(pairs.twice(-pairs.base_of(FORM.x) if FORM.bits == 4 else 128, FORM.x))
+    return stream_levels(weight, Codes(codes.address, codes.row, codes.constants, added), e, FORM)
 
 
 awq_fetch, awq_scale = stream_fetch, stream_scale

@@ -19,7 +19,7 @@ class Slot(IntEnum):
 
     CODES = 0
     SCALES = 1
-    ZEROS = 2  # or bitsandbytes' nested offset
+    ZEROS = 2  # or MLX's biases, or bitsandbytes' nested offset
     TABLE = 3  # what each code stands for, or each column's group
     OUTER_SCALES = 4  # the scales of the scales
     SCALE_TABLE = 5  # what each byte among the scales stands for

@@ -299,6 +299,35 @@ _PACK_QUANTIZED = _GPTQ._replace(
     ),
 )
 
+_MLX = Row(
+    "mlx",
+    "mlx",
+    ("bits", "group_size"),
+    (
+        Rule(lambda w: (w.bits >= 1) & (w.bits <= 8), "bits is {bits}, but must be from 1 to 8"),
+        Rule(
+            lambda w: (w.group_size > 0) & (w.group_size % 32 == 0),
+            "group_size is {group_size}, but must be a positive multiple of 32",
+        ),
+        Let("words", lambda w: w.size(CODES, -1)),
+        Rule(
+            lambda w: w.words % w.bits == 0,
+            "packed has rows of {words} words, but {bits}-bit codes need a multiple of {bits}",
+        ),
+        Let("N", lambda w: w.size(CODES, -2)),
+        Let("K", lambda w: w.words // w.bits * 32),
+        Let("group", lambda w: w.group_size),
+        Let("groups", lambda w: up(w.K, w.group)),
+    ),
+    (
+        Part(CODES, "packed", _WORDS, "NK", lambda w: (w.N, _words(w.K, w)), stream="K"),
+        Part(SCALES, "scales", dtypes.FLOATS, "NK", lambda w: (w.N, w.groups)),
+        Part(ZEROS, "biases", dtypes.FLOATS, "NK", lambda w: (w.N, w.groups)),
+    ),
+    has_biases=True,
+    products=(Product(64, 4), Product(32)),
+)
+
 _AWQ = Row(
     "awq",
     "awq",
@@ -351,7 +380,7 @@ ROWS = {
     row.name: row
     for row in (
         *(_gguf(name, block) for name, block in BLOCKS.items()),
-        *(_BNB4, _MXFP4, _NVFP4, _GPTQ, _AWQ, _PACK_QUANTIZED, _AFFINE),
+        *(_BNB4, _MXFP4, _NVFP4, _GPTQ, _AWQ, _PACK_QUANTIZED, _AFFINE, _MLX),
     )
 }
 

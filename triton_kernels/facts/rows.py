@@ -86,6 +86,7 @@ class Row(NamedTuple):
     flat: bool = False
     block_axis: int = 0  # the codes may have a last axis of this many bytes, one block's
     packs_rows: bool = False  # a word holds neighbours along N, not along K
+    has_biases: bool = False  # a value is `code * scale + bias`
     alignment: int = 4  # of the codes, for a GPU's quick kernels
     # What a GPU thread can decode at once: one row, or eight that it stores across or down.
     cells: tuple[str, ...] = ("one",)

@@ -139,8 +139,8 @@ def linear_batch(
                 scales = share_scales(found, column // FORM.group)
             e = column + t * FORM.width
             levels = levels_of(weight, addresses, rows, scales, constants, e, LEVELS, FIELDS, FORM)
-            above = _weights(levels[0], scales[0], FIELDS is not None and len(found) > 1, FORM.x)
-            below = _weights(levels[1], scales[1], FIELDS is not None and len(found) > 1, FORM.x)
+            above = _weights(levels[0], scales[0], FORM.may_have_offsets and len(found) > 1, FORM.x)
+            below = _weights(levels[1], scales[1], FORM.may_have_offsets and len(found) > 1, FORM.x)
             for at in tl.static_range(len(above)):
                 left += (above[at], below[at])
             if len(left) == 16:

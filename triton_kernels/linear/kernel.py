@@ -79,7 +79,7 @@ def _add_group(
     """`addresses` and `rows` start with the upper and lower row's. `found` is of `own_group`."""
     scales = share_scales(found, GROUP)
     SPANS: tl.constexpr = FORM.group // (4 * FORM.width)
-    HAS_OFFSET: tl.constexpr = FIELDS is not None and len(scales[0]) > 1
+    HAS_OFFSET: tl.constexpr = FORM.may_have_offsets and len(scales[0]) > 1
     zero, ones = tl.zeros(t.shape, tl.float32), ptx.constant(twice(1, FORM.x))
     dots, x_sums = (zero, zero, zero, zero), (zero, zero, zero, zero)
     for span in tl.static_range(GROUP * SPANS, (GROUP + 1) * SPANS):

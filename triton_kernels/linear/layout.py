@@ -25,6 +25,7 @@ class Layout:
     indexed: bool
     is_batch: bool
     packs_rows: bool
+    may_have_offsets: bool  # what comes with a group's scale is added to its weights
     alignment: int
     block_elements: int
     block_bytes: int
@@ -82,6 +83,7 @@ def layout_of(
         indexed=isinstance(variant, Linear) and variant.indexed,
         is_batch=is_batch,
         packs_rows=row.packs_rows,
+        may_have_offsets=row.has_biases or bool(row.block),
         alignment=row.alignment,
         block_elements=elements,
         block_bytes=size,

@@ -89,46 +89,52 @@ float dot(const void* source, const float* x, int64_t count, const Parameters& p
   return sum_of(total);
 }
 
-// The low four bits of each lane.
-inline Floats nibble_values(Words codes) {
+// The low four bits of each lane, less a whole number.
+inline Floats nibbles_less(Words codes, Floats zero) {
 #ifdef __AVX512F__
-  return __builtin_shuffle(read<Floats>(kCounting.floats), codes);
+  return __builtin_shuffle(read<Floats>(kCounting.floats), codes) - zero;
 #else
-  return __builtin_convertvector(codes & 15, Floats);
+  // As floats, the subtraction would compete with the conversion for the same units.
+  return __builtin_convertvector((codes & 15) - __builtin_convertvector(zero, Words), Floats);
 #endif
 }
 
 // For weights that are contiguous along N. Each adds the nibbles of eight columns, times x, to the
-// sums of `count` rows, a multiple of 128. `stride` leads to the next line of words.
+// sums of `count` rows, a multiple of 128. `stride` leads to the next line of words. Zeros come off
+// each nibble: off the sum, a large x on a weight of zero would leave only its rounding error.
 
 // GPTQ: a word has all eight columns of a row.
 void add_words_along_k(const std::byte* words, int64_t stride, const float* __restrict x,
-                       float* __restrict sums, int64_t count) {
+                       const float* __restrict zeros, float* __restrict sums, int64_t count) {
   for (int64_t row = 0; row < count; row += kLanes) {
     __builtin_prefetch(words + 4 * row + 2 * stride);
     const Words codes = read<Words>(words + 4 * row);
+    const Floats zero = read<Floats>(zeros + row);
     Floats sum = read<Floats>(sums + row);
 #pragma GCC unroll 8
     for (int column = 0; column < 8; ++column)
-      sum += nibble_values(codes >> 4 * column) * x[column];
+      sum += nibbles_less(codes >> 4 * column, zero) * x[column];
     write(sums + row, sum);
   }
 }
 
-// AWQ: a word has one column of eight rows. The sums are in eight planes, one per nibble.
+// AWQ: a word has one column of eight rows. Zeros and sums are in eight planes, one per nibble.
 void add_words_along_n(const std::byte* words, int64_t stride, const float* __restrict x,
-                       float* __restrict sums, int64_t count) {
+                       const float* __restrict zeros, float* __restrict sums, int64_t count) {
   const int64_t plane = count / 8;
   for (int64_t word = 0; word < plane; word += kLanes) {
-    Floats own[8];
-    for (int nibble = 0; nibble < 8; ++nibble)
+    Floats own[8], zeros_of[8];
+    for (int nibble = 0; nibble < 8; ++nibble) {
       own[nibble] = read<Floats>(sums + nibble * plane + word);
+      zeros_of[nibble] = read<Floats>(zeros + nibble * plane + word);
+    }
     for (int column = 0; column < 8; ++column) {
       __builtin_prefetch(words + 4 * word + (column + 8) * stride);
       const Words codes = read<Words>(words + 4 * word + column * stride);
 #pragma GCC unroll 8
-      for (int nibble = 0; nibble < 8; ++nibble)
-        own[nibble] += nibble_values(codes >> 4 * nibble) * x[column];
+      for (int nibble = 0; nibble < 8; ++nibble) {
+        own[nibble] += nibbles_less(codes >> 4 * nibble, zeros_of[nibble]) * x[column];
+      }
     }
     for (int nibble = 0; nibble < 8; ++nibble) write(sums + nibble * plane + word, own[nibble]);
   }

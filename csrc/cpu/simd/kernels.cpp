@@ -77,6 +77,7 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.scale_nibbles = scale_nibbles;
   table.look_up_nibbles = look_up_nibbles;
   table.unpack_stream = unpack_stream;
+  table.scale_and_add = scale_and_add;
   table.unpack_plane = unpack_plane;
   return table;
 }

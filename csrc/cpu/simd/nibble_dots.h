@@ -1,5 +1,4 @@
-// One token times nibbles of which neighbours share a byte. With levels, a nibble is one of those.
-// Without, it counts from its group's zero.
+// One token times nibbles of which neighbours share a byte.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -8,27 +7,40 @@
 namespace fusedops::cpu {
 namespace {
 
-// Sums `dot(at, zero)` for the runs that start at each element `at`. Groups are multiples of kRun.
-template <int kRun>
+// A nibble names one of the line's levels, counts from its group's zero, or is scaled and biased.
+enum class Nibble { Level, FromZero, Biased };
+
+// What nibbles stand for. Only biased ones are scaled here: for others, their sum is.
+template <Nibble kKind>
+inline auto values_of(auto nibbles, float scale, float zero) {
+  if constexpr (kKind == Nibble::Biased) return nibbles * scale + zero;
+  return kKind == Nibble::FromZero ? nibbles - zero : nibbles;
+}
+
+// Sums `dot(at, scale, zero)` for the runs that start at each element `at`. Groups are multiples of
+// kRun.
+template <int kRun, Nibble kKind>
 inline float sum_of_runs(const NibbleLine& line, const Parameters& parameters, auto dot) {
   const float *scale = static_cast<const float*>(parameters.scales),
               *zero = static_cast<const float*>(parameters.zeros);
-  decltype(dot(0, 0)) total{};
+  decltype(dot(0, 0, 0)) total{};
   for (int64_t at = 0, end = parameters.first_run; at < line.count; at += kRun) {
     prefetch_ahead(line.bytes + at / 2);
     if (at == end) end += parameters.run, ++scale, ++zero;
-    total += dot(at, *zero) * *scale;
+    total += dot(at, *scale, *zero) * (kKind == Nibble::Biased ? 1 : *scale);
   }
   return sum_of(total);
 }
 
-template <int kRun, bool kHasLevels>
-float dot_by_octets(const NibbleLine& line, const Token& token, const Parameters& parameters) {
+template <int kRun, Nibble kKind>
+[[gnu::flatten]] float dot_by_octets(const NibbleLine& line, const Token& token,
+                                     const Parameters& parameters) {
   const Codes shifts = (kLane ^ int(line.high_first)) * 4;
-  return sum_of_runs<kRun>(line, parameters, [&](size_t first, float zero) {
+  return sum_of_runs<kRun, kKind>(line, parameters, [&](size_t first, float scale, float zero) {
     const auto term = [&](int at) {
       const Codes codes = shifted(read<uint32_t>(line.bytes + first / 2 + at / 2), shifts) & 15;
-      const Octet values = kHasLevels ? look_up(line.levels, codes) : floats(codes) - zero;
+      const Octet values = kKind == Nibble::Level ? look_up(line.levels, codes)
+                                                  : values_of<kKind>(floats(codes), scale, zero);
       return values * read<Octet>(token.x + first + at);
     };
     Octet part = term(0);
@@ -49,14 +61,15 @@ inline Floats dot_32(const NibbleLine& line, const Token& token, size_t at, Floa
   return sum + __builtin_shuffle(table, both >> 4) * read<Floats>(high + at);
 }
 
-template <int kRun, bool kHasLevels>
-float dot_by_runs(const NibbleLine& line, const Token& token, const Parameters& parameters) {
-  const Floats levels = read<Floats>(kHasLevels ? line.levels : kCounting.floats);
-  return sum_of_runs<kRun>(line, parameters, [&](size_t first, float zero) {
+template <int kRun, Nibble kKind>
+[[gnu::flatten]] float dot_by_runs(const NibbleLine& line, const Token& token,
+                                   const Parameters& parameters) {
+  const Floats levels = read<Floats>(kKind == Nibble::Level ? line.levels : kCounting.floats);
+  return sum_of_runs<kRun, kKind>(line, parameters, [&](size_t first, float scale, float zero) {
     Floats part{};
 #pragma GCC unroll 2
     for (int at = 0; at < kRun; at += 32) {
-      part = dot_32(line, token, first + at, kHasLevels ? levels : levels - zero, part);
+      part = dot_32(line, token, first + at, values_of<kKind>(levels, scale, zero), part);
     }
     return part;
   });
@@ -111,17 +124,18 @@ class LevelPlanes {
   uint32_t low_mask_;  // where a byte's low nibble goes
 };
 
-template <int kRun, bool kHasLevels>
-float dot_by_runs(const NibbleLine& line, const Token& token, const Parameters& parameters) {
-  if constexpr (!kHasLevels) return dot_by_octets<kRun, false>(line, token, parameters);
+template <int kRun, Nibble kKind>
+[[gnu::flatten]] float dot_by_runs(const NibbleLine& line, const Token& token,
+                                   const Parameters& parameters) {
+  if constexpr (kKind != Nibble::Level) return dot_by_octets<kRun, kKind>(line, token, parameters);
   const LevelPlanes planes(line.levels, line.high_first);
-  return sum_of_runs<32>(line, parameters, [&](size_t at, float) {
+  return sum_of_runs<32, kKind>(line, parameters, [&](size_t at, float, float) {
     return planes.dot(line.bytes + at / 2, token.x + at);
   });
 }
 #else
-template <int kRun, bool kHasLevels>
-constexpr auto dot_by_runs = dot_by_octets<kRun, kHasLevels>;
+template <int kRun, Nibble kKind>
+constexpr auto dot_by_runs = dot_by_octets<kRun, kKind>;
 #endif
 
 // The count and the runs are multiples of 16.
@@ -132,12 +146,15 @@ float dot_nibbles(const NibbleLine& line, const Token& token, const Parameters& 
   }
 #endif
   const int64_t sizes = line.count | parameters.first_run | parameters.run;
-  const auto by = [&]<bool kHasLevels>() {
-    return sizes % 64 == 0   ? dot_by_runs<64, kHasLevels>
-           : sizes % 32 == 0 ? dot_by_runs<32, kHasLevels>
-                             : dot_by_octets<16, kHasLevels>;
+  const auto by = [&]<Nibble kKind>() {
+    return sizes % 64 == 0   ? dot_by_runs<64, kKind>
+           : sizes % 32 == 0 ? dot_by_runs<32, kKind>
+                             : dot_by_octets<16, kKind>;
   };
-  return (line.levels ? by.operator()<true>() : by.operator()<false>())(line, token, parameters);
+  const auto dot = line.levels       ? by.operator()<Nibble::Level>()
+                   : line.has_biases ? by.operator()<Nibble::Biased>()
+                                     : by.operator()<Nibble::FromZero>();
+  return dot(line, token, parameters);
 }
 
 }  // namespace

@@ -86,6 +86,16 @@ void unpack_stream(const void* in, float* out, int64_t count, int bits, int adde
   });
 }
 
+// In place. The parameters' zeros are biases, and the count and the runs multiples of 32.
+void scale_and_add(float* codes, int64_t count, const Parameters& parameters) {
+  const float *scale = static_cast<const float*>(parameters.scales),
+              *bias = static_cast<const float*>(parameters.zeros);
+  for (int64_t at = 0, end = parameters.first_run; at < count; at += kLanes) {
+    if (at == end) end += parameters.run, ++scale, ++bias;
+    write(codes + at, read<Floats>(codes + at) * *scale + *bias);
+  }
+}
+
 // One field from each word of `low`, continued in `high` if it does not end there.
 void unpack_plane(const void* low, const void* high, float* __restrict out, int64_t count,
                   int shift, int bits, int added) {
