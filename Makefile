@@ -136,7 +136,7 @@ NEED_TRITON = $(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install -
 	touch $@
 
 .venv/transformers: .venv/torch
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -c requirements-dev.txt accelerate gguf transformers
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -c requirements-dev.txt accelerate transformers
 	touch $@
 
 .venv/installed-%: .venv/torch $(SOURCES)

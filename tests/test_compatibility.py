@@ -4,8 +4,10 @@ import inspect
 import re
 from pathlib import Path
 
+import gguf_files
 import oracle
 import torch
+from backends import needs_tested_transformers
 from oracle import assert_same_bits
 from safetensors.torch import load_file
 
@@ -104,3 +106,17 @@ def test_stored_embeddings_and_experts_give_their_stored_weights():
                 assert_same_bits(layer(torch.arange(len(dense))).half(), dense)
             else:
                 assert_same_bits(layer.bias, stored[f"{name}.bias"])
+
+
+@needs_tested_transformers
+def test_pickled_models_from_from_pretrained_open(tmp_path):
+    models = torch.load(RELEASED / "pretrained.pt", weights_only=False)
+    assert gguf_files.error(models["gguf"], "starcoder2") < 2e-5
+    stored = load_file(RELEASED.parent / "safetensors/auto_round_gptq/logits.safetensors")
+    models["gptq"].save_pretrained(tmp_path)
+    with fusedops.integrations.enable("transformers", packed=True):
+        again = type(models["gptq"]).from_pretrained(tmp_path)
+    for model in (models["gptq"], again):
+        assert (model(stored["ids"]).logits - stored["logits"]).norm() < 3e-3 * stored[
+            "logits"
+        ].norm()

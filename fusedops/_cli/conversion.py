@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
+import importlib.util
 import json
-import mmap
-import os
+import re
 import shutil
-import tempfile
-from collections.abc import Iterable
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +17,18 @@ from fusedops._core.dtypes import name_of
 from fusedops.checkpoints._contents import CheckpointError, Contents, needed
 from fusedops.checkpoints._locating import read
 from fusedops.checkpoints._rows import Rows, as_dense_checkpoint
-from fusedops.checkpoints._safetensors import SIDE_FILES
-from fusedops.integrations import enable
+from fusedops.checkpoints._safetensors import CONFIG_KEYS, SIDE_FILES
 
-_COMPANIONS = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".spm")
+from .replacing import check_target, new_folder
+
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|npz|ot|tflite|index\.json)",
+    re.IGNORECASE,
+)
+_NOT_COPIED = ("README.md", "quantization_config.json", *SIDE_FILES)  # they tell of quantizing
+_LARGEST_COMPANION = 2**28  # bytes; many times the largest tokenizer
+# Chat templates, and sentence-transformers' modules such as 1_Pooling.
+_FOLDERS = re.compile(r"additional_chat_templates|\d+_\w+")
 
 
 def _without_quantization(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
@@ -31,7 +37,7 @@ def _without_quantization(config: dict[str, Any], dtype: torch.dtype) -> dict[st
         if key.endswith("_config") and isinstance(value, dict)
         else value
         for key, value in config.items()
-        if key not in ("quantization_config", "compression_config", "transformers_weights")
+        if key not in (*CONFIG_KEYS, "transformers_weights")
     }
     return kept | {key: name_of(dtype) for key in ("dtype", "torch_dtype") if key in kept}
 
@@ -41,53 +47,40 @@ def _dtype_for(contents: Contents, name: str | None) -> torch.dtype:
     return getattr(torch, name or (stated if stated in ("float16", "float32") else "bfloat16"))
 
 
+def _copy_companions(source: Path, folder: Path) -> None:
+    """Tokenizers name their files as they like, so this takes all but weights."""
+    for path in source.iterdir():
+        if path.is_dir() and (_FOLDERS.fullmatch(path.name) or (path / "__init__.py").is_file()):
+            if not folder.is_relative_to(path.resolve()):
+                shutil.copytree(path, folder / path.name, copy_function=shutil.copyfile)
+        elif path.is_file() and path.stat().st_size <= _LARGEST_COMPANION:
+            is_left = path.name.startswith(".") or path.name in _NOT_COPIED
+            if not is_left and not _WEIGHTS.fullmatch(path.name):
+                shutil.copyfile(path, folder / path.name)
+
+
+def _whole_model() -> Any:
+    """Imports transformers."""
+    from fusedops.integrations import _whole_model
+
+    return _whole_model
+
+
 def _from_safetensors(contents: Contents, dtype: torch.dtype, folder: Path) -> dict[str, Tensor]:
-    source = next(iter(contents.files.values())).parent
+    source = contents.path.parent
     if not contents.config:
         raise CheckpointError(f"{source / 'config.json'}: there is no such file")
-    for file in source.iterdir():
-        is_theirs = file.name in SIDE_FILES or file.name.endswith(".index.json")
-        if file.suffix in _COMPANIONS and file.is_file() and not is_theirs:
-            shutil.copyfile(file, folder / file.name)
     config = _without_quantization(contents.config | {"dtype": None}, dtype)
+    _copy_companions(source, folder)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    may_be_known = "model_type" in config and importlib.util.find_spec("transformers")
+    if not (may_be_known and _whole_model().check(contents, folder / "config.json")):
+        print("Not checked for missing tensors: transformers lacks this model", file=sys.stderr)
     return as_dense_checkpoint(contents)[0]
 
 
 def _from_gguf(contents: Contents, dtype: torch.dtype, folder: Path) -> dict[str, Tensor]:
-    """Only transformers knows which model a GGUF file's names and settings stand for."""
-    with enable("transformers", packed=True):
-        import transformers
-        from transformers.conversion_mapping import get_model_conversion_mapping
-
-        from fusedops.integrations._placing import Arranged
-
-        file = next(iter(contents.files.values()))
-        config = transformers.AutoConfig.from_pretrained(file.parent, gguf_file=file.name)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(file.parent, gguf_file=file.name)
-    kind = (
-        transformers.AutoModelForSeq2SeqLM
-        if config.is_encoder_decoder
-        else transformers.AutoModelForCausalLM
-    )
-    stated = getattr(transformers, config.architectures[0]) if config.architectures else None
-    with torch.device("meta"):
-        model = stated(config) if stated else kind.from_config(config)
-    arranged = Arranged(contents, model, get_model_conversion_mapping(model), is_lazy=True)
-    config.architectures, config.dtype = [type(model).__name__], dtype
-    config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return {name: own for name, own in arranged.tensors.items() if name not in arranged.ties}
-
-
-def _release_pages(files: Iterable[Path]) -> None:
-    """Pages of a mapped file count as the process's memory until they are given back."""
-    names, libc = {str(file.resolve()) for file in files}, ctypes.CDLL(None)
-    for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
-        addresses, *_, name = line.split(maxsplit=5)
-        if name in names:  # nothing has written to these
-            start, end = (int(own, 16) for own in addresses.split("-"))
-            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+    return _whole_model().from_gguf(contents, dtype, folder)
 
 
 def _write_shards(
@@ -109,7 +102,7 @@ def _write_shards(
         shards[-1].append(name)
         filled += size_of(tensor)
 
-    total, places, files = sum(map(size_of, tensors.values())), {}, {*contents.files.values()}
+    total, places = sum(map(size_of, tensors.values())), {}
     with needed("tqdm").tqdm(total=total, unit="B", unit_scale=True, desc="Converting") as bar:
         for at, names in enumerate(shards):
             file = (
@@ -129,32 +122,15 @@ def _write_shards(
                 )
                 places[name] = file
                 del values
-                _release_pages(files)
+                contents.release_pages()
                 bar.update(size_of(own))
-            needed("safetensors.torch").save_file(shard, folder / file, {"format": "pt"})
+            try:
+                needed("safetensors.torch").save_file(shard, folder / file, {"format": "pt"})
+            except needed("safetensors").SafetensorError as error:
+                raise OSError(f"{file} could not be written: {error}") from None
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-
-
-def _check_target(out: Path, contents: Contents, overwrite: bool) -> None:
-    if out.exists() and not out.is_dir():
-        raise FileExistsError(f"{out} is a file, but must be a folder")
-    for kept in (
-        Path.cwd(),
-        *(
-            own
-            for file in set(contents.files.values())
-            for own in (file.resolve(), file.parent.resolve())
-        ),
-    ):
-        if kept.is_relative_to(out):
-            raise FileExistsError(f"{out} cannot be replaced, because {kept} would go with it")
-    if out.exists() and any(out.iterdir()):
-        if not overwrite:
-            raise FileExistsError(f"{out} is not empty; pass --overwrite to replace it")
-        if any(own.is_dir() and not own.name.startswith(".") for own in out.iterdir()):
-            raise FileExistsError(f"{out} has folders in it, so it is not only a model to replace")
 
 
 def convert(
@@ -163,21 +139,11 @@ def convert(
     contents, out = read(path).whole(), Path(target).resolve()
     if not contents.entries:
         raise CheckpointError(f"{path}: it has no tensors")
-    _check_target(out, contents, overwrite)
-    dtype = _dtype_for(contents, dtype_name)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    # Beside the target, so that the whole folder appears in one rename.
-    with tempfile.TemporaryDirectory(
-        prefix=f".{out.name}.", suffix=".partial", dir=out.parent
-    ) as work:
-        (folder := Path(work, "new")).mkdir()
-        tensors = (_from_gguf if contents.kind == "GGUF" else _from_safetensors)(
-            contents, dtype, folder
-        )
-        _write_shards(tensors, contents, dtype, folder, most_bytes)
-        _check_target(out, contents, overwrite)
-        if out.exists():
-            os.rename(out, Path(work, "old"))
-        os.rename(folder, out)
+    sources, dtype = {*contents.files.values()}, _dtype_for(contents, dtype_name)
+    check_target(out, sources, overwrite)
+    with new_folder(out) as folder:
+        prepare = _from_gguf if contents.kind == "GGUF" else _from_safetensors
+        _write_shards(prepare(contents, dtype, folder), contents, dtype, folder, most_bytes)
+        check_target(out, sources, overwrite)
     print(f"Wrote {out}")
     return 0

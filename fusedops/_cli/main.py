@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import platform
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -55,10 +58,24 @@ def _demo(device: str) -> int:
     return 0 if all(are_right) else 1
 
 
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """`kill` then cleans up, as Ctrl-C does. Only the main thread may handle signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         try:
-            return _run(arguments)
+            with _interruptible():
+                return _run(arguments)
         finally:
             sys.stdout.flush()
     except BrokenPipeError:
@@ -116,7 +133,9 @@ def _run(arguments: Sequence[str] | None) -> int:
     dense.add_argument(
         "--shard-size", type=_megabytes, default="2000", metavar="MB", help="default: 2000"
     )
-    dense.add_argument("--overwrite", action="store_true", help="replace the folder if it exists")
+    dense.add_argument(
+        "--overwrite", action="store_true", help="replace a model that is in the folder"
+    )
     options = parser.parse_args(arguments)
     if options.command == "run":
         return chat.run(options.model, options.prompt, options.format, options.max_tokens)

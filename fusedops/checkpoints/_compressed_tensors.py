@@ -19,6 +19,7 @@ _FORMATS = (
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"),
 )
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
+_GROUP_KEYS = ("format", "weights")
 _PARTS = ("", "_packed", "_scale", "_zero_point", "_shape", "_g_idx", "_global_scale")
 
 
@@ -28,7 +29,7 @@ def _checked(options: Options) -> Options:
     options.must_lack("transform_config", "transformed weights")
     if "quantization_config" in options.values:  # the oldest releases nest it
         options = options.inner("quantization_config")
-    for own in (options, *options.each_of("config_groups")):
+    for own in (options, *options.each_of("config_groups", _GROUP_KEYS)):
         own.text("format", "dense", _FORMATS)
     return options
 
@@ -136,7 +137,9 @@ def _layer(layer: str, file: Unclaimed) -> None:
             raise ValueError("only NVFP4 has a weight_global_scale")
         return (_of_bytes if parts["_packed"] is None else _of_words)(scheme, parts)
 
-    schemes = [group.inner("weights") for group in file.options.each_of("config_groups")]
+    schemes = [
+        group.inner("weights") for group in file.options.each_of("config_groups", _GROUP_KEYS)
+    ]
     file.add(name, the_one_that_fits([own for own in schemes if own.values], make), name + "_scale")
 
 

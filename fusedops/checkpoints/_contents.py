@@ -10,10 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedops._core.checks import BadArgument
 from fusedops._formats.weight import PackedWeight
+
+from ._mapping import MappedFile
+
+_PIECE = 2**22  # bytes
 
 
 class CheckpointError(ValueError):
@@ -23,20 +28,46 @@ class CheckpointError(ValueError):
 @dataclass
 class Contents:
     kind: str  # "GGUF", or the config's `quant_method`
+    path: Path  # of its first file
+    maps: list[MappedFile]
     files: dict[str, Path] = field(default_factory=dict)  # by key
     entries: dict[str, Tensor | PackedWeight] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
-    config: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)  # config.json
+    metadata: dict[str, Any] = field(default_factory=dict)  # of a GGUF file
     # How a dense model has the entries: `[in, out]`, or several of them joined along `out`.
     transposed: set[str] = field(default_factory=set)
     joined: dict[str, list[str]] = field(default_factory=dict)
+    # For each of its rows, and each of its columns, the stored one. None if they are in order.
+    orders: dict[str, tuple[Tensor | None, Tensor | None]] = field(default_factory=dict)
+
+    def error(self, key: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.files.get(key, self.path)}: {key}: {cause}")
+
+    def release_pages(self) -> None:
+        for file in self.maps:
+            file.release()
+
+    def is_mapped(self, tensor: Tensor) -> bool:
+        return any(file.holds(tensor) for file in self.maps)
+
+    def off_the_files(self, tensor: Tensor) -> Tensor:
+        """A copy that is made in pieces, so that it and the file's pages are not both in memory."""
+        if not tensor.is_contiguous():
+            return tensor.clone(memory_format=torch.contiguous_format)
+        copy = torch.empty_like(tensor)
+        pieces = (both.view(-1).view(torch.uint8).split(_PIECE) for both in (tensor, copy))
+        for source, target in zip(*pieces, strict=True):
+            target.copy_(source)
+            self.release_pages()
+        return copy
 
     @contextlib.contextmanager
     def noting_problems(self, key: str) -> Iterator[None]:
         try:
             yield
         except (BadArgument, RuntimeError, ValueError, TypeError, OverflowError) as error:
-            self.problems.append(f"{self.files[key]}: {key}: {error}")
+            self.problems.append(str(self.error(key, str(error))))
 
     def whole(self) -> Contents:
         if self.problems:

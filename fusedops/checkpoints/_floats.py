@@ -13,17 +13,24 @@ from fusedops._formats.weight import PackedWeight
 
 from ._reading import Method, Options, Unclaimed
 
-_MODELOPT = ("nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "mixed_precision")
+_MODELOPT = (
+    *("nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8"),
+    "mixed_precision",
+)
 
 
 def scaled(
     q: Tensor, scales: Tensor, zeros: Tensor | None, block: list[int] | None
 ) -> PackedWeight:
-    """Without a block there is a scale per row, or per matrix."""
+    """Without a block there is a scale per row or column, per matrix, or for the whole stack."""
     if q.dim() < 2:
         raise ValueError(f"the weight has shape {list(q.shape)}, but must be a matrix")
     *stack, rows, columns = q.shape
-    if block is None:
+    if block is None and scales.numel() == 1:
+        scales = scales.reshape(()).expand(stack)
+    if block is None and columns > 1 and scales.shape == (*stack, 1, columns) and stack:
+        block = [max(rows, 1), 1]
+    elif block is None:
         is_per_row = scales.numel() > q.shape[:-2].numel()
         block = [1 if is_per_row else max(rows, 1), max(columns, 1)]
     counts = [*stack, -(-rows // block[0]), -(-columns // block[1])]
@@ -48,16 +55,36 @@ def _weight_key(stem: str, file: Unclaimed) -> str:
     return next((key for key in keys if key in file.tensors), stem)
 
 
+def fp8_codes(name: str, file: Unclaimed) -> Tensor:
+    if (q := file.take(name)).dtype not in FLOAT8:
+        raise ValueError(f"{name} is {q.dtype}, but must be FP8")
+    return q
+
+
+def _block_for(scales: Tensor, q: Tensor, options: Options) -> list[int] | None:
+    """ModelOpt states no block. MXFP8 has byte scales, and square blocks have two more axes."""
+    if options.text("quant_algo", ""):
+        side = options.number("group_size", 128)
+        is_square = scales.dim() == q.dim() + 2 and scales.numel() > 1
+        return [1, 32] if scales.dtype == torch.uint8 else [side, side] if is_square else None
+    return options.block("weight_block_size")
+
+
 def _fp8(suffix: str, usual: list[int] | None, stem: str, file: Unclaimed) -> None:
     name = _weight_key(stem, file)
-    if name not in file.tensors and not stem.endswith(("weight", "_proj")):
-        return  # another kind of scale
-    if suffix != "_scale_inv" and name in file.tensors and file.tensors[name].dim() < 2:
+    codes, is_of_weight = file.tensors.get(name), stem.endswith(("weight", "_proj"))
+    if not is_of_weight and (codes is None or (codes.itemsize > 1 and suffix != "_scale_inv")):
+        return  # a parameter, or an activation's scale
+    if suffix != "_scale_inv" and codes is not None and codes.dim() < 2:
         return
-    q, scales = file.take(name), file.take(stem + suffix)
-    if q.dtype not in FLOAT8:
-        raise ValueError(f"{name} is {q.dtype}, but must be FP8")
-    file.add(name, scaled(q, scales, None, file.options.block("weight_block_size") or usual), name)
+    scales = file.take(stem + suffix)
+    if codes is not None and codes.dtype == torch.int8 and scales.itemsize == 1:
+        # DeepSeek V4's experts
+        return file.add(name, PackedWeight.mxfp4(file.take(name), scales), name)
+    q = fp8_codes(name, file)
+    if file.options.text("weight_scale_semantics", "", ("", "inverse")):  # GPTQModel divides
+        scales = 1 / scales.float()
+    file.add(name, scaled(q, scales, None, _block_for(scales, q, file.options) or usual), name)
 
 
 def _fp8_method(block: list[int] | None) -> Method:
@@ -84,6 +111,9 @@ def _nvfp4(stem: str, file: Unclaimed) -> None:
         raise ValueError(
             f"{stem}_scale has shape {list(scales.shape)}, but needs one per 16 weights"
         )
+    if packed.dim() == 3 and scales.shape[::2] == packed.shape[::2]:  # `[experts, in, out]`
+        packed, scales = packed.mT, scales.mT
+        file.contents.transposed.add(name)
     if packed.dim() != 3 or outer.shape != (len(packed), 2) or packed.shape[1] % 2:
         return file.add(name, PackedWeight.nvfp4(packed, scales, outer), name)
     # A gate and an up projection, each with its own global scale.

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
 import torch
 
-from . import _gguf, _safetensors
+from . import _safetensors
 from ._contents import CheckpointError, Contents, read_json
+from ._gguf import reading as gguf
 
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.\w+)")
+_PART = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
 _INDEX = ".safetensors.index.json"
 
 
@@ -22,16 +24,33 @@ def existing(file: Path) -> Path:
     return file
 
 
-def _first_part(file: Path) -> Path:
+def _numbered(file: Path, number: int) -> Path:
+    """The part with that number, if `file` is a part."""
+    if not (part := _PART.fullmatch(file.name)):
+        return file
+    digits = len(part[2]) if part[2].startswith("0") else 1
+    return file.with_name(f"{part[1]}-{number:0{digits}}-of-{part[3]}{part[4]}")
+
+
+def part_names(file: Path) -> Iterator[Path]:
+    """Of all parts, counted from 1."""
     part = _PART.fullmatch(file.name)
-    return file.with_name(f"{part[1]}-00001-of-{part[2]}{part[3]}") if part else file
+    return (_numbered(file, at + 1) for at in range(max(int(part[3]), 1) if part else 1))
 
 
 def _parts(file: Path) -> list[Path]:
-    if not (part := _PART.fullmatch(file.name)):
-        return [existing(file)]
-    names = (f"{part[1]}-{at + 1:05}-of-{part[2]}{part[3]}" for at in range(max(int(part[2]), 1)))
-    return [existing(file.with_name(name)) for name in names]
+    extra = _numbered(file, 0)  # gpt-oss counts from 0, up to the same last number
+    first = [extra] if _PART.fullmatch(file.name) and extra.is_file() else []
+    return [*first, *map(existing, part_names(file))]
+
+
+def _index_of(file: Path) -> Path | None:
+    """The index beside a shard that lists it. Writers name their shards in many ways."""
+    for index in sorted(file.parent.glob("[!.]*" + _INDEX)) if file.is_file() else ():
+        weight_map = read_json(index).get("weight_map")
+        if isinstance(weight_map, dict) and file.name in weight_map.values():
+            return index
+    return None
 
 
 def _in_folder(folder: Path) -> Path:
@@ -39,7 +58,7 @@ def _in_folder(folder: Path) -> Path:
         if (folder / name).is_file():
             return folder / name
     for suffix in (_INDEX, ".safetensors", ".gguf"):
-        found = {_first_part(own) for own in folder.iterdir() if own.name.lower().endswith(suffix)}
+        found = {_numbered(own, 1) for own in folder.iterdir() if own.name.lower().endswith(suffix)}
         found = {own for own in found if not own.name.startswith(".")}  # macOS adds "._" files
         if len(found) > 1:
             names = ", ".join(sorted(file.name for file in found))
@@ -74,12 +93,14 @@ def is_gguf(file: Path) -> bool:
 
 def _read(path: Path) -> Contents:
     file = checkpoint_at(path)
+    if file.suffix.lower() == ".safetensors" and file.name != "model.safetensors":
+        file = _index_of(file) or file
     if file.name.lower().endswith(".index.json"):
         weight_map = read_json(existing(file)).get("weight_map")
         shards = [existing(file.parent / name) for name in shards_named_in(file, weight_map)]
         return _safetensors.read(shards, file.parent, weight_map)
     parts = _parts(file)
-    return _gguf.read(parts) if is_gguf(parts[0]) else _safetensors.read(parts, file.parent)
+    return gguf.read(parts) if is_gguf(parts[0]) else _safetensors.read(parts, file.parent)
 
 
 def read(path: str | os.PathLike[str]) -> Contents:

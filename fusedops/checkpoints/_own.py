@@ -54,13 +54,36 @@ def _layer(prefix: str, file: Unclaimed) -> None:
     file.add(name, weight, key)
 
 
-def _tied_layer(prefix: str, file: Unclaimed) -> None:
+def _order(key: str, length: int, file: Unclaimed) -> torch.Tensor | None:
+    order = file.take_any(key)
+    if order is not None and not order.sort().values.equal(torch.arange(length)):
+        raise ValueError(f"{key} is no order of {length} places")
+    return order
+
+
+def _assembled_layer(prefix: str, count: int, file: Unclaimed) -> None:
+    contents, name = file.contents, prefix + "weight"
+    parts = [f"{prefix}parts.{at}.weight" for at in range(min(count, len(contents.entries) + 1))]
+    shapes = [contents.entries[part].shape for part in parts if part in contents.entries]
+    if not parts or len(shapes) < len(parts) or len({shape[1:] for shape in shapes}) > 1:
+        raise ValueError("one of its parts is missing, or has another width")
+    rows = _order(prefix + "row_order", sum(shape[0] for shape in shapes), file)
+    inputs = _order(prefix + "input_order", shapes[0][1], file)
+    contents.joined[name] = parts
+    contents.orders[name] = rows, None if inputs is None else inputs.argsort()
+
+
+def _marked_layer(prefix: str, file: Unclaimed) -> None:
+    """One that is made of parts, or is tied to another."""
     name, entries = prefix + "weight", file.contents.entries
-    if marker := _marker(name, file):
+    marker = _marker(name, file)
+    if marker and "parts" in marker.values:
+        _assembled_layer(prefix, marker.number("parts"), file)
+    elif marker:
         other = entries.get(str(marker.values.get("same_as")))
         if other is None or isinstance(other, torch.Tensor):
             raise ValueError("the layer that it stands for is missing")
         file.add(name, other, name)
 
 
-METHOD = Method({_settings.KEY: _layer, "weight": _tied_layer})
+METHOD = Method({_settings.KEY: _layer, "weight": _marked_layer})

@@ -15,6 +15,7 @@ from fusedops._formats.weight import PackedWeight, options_of
 from ._contents import CheckpointError, Contents
 
 LARGEST_SIZE = 2**33
+_MOST_RULES = 64  # that differ. Each layer is tried with all of them
 
 
 class Options:
@@ -25,6 +26,7 @@ class Options:
             raise CheckpointError(f"{file}: {str(values)[:80]!r} must be a JSON object")
         self.file = file
         self.values = {key.lower(): own for key, own in values.items() if own is not None}
+        self._rules: dict[str, list[Options]] = {}
 
     def refusal(self, key: str, cause: str) -> CheckpointError:
         value = json.dumps(self.values.get(key))[:80]
@@ -61,11 +63,18 @@ class Options:
     def inner(self, key: str) -> Options:
         return Options(self.file, self.values.get(key) or {})
 
-    def each_of(self, key: str) -> list[Options]:
-        group = self.values.get(key) or {}
-        if not isinstance(group, dict):
-            raise self.refusal(key, "must be a JSON object")
-        return [Options(self.file, own or {}) for own in group.values()]
+    def each_of(self, key: str, fields: tuple[str, ...]) -> list[Options]:
+        """The rules under `key` that differ in these fields."""
+        if key not in self._rules:
+            group = self.values.get(key) or {}
+            if not isinstance(group, dict):
+                raise self.refusal(key, "must be a JSON object")
+            rules = (Options(self.file, rule or {}) for rule in group.values())
+            distinct = {repr([*map(rule.values.get, fields)]): rule for rule in rules}
+            if len(distinct) > _MOST_RULES:
+                raise self.refusal(key, f"may have at most {_MOST_RULES} different settings")
+            self._rules[key] = [*distinct.values()]
+        return self._rules[key]
 
     def must_lack(self, key: str, meaning: str) -> None:
         if self.values.get(key):
@@ -127,10 +136,9 @@ def the_one_that_fits(
             fits[(weight.format, *sizes, *weight.shape, *weight.tensors)] = weight
     if len(fits) > 1:
         raise ValueError("its shapes fit more than one of the config's settings")
-    if not fits:
-        raise ValueError(
-            f"it contradicts the config: {errors[0] if errors else 'no weights are listed'}"
-        )
+    if not fits:  # a ValueError is ours, and comes once the shapes fit
+        telling = min(errors, key=lambda error: isinstance(error, RuntimeError), default=None)
+        raise ValueError(f"it contradicts the config: {telling or 'no weights are listed'}")
     return fits.popitem()[1]
 
 

@@ -17,8 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedops._core.checks import BadArgument
 from fusedops._formats.stacking import stack
-from fusedops._formats.weight import PackedWeight
+from fusedops._formats.weight import PackedWeight, options_of
 from fusedops._triton_kernels.facts.formats import BLOCKS
+from fusedops.nn._assembled import Assembly
 
 from ._contents import Contents
 
@@ -56,12 +57,14 @@ _serials = itertools.count()
 class Source:
     name: str
     value: PackedWeight | Tensor
+    columns: Tensor | None = None  # for each column, the stored one
     was_decoded: bool = False
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         self.was_decoded = True
         value = self.value
-        return value.to(dtype) if isinstance(value, Tensor) else value.dequantize(dtype)
+        values = value.to(dtype) if isinstance(value, Tensor) else value.dequantize(dtype)
+        return values if self.columns is None else values[..., self.columns]
 
 
 class Rows(Tensor):
@@ -91,15 +94,31 @@ class Rows(Tensor):
             numbers.view(*value.shape[:-1], 1), len(value.shape) - 1, {serial: source}, dtype
         )
 
+    @staticmethod
+    def with_columns(tensor: Tensor, order: Tensor) -> Tensor:
+        """`tensor[..., order]`, for one that is the only user of its sources."""
+        if not isinstance(tensor, Rows):
+            return tensor[..., order]
+        for source in tensor.sources.values():
+            source.columns = order
+        return tensor
+
+    @staticmethod
+    def decoded_on_purpose(tensor: Tensor) -> Tensor:
+        """Its values, of which no warning needs to tell."""
+        if not isinstance(tensor, Rows):
+            return tensor.float()
+        values = tensor.dense(torch.float32)
+        for source in tensor.sources.values():
+            source.was_decoded = False
+        return values
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Rows({list(self.shape)})"
 
     @property
     def is_packed(self) -> bool:
         return all(isinstance(source.value, PackedWeight) for source in self.sources.values())
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.dense().numpy()
 
     def _by_source(self, numbers: Tensor) -> Iterator[tuple[Source, Tensor, Tensor]]:
         """Each source, where its rows are, and which they are."""
@@ -124,21 +143,51 @@ class Rows(Tensor):
 
     def packed(self) -> list[PackedWeight]:
         """As weights that lie side by side along N, or none if that needs decoding."""
-        if (
-            not self.is_packed
-            or self.axis != self.dim() - 1
-            or self.dim() not in (2, 3)
-            or not self.numel()
-        ):
+        is_reordered = any(source.columns is not None for source in self.sources.values())
+        if not self.is_packed or is_reordered or self.dim() not in (2, 3) or not self.numel():
             return []
+        if self.axis != self.dim() - 1:
+            return self._transposed() if self.axis == self.dim() - 2 else []
         numbers = self.numbers[..., 0]
-        breaks = (numbers.diff() != 1).view(-1, numbers.shape[-1] - 1).any(0).nonzero()[:, 0] + 1
+        breaks = torch.atleast_2d(numbers.diff() != 1).any(0).nonzero()[:, 0] + 1
         try:
             if len(breaks) < (_MOST_PARTS if self.dim() == 3 else 1):
                 return [self._cut(run) for run in numbers.tensor_split(breaks.tolist(), -1)]
         except (BadArgument, RuntimeError):
             pass  # a cut inside a block, or a stack of unlike weights
         return self._gathered(numbers)
+
+    def _transposed(self) -> list[PackedWeight]:
+        """Only codes that are whole bytes can change places. Some FP8 stacks are `[in, out]`."""
+        stored: Any = self.mT
+        weights = stored.packed()
+        if len(weights) != 1 or weights[0].format != "affine":
+            return []
+        turned = {name: tensor.mT for name, tensor in weights[0].tensors.items()}
+        block = options_of(weights[0])[::-1]
+        return [
+            PackedWeight.affine(turned["q"], turned["scales"], turned.get("zero_points"), block)
+        ]
+
+    def assembled(self) -> Assembly | None:
+        """As whole weights of any formats, if it has each of their rows once."""
+        sources = [*self.sources.values()]
+        is_matrix = all(len(source.value.shape) == 2 for source in sources) and self.dim() == 2
+        columns = sources[0].columns
+        if not (self.is_packed and is_matrix and self.axis == 1):
+            return None
+        places = [
+            torch.arange(source.value.shape[0], device="cpu") + (serial << _ROW_BITS)
+            for serial, source in sorted(self.sources.items())
+        ]
+        numbers, stored = self.numbers[:, 0], torch.cat(places)
+        if not numbers.sort().values.equal(stored) or any(
+            s.columns is not columns for s in sources
+        ):
+            return None
+        weights: list[Any] = [source.value for _, source in sorted(self.sources.items())]
+        rows = None if numbers.equal(stored) else torch.searchsorted(stored, numbers.contiguous())
+        return Assembly(weights, rows, columns)
 
     def _cut(self, numbers: Tensor) -> PackedWeight:
         """In each matrix, the numbers are a range."""
@@ -243,6 +292,11 @@ def as_dense_checkpoint(
             tensors[name] = Rows.of(Source(name, own))
     for name, parts in contents.joined.items():
         tensors[name] = torch.cat([tensors.pop(part) for part in parts], -2)
+    for name, (row_order, column_order) in contents.orders.items():
+        if column_order is not None:
+            tensors[name] = Rows.with_columns(tensors[name], column_order)
+        if row_order is not None:
+            tensors[name] = tensors[name][row_order]
     for name in contents.transposed & tensors.keys():
         tensors[name] = tensors[name].mT
     return tensors, [*sources.values()]

@@ -14,50 +14,50 @@ from ._patching import Applied, UnsupportedHostError, version_of
 
 __all__ = ["UnsupportedHostError", "disable", "enable", "is_enabled", "quantization_config"]
 
-# Each host's adapters, which build on one another. A host's level is how many are in effect.
-_ADAPTERS = {"diffusers": ["._diffusers"], "transformers": ["._transformers", "._packed"]}
 _lock = threading.RLock()
-_applied: dict[str, list[list[Applied]]] = {name: [] for name in _ADAPTERS}
+# By host: the calls of `enable` that are in effect, and the replacements that they share.
+_requests: dict[str, list[enable]] = {"diffusers": [], "transformers": []}
+_applied: dict[str, list[Applied]] = {}
 
 
-def _level_of(name: str) -> int:
-    if name not in _ADAPTERS:
-        raise ValueError(f"name is {name!r}, but must be one of {', '.join(_ADAPTERS)}")
-    return len(_applied[name])
+def _requests_for(name: str) -> list[enable]:
+    if name not in _requests:
+        raise ValueError(f"name is {name!r}, but must be one of {', '.join(_requests)}")
+    return _requests[name]
 
 
-def _prepared(name: str, adapter: str) -> list[Applied]:
+def _keeps_packed() -> bool:
+    return any(request._is_packed for request in _requests["transformers"])
+
+
+def _prepared(name: str) -> list[Applied]:
     version = version_of(name)
+    if name == "diffusers":
+        return importlib.import_module("._diffusers", __name__).prepare()
     try:
-        return importlib.import_module(adapter, __name__).prepare()
+        return importlib.import_module("._transformers", __name__).prepare(_keeps_packed)
     except (AttributeError, ImportError, KeyError, ValueError) as error:
         raise UnsupportedHostError(
-            f"fusedops cannot keep weights packed in {name} {version}: {error}. That needs "
+            f"fusedops cannot load checkpoints in {name} {version}: {error}. That needs "
             f"{name} 5.17 or later. Nothing was replaced."
         ) from error
 
 
-def _set_level(name: str, level: int) -> None:
-    applied, before = _applied[name], _level_of(name)
-    try:
-        for adapter in _ADAPTERS[name][before:level]:
-            applied.append(_prepared(name, adapter))
-            for patch in applied[-1]:
-                patch.do()
-    except BaseException:
-        level = before
-        raise
-    finally:
-        while len(applied) > level:
-            for patch in applied.pop():
-                patch.undo()
+def _set_requests(name: str, requests: list[enable]) -> None:
+    if requests and name not in _applied:
+        _applied[name] = _prepared(name)
+        for patch in _applied[name]:
+            patch.do()
+    for patch in () if requests else _applied.pop(name, ()):
+        patch.undo()
+    _requests[name] = requests
 
 
 class enable:
-    """Replace the dequantize functions of "diffusers" or "transformers", in the whole process.
+    """Makes "diffusers" or "transformers" read quantized weights with fusedops, in the process.
 
-    It takes effect at once, also for models that are already loaded. As a context manager it
-    restores the previous state.
+    It takes effect at once; in diffusers, also for models that are already loaded. As a context
+    manager it lasts to the end of the block. Blocks may overlap, as those of two threads do.
 
     Args:
         packed: transformers' `from_pretrained` keeps a quantized checkpoint's weights packed, in
@@ -70,8 +70,9 @@ class enable:
 
     def __init__(self, name: str, *, packed: bool = False) -> None:
         with _lock:
-            self._name, self._previous = name, _level_of(name)
-            _set_level(name, max(self._previous, len(_ADAPTERS[name]) if packed else 1))
+            self._name, self._is_packed, self._is_over = name, packed, False
+            self._earlier = _requests_for(name)
+            _set_requests(name, [*self._earlier, self])
 
     def __enter__(self) -> None:
         pass
@@ -80,19 +81,21 @@ class enable:
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         with _lock:
-            _set_level(self._name, self._previous)
+            self._is_over = True
+            known = dict.fromkeys([*self._earlier, *_requests[self._name]])  # despite a `disable`
+            _set_requests(self._name, [request for request in known if not request._is_over])
 
 
 def disable(name: str) -> None:
     """Give the host its own functions back. Models that were loaded packed keep working."""
     with _lock:
-        _level_of(name)
-        _set_level(name, 0)
+        _requests_for(name)
+        _set_requests(name, [])
 
 
 def is_enabled(name: str) -> bool:
     """Whether `enable(name)` is in effect."""
-    return _level_of(name) > 0
+    return bool(_requests_for(name))
 
 
 def quantization_config(

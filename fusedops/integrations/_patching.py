@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
 import re
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -28,12 +26,11 @@ class Patch(NamedTuple):
     path: str  # a function, or a class and its method
     parameters: str
     # Takes the host's module, then the call's arguments. NotImplemented leaves a call to the host.
-    serve: Callable[..., Any] | None
+    serve: Callable[..., Any]
     # Calls a function on a small sample. Theirs and ours must agree.
     probe: Callable[[ModuleType, Callable[..., Any]], Tensor]
     copies: Sequence[str] = ()  # modules that import the function by name
     needs: str | None = None  # an optional dependency, without which the host cannot use it
-    around: Callable[[], Any] | None = None  # in place of `serve`: a context for the host's call
 
 
 class Applied(NamedTuple):
@@ -76,7 +73,9 @@ def _until_undone(theirs: Callable[..., Any], wrapper: Callable[..., Any]) -> An
 
 def replacing(owner: Any, name: str, wrapper: Callable[..., Any]) -> Applied:
     """`wrapper` takes the host's function, and then that function's first parameters."""
-    held, theirs = vars(owner)[name], getattr(owner, name)
+    held = vars(owner)[name]
+    is_method = isinstance(held, staticmethod | classmethod)
+    theirs = held.__func__ if is_method else held
     wanted = [
         own.name
         for own in inspect.signature(wrapper).parameters.values()
@@ -85,24 +84,7 @@ def replacing(owner: Any, name: str, wrapper: Callable[..., Any]) -> Applied:
     if (found := [*inspect.signature(theirs).parameters])[: len(wanted)] != wanted:
         raise ValueError(f"{name} takes ({', '.join(found)}), not ({', '.join(wanted)})")
     ours = _until_undone(theirs, wrapper)
-    return Applied(
-        owner, name, held, staticmethod(ours) if isinstance(held, staticmethod) else ours
-    )
-
-
-_swapping = threading.RLock()
-
-
-@contextlib.contextmanager
-def swapping(module: Any, name: str, ours: Any) -> Iterator[Any]:
-    """For a host that imports the name on each call. Its other users must get the same results."""
-    with _swapping:
-        theirs = getattr(module, name)
-        setattr(module, name, ours)
-        try:
-            yield theirs
-        finally:
-            setattr(module, name, theirs)
+    return Applied(owner, name, held, type(held)(ours) if is_method else ours)
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -117,13 +99,8 @@ def sample_bytes(*shape: int) -> Tensor:
 
 
 def _replacement(patch: Patch, module: ModuleType, theirs: Callable[..., Any]) -> Any:
-    serve, around = patch.serve, patch.around
-
     def wrapper(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if around:
-            with around():
-                return theirs(*args, **kwargs)
-        result = serve(module, *args, **kwargs) if serve else NotImplemented
+        result = patch.serve(module, *args, **kwargs)
         return theirs(*args, **kwargs) if result is NotImplemented else result
 
     return _until_undone(theirs, wrapper)
@@ -135,7 +112,7 @@ def _prepare(patch: Patch) -> list[Applied]:
     owner = functools.reduce(getattr, classes, module)
     theirs = getattr(owner, name)
     found = ", ".join(inspect.signature(theirs).parameters)
-    if found != patch.parameters and not patch.around:  # which passes on whatever it is given
+    if found != patch.parameters:
         raise ValueError(f"it takes ({found}), not ({patch.parameters})")
     ours = _replacement(patch, module, theirs)
     with (

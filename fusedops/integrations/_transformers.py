@@ -1,199 +1,248 @@
-"""transformers: both of its GGUF loaders, gpt-oss's MXFP4, and block FP8."""
+"""transformers' `from_pretrained`, for models, configs and tokenizers, on our reader.
+
+Its quantizer hook swaps the layers. That hook cannot hand over a config, a tokenizer or a state
+dict, or ask for buffers to be offloaded, so the host's functions for those are wrapped.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import inspect
-import io
-import weakref
-from collections.abc import Iterator
+import contextvars
+import copy
+import functools
+import os
+from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from transformers import (
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GgufConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+    modeling_utils,
+)
+from transformers.utils import cached_file
 
-from fusedops._core.dtypes import FLOAT8, FLOATS, SCALES, WIDE_FLOATS
-from fusedops._formats.names import GGUF_NAMES, QUANTIZED_GGUF_TYPES
-from fusedops._formats.spelling import from_array
-from fusedops._ops.dequantize import dequantize_per_block
-from fusedops._ops.packed import dequantize_gguf, dequantize_mxfp4
-from fusedops._ops.parameters import block_counts
-from fusedops._triton_kernels.facts.formats import BLOCKS
+from fusedops.checkpoints import _locating, _safetensors
+from fusedops.checkpoints._contents import Contents
+from fusedops.checkpoints._gguf import architectures, tokenizer
+from fusedops.checkpoints._limits import check_counts
+from fusedops.nn._pretrained import METHOD, UNMARKED, Saver
 
-from ._patching import Applied, Patch, has_kernels, prepare_all, sample_bytes, swapping
+from ._loader import Loader, looks_packed
+from ._patching import Applied, release_of, replacing, version_of
+from ._whole_model import config_of
 
-_TESTED_VERSION = "5.27"
+_HUB_OPTIONS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"),
+    "token",
+)
+# Of the Auto classes and of pipelines, which a tokenizer would store.
+_NOT_FOR_TOKENIZERS = (
+    *("gguf_file", "use_fast", "trust_remote_code", "code_revision", "config", "tokenizer_type"),
+    *("dtype", "torch_dtype", "device_map", "quantization_config"),
+)
 
 
-@contextlib.contextmanager
-def _in_place_of_numpy() -> Iterator[None]:
-    gguf: Any = importlib.import_module("gguf")
-    spare: list[Tensor] = []
+class _Request(NamedTuple):
+    """A call of `from_pretrained`."""
 
-    def dequantize(data: Any, qtype: int) -> Any:
-        if qtype not in QUANTIZED_GGUF_TYPES or not data.flags.c_contiguous or data.size == 0:
-            return theirs(data, qtype)
-        blocks, block = from_array("data", data).view(torch.uint8), BLOCKS[GGUF_NAMES[qtype]]
-        elements, size = block.elements, block.size
-        if blocks.shape[-1] % size:
-            return theirs(data, qtype)
-        # The loader copies each result, and reusing its memory spares most of the page faults.
-        count = data.nbytes // size * elements
-        buffer = spare.pop() if spare else None
-        if buffer is None or len(buffer) < count:
-            buffer = dequantize_gguf(blocks, qtype).view(-1)
-        else:
-            dequantize_gguf(blocks.view(-1), qtype, out=buffer[:count])
-        values = buffer[:count].view(*data.shape[:-1], -1).numpy()
-        weakref.finalize(values, spare.append, buffer)
-        return values
+    name: Any
+    options: dict[str, Any]
+    keeps_packed: bool = False
 
-    try:
-        with swapping(gguf, "dequantize", dequantize) as theirs:
-            yield
+    def fetch(self, file: str, is_needed: bool = True) -> str | None:
+        hub = {key: self.options[key] for key in _HUB_OPTIONS if self.options.get(key) is not None}
+        for error in ("missing_entries", "connection_errors", "gated_repo"):
+            hub[f"_raise_exceptions_for_{error}"] = is_needed
+        return cached_file(self.name, file, **hub)
+
+    def fetch_gguf(self) -> Path:
+        """With all other parts, if it is split."""
+        name = str(self.options["gguf_file"])
+        for local in (self.name, name):
+            if local is not None and os.path.isfile(local):
+                return Path(local)
+        named = self.fetch(name)
+        if not os.path.isdir(self.name):
+            for part in _locating.part_names(Path(name)):
+                self.fetch(str(part))
+        return Path(str(named))
+
+    def read_gguf(self) -> Contents:
+        return _locating.read(self.fetch_gguf()).whole()
+
+    def fetch_side_files(self) -> bool:
+        """Whether there is any."""
+        if self.name is None or os.path.isfile(self.name):
+            return False
+        found = [self.fetch(name, is_needed=False) for name in _safetensors.SIDE_FILES]
+        return any(found)
+
+
+_request: contextvars.ContextVar[_Request] = contextvars.ContextVar("request")
+
+
+def _config_dict(theirs: Any, cls: Any, pretrained_model_name_or_path: Any, **options: Any) -> Any:
+    request = _Request(pretrained_model_name_or_path, options)
+    if not options.get("gguf_file"):
+        config, unused = theirs(cls, request.name, **options)
+        if _safetensors.stated_in(config):
+            check_counts(Path(request.name, "config.json"), config)
+        return config, unused
+    consumed = (*_HUB_OPTIONS, "trust_remote_code", "_from_auto", "_from_pipeline", "_commit_hash")
+    unused = {key: value for key, value in options.items() if key not in consumed}
+    return config_of(architectures.Model(request.read_gguf())), unused
+
+
+def _tokenizer(
+    theirs: Any, cls: Any, pretrained_model_name_or_path: Any, *inputs: Any, **options: Any
+) -> Any:
+    request = _Request(pretrained_model_name_or_path, options)
+    if not options.get("gguf_file"):
+        return theirs(cls, request.name, *inputs, **options)
+    left_out = (*_HUB_OPTIONS, *_NOT_FOR_TOKENIZERS)
+    given = {key: own for key, own in options.items() if key not in left_out and key[0] != "_"}
+    stored = tokenizer.tokenizer_arguments(request.read_gguf())
+    return PreTrainedTokenizerFast(**stored | {"name_or_path": str(request.name)} | given)
+
+
+def _model(
+    keeps_packed: Callable[[], bool],
+    theirs: Any,
+    cls: Any,
+    pretrained_model_name_or_path: Any,
+    *inputs: Any,
+    **options: Any,
+) -> Any:
+    request = _Request(pretrained_model_name_or_path, options, keeps_packed())
+    if options.get("gguf_file"):
+        request.fetch_gguf()
+    token, has_gradients = _request.set(request), torch.is_grad_enabled()
+    try:  # in inference mode, ops are not taken apart into those that Rows knows
+        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+            return theirs(cls, request.name, *inputs, **options)
     finally:
-        spare.clear()
+        _request.reset(token)
 
 
-def _write_sample_file(path: Path) -> None:
-    """A Llama of no layers, whose one tensor is its embedding."""
-    gguf: Any = importlib.import_module("gguf")
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_name("sample")
-    writer.add_vocab_size(4)
-    blocks, qtype = sample_bytes(4, 144).numpy(), gguf.GGMLQuantizationType.Q4_K
-    writer.add_tensor("token_embd.weight", blocks, raw_dtype=qtype)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+def _method_of(stated: dict[str, Any]) -> str:
+    return METHOD if stated == UNMARKED else _safetensors.method_named_in(stated)
 
 
-def _probe_loader(host: Any, function: Any) -> Tensor:
-    if "dequantize" not in inspect.unwrap(function).__code__.co_varnames:
-        raise ValueError("it no longer imports gguf.dequantize")
-    model: Any = torch.nn.ModuleDict({"embed_tokens": torch.nn.Embedding(4, 256, device="meta")})
-    model.config = SimpleNamespace(model_type="llama", num_hidden_layers=0)
-    # The loader draws a progress bar.
-    with TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        _write_sample_file(path := Path(folder, "sample.gguf"))
-        return function(path, True, model)["tensors"]["embed_tokens.weight"]
+def _asks_for_dense(asked: Any, method: str) -> bool:
+    """A host's config class carries options for loading. Its other fields are the checkpoint's."""
+    if asked is None or isinstance(asked, BitsAndBytesConfig):  # as for a dense model, by habit
+        return False
+    fields = asked if isinstance(asked, dict) else vars(asked)
+    if (named := _safetensors.method_named_in(fields)) not in (method, "auto-round"):
+        raise ValueError(f"quantization_config is for {named}, but the checkpoint is {method}")
+    return bool(fields.get("dequantize")) or fields.get("run_compressed") is False
 
 
-def _gguf_blocks(
-    host: Any, data: Tensor, ggml_type: int, dtype: torch.dtype = torch.float32
+def _stays_quantized(choose: Callable[..., Any], config: Any, asked: Any, method: str) -> bool:
+    """Whether the host would run the checkpoint on another library's kernels."""
+    if method in ("fp8", "mxfp4") and not torch.accelerator.is_available():
+        return False  # its kernels for these are made for GPUs
+    try:
+        quantizer, *_ = choose(copy.deepcopy(config), copy.deepcopy(asked))
+    except (ImportError, RuntimeError, ValueError):  # that library is missing, or needs a GPU
+        return False
+    return bool(quantizer) and not getattr(quantizer.quantization_config, "dequantize", False)
+
+
+def _without_quantization(config: Any) -> Any:
+    for owner in (config, config.get_text_config(decoder=True)):
+        for key in _safetensors.CONFIG_KEYS:
+            vars(owner).pop(key, None)
+    return config
+
+
+def _choose(
+    theirs: Any,
+    config: Any,
+    quantization_config: Any,
+    device_map: Any,
+    *rest: Any,
+    **options: Any,
 ) -> Any:
-    is_ours = ggml_type in QUANTIZED_GGUF_TYPES and ggml_type in host.GGML_BLOCK
-    if not (is_ours and has_kernels(data) and dtype in WIDE_FLOATS):
-        return NotImplemented
-    return dequantize_gguf(data.reshape(-1), ggml_type, dtype)
+    """A Loader for the checkpoints that we read, else the host's choice."""
+
+    def host(config: Any = config, asked: Any = quantization_config) -> Any:
+        return theirs(config, asked, device_map, *rest, **options)
+
+    asked, request = quantization_config, _request.get(_Request(None, {}))
+    packed, text_config = request.keeps_packed, vars(config.get_text_config(decoder=True))
+    stated = _safetensors.stated_in(vars(config) | {"text_config": text_config})
+    recipe = asked.get("quantize") if isinstance(asked, dict) and packed else None
+    method = _method_of(stated) if isinstance(stated, dict) else ""
+    if options.get("gguf_file"):
+        method, is_ours = "gguf", recipe or asked is None or isinstance(asked, GgufConfig)
+    elif method in _safetensors.METHODS:
+        is_ours = packed or (request.name and not _stays_quantized(host, config, asked, method))
+    else:
+        is_ours = not stated and (recipe or (asked is None and request.fetch_side_files()))
+    if not is_ours:
+        return host()
+    if method == "gptq":
+        request.fetch_side_files()
+    if not recipe and _asks_for_dense(asked, method):
+        packed = False
+    return Loader(stated, recipe, packed, device_map), _without_quantization(config), device_map
 
 
-def _mxfp4_experts(
-    host: Any, blocks: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bfloat16, **_: Any
+def _load(
+    theirs: Any,
+    model: Any,
+    state_dict: Any,
+    checkpoint_files: Any,
+    load_config: Any,
+    *rest: Any,
+    **options: Any,
 ) -> Any:
-    is_ours = blocks.dim() == 4 and blocks.shape == (*scales.shape, 16) and dtype in WIDE_FLOATS
-    if not (is_ours and blocks.dtype == scales.dtype == torch.uint8 and has_kernels(blocks)):
-        return NotImplemented
-    # The host retries on the CPU after torch.OutOfMemoryError, which only torch can raise.
-    experts, rows, groups = scales.shape
-    out = blocks.new_empty((experts, groups * 32, rows), dtype=dtype)
-    return dequantize_mxfp4(blocks, scales, transpose=True, out=out)
+    loader = load_config.hf_quantizer
+    if isinstance(loader, Loader) and loader.has_state:
+        return loader.load(theirs, model, load_config)
+    if loader is not None or state_dict is not None or not looks_packed(model, checkpoint_files):
+        return theirs(model, state_dict, checkpoint_files, load_config, *rest, **options)
+    # The tensors describe themselves, or the config names a method that the host passed over.
+    packed = _request.get(_Request(None, {})).keeps_packed
+    loader = Loader(_safetensors.stated_in(vars(model.config)), None, packed, None)
+    loader.preprocess_model(model, load_config.dtype, checkpoint_files=checkpoint_files)
+    loader.update_weight_conversions(load_config.weight_mapping)
+    result = loader.load(theirs, model, load_config)
+    loader.postprocess_model(model)
+    return result
 
 
-def _fp8_blocks(weight: Tensor, scales: Tensor, block: list[int], dtype: torch.dtype) -> Any:
-    block = [1] * (weight.dim() - 2) + block
-    if scales.dtype == torch.uint8:
-        scales = scales.view(torch.float8_e8m0fnu)
-    is_ours = weight.dtype in FLOAT8 and scales.dtype in SCALES and dtype in FLOATS
-    fits = (
-        list(scales.shape) == block_counts(weight.shape, block) and scales.device == weight.device
+def _dispatch(
+    theirs: Any,
+    model: Any,
+    hf_quantizer: Any,
+    device_map: Any,
+    offload_folder: Any,
+    offload_index: Any,
+    offload_buffers: bool,
+) -> Any:
+    is_packed = isinstance(getattr(model, "hf_quantizer", None), Saver)
+    return theirs(
+        model, hf_quantizer, device_map, offload_folder, offload_index, offload_buffers or is_packed
     )
-    if not (is_ours and fits and has_kernels(weight)):
-        return NotImplemented
-    return dequantize_per_block(weight, scales, None, block, dtype)
 
 
-def _fp8_on_load(
-    host: Any, self: Any, quantized: Tensor, scales: Tensor, output_dtype: torch.dtype | None = None
-) -> Any:
-    """The host takes the block size from the scales' shape, which is wrong for ragged blocks."""
-    if min(quantized.dim(), scales.dim()) < 2 or 0 in (quantized.numel(), scales.numel()):
-        return NotImplemented
-    config = getattr(self.hf_quantizer, "quantization_config", None)
-    block = [*(getattr(config, "weight_block_size", None) or ())]
-    sizes = list(zip(quantized.shape[-2:], scales.shape[-2:], strict=True))
-    if len(block) != 2 or block_counts(quantized.shape[-2:], block) != [*scales.shape[-2:]]:
-        if any(size % count for size, count in sizes):
-            return NotImplemented
-        block = [size // count for size, count in sizes]
-    dtype = output_dtype or (scales.dtype if scales.dtype in WIDE_FLOATS else torch.bfloat16)
-    return _fp8_blocks(quantized, scales, block, dtype)
-
-
-def _fp8_in_backward(
-    host: Any,
-    weight: Tensor,
-    weight_scale_inv: Tensor,
-    block_size: list[int] | None,
-    dtype: torch.dtype,
-) -> Any:
-    if block_size is None or weight_scale_inv.dtype == torch.uint8:
-        return NotImplemented
-    return _fp8_blocks(weight, weight_scale_inv, list(block_size), dtype)
-
-
-def _fp8_sample() -> tuple[Tensor, Tensor]:
-    return sample_bytes(4, 8).view(torch.float8_e4m3fn), torch.tensor([[1.0, 2.0], [3.0, 5.0]])
-
-
-_PATCHES = [
-    Patch(
-        "transformers.modeling_gguf_pytorch_utils",
-        "load_gguf_checkpoint",
-        "gguf_checkpoint_path, return_tensors, model_to_load, torch_dtype",
-        None,
-        _probe_loader,
-        needs="gguf",
-        around=_in_place_of_numpy,
-    ),
-    Patch(
-        "transformers.integrations.gguf.dequant",
-        "dequantize",
-        "data, ggml_type, dtype",
-        _gguf_blocks,
-        lambda host, function: function(sample_bytes(4, 144), 12),
-        copies=["transformers.integrations.gguf.kernels"],
-    ),
-    Patch(
-        "transformers.integrations.mxfp4",
-        "_convert_moe_packed_tensors",
-        "blocks, scales, dtype, rows_per_chunk",
-        _mxfp4_experts,
-        lambda host, function: function(
-            sample_bytes(2, 3, 2, 16) * 4, sample_bytes(2, 3, 2) % 3 + 126
-        ),
-    ),
-    Patch(
-        "transformers.integrations.finegrained_fp8",
-        "Fp8Dequantize._dequantize_one",
-        "self, quantized, scales, output_dtype",
-        _fp8_on_load,
-        lambda host, method: method(host.Fp8Dequantize(None), *_fp8_sample()),
-    ),
-    Patch(
-        "transformers.integrations.finegrained_fp8",
-        "_dequantize_fp8_weight",
-        "weight, weight_scale_inv, block_size, dtype",
-        _fp8_in_backward,
-        lambda host, function: function(*_fp8_sample(), [3, 5], torch.float32),
-    ),
-]
-
-
-def prepare() -> list[Applied]:
-    return prepare_all("transformers", _TESTED_VERSION, _PATCHES)
+def prepare(keeps_packed: Callable[[], bool]) -> list[Applied]:
+    if release_of(version_of("transformers")) < [5, 17]:
+        raise ValueError("it loads in another way")
+    return [
+        replacing(PreTrainedModel, "from_pretrained", functools.partial(_model, keeps_packed)),
+        replacing(PretrainedConfig, "get_config_dict", _config_dict),
+        replacing(AutoTokenizer, "from_pretrained", _tokenizer),
+        replacing(PreTrainedTokenizerBase, "from_pretrained", _tokenizer),
+        replacing(modeling_utils, "get_hf_quantizer", _choose),
+        replacing(PreTrainedModel, "_load_pretrained_model", _load),
+        replacing(modeling_utils, "accelerate_dispatch", _dispatch),
+    ]

@@ -13,6 +13,7 @@ from torch.hub import tqdm  # with a stand-in, where tqdm is not installed
 from torch.nn import Module, Parameter
 
 from . import _mixture, _twins
+from ._assembled import AssembledLinear
 from ._experts import QuantizedExperts
 from ._holder import Holder
 from ._plan import Plan, refuse_offloaded
@@ -56,7 +57,9 @@ def _quantize_group(model: Module, paths: list[str], recipe: Recipe, weight_of: 
     prefix = paths[0] and paths[0] + "."
     if names := _mixture.stack_names(first):
         stacks = {name: weight_of(prefix + name) for name in names}
-        turned = {name: own.mT if first.is_transposed else own for name, own in stacks.items()}
+        turned = {
+            name: own.mT if _mixture.is_transposed(first) else own for name, own in stacks.items()
+        }
         _mixture.pack(
             first, {name: [recipe.pack(prefix + name, own)] for name, own in turned.items()}
         )
@@ -120,6 +123,9 @@ def dequantize_model(model: Module) -> Module:
 
     for module in [*filter(_mixture.is_packed, model.modules())]:
         _mixture.unpack(module, is_trained)
+    for path, layer in [*model.named_modules()]:
+        if isinstance(layer, AssembledLinear):
+            model = _replace(model, path, layer.dense_twin(is_trained))
     weights: dict[int, Parameter] = {}
     twins: dict[Module, Module] = {}
     for path, layer in [*model.named_modules(remove_duplicate=False)]:

@@ -33,8 +33,43 @@ class Joined(torch.nn.ModuleList):
         return torch.cat([part(input, expert_ids, own) for part, own in pairs], dim=-1)
 
 
+class Batched(Joined):
+    """Stands in `torch.bmm` for a stack `[experts, in, out]`.
+
+    Llama 4 gives every token to every expert that way, as zeros unless the router chose it. Those
+    get no expert here, so only the chosen experts are read.
+    """
+
+    @property
+    def shape(self) -> torch.Size:
+        parts: list[Any] = [*self]
+        outputs = sum(part.out_features for part in parts)
+        return torch.Size([parts[0].num_experts, parts[0].in_features, outputs])
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.bmm or kwargs:
+            return NotImplemented
+        x, stack = args
+        experts = torch.arange(len(x), device=x.device)[:, None]
+        ids = torch.where((x != 0).any(-1), experts, -1)
+        return stack(x.flatten(0, 1), ids.view(-1, 1)).view(*x.shape[:2], stack.shape[2])
+
+
+def _is_batched(module: Module) -> bool:
+    kind = type(module)
+    return kind.__name__ == "Llama4TextExperts" and kind.__module__.startswith("transformers.")
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether its stacks are `[experts, in, out]`."""
+    return _is_batched(module) or module.is_transposed
+
+
 def stack_names(module: Any) -> tuple[str, ...]:
     """Those of its two stacks, if it is such a module."""
+    if _is_batched(module):
+        return ("gate_up_proj", "down_proj")
     if not {"config", "has_gate", "has_bias", "is_transposed"} <= vars(module).keys():
         return ()
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
@@ -51,7 +86,10 @@ def pack(module: Any, stacks: Mapping[str, Sequence[PackedWeight]]) -> None:
         dtype = module._parameters.pop(name).dtype
         layers = [QuantizedExperts(part, dtype=dtype) for part in parts]
         layer = layers[0] if len(layers) == 1 else Joined(layers)
+        layer = Batched(layers) if _is_batched(module) else layer
         module.add_module(name, layer.train(module.training))
+    if _is_batched(module):
+        return
     # The model's other modules of experts share its config, and may be dense.
     module._dense_config, module.config = module.config, copy.copy(module.config)
     module.config._experts_implementation_internal = IMPLEMENTATION
@@ -60,10 +98,11 @@ def pack(module: Any, stacks: Mapping[str, Sequence[PackedWeight]]) -> None:
 def unpack(module: Any, requires_grad: bool) -> None:
     for name in stack_names(module):
         weight = module._modules.pop(name).weight
-        weight = weight.mT if module.is_transposed else weight
+        weight = weight.mT if is_transposed(module) else weight
         values = weight.clone(memory_format=torch.contiguous_format)
         module.register_parameter(name, Parameter(values, requires_grad))
-    module.config = vars(module).pop("_dense_config")
+    if not _is_batched(module):
+        module.config = vars(module).pop("_dense_config")
 
 
 def forward(

@@ -18,6 +18,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from . import _mixture, _twins
+from ._assembled import AssembledLinear
 from ._holder import Holder
 from ._settings import as_json
 
@@ -35,7 +36,9 @@ def _marked_state(model: Module) -> dict[str, Tensor]:
     for path, module in model.named_modules(remove_duplicate=False):
         if _mixture.is_packed(module):
             for name in _mixture.stack_names(module):
-                state[f"{path}.{name}"] = as_json({"transposed": module.is_transposed})
+                state[f"{path}.{name}"] = as_json({"transposed": _mixture.is_transposed(module)})
+        elif isinstance(module, AssembledLinear):
+            state[f"{path}.weight"] = as_json({"parts": len(module.parts)})
         elif isinstance(module, Holder) and len(module._axes) == 2:
             name = f"{path}.weight"
             owner = owners.setdefault(id(module.packed_weight._arguments[0]), name)

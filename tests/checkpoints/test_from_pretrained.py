@@ -1,14 +1,17 @@
 """transformers' `from_pretrained`, with weights that stay packed."""
 
 import copy
+import shutil
 import warnings
 
+import gguf
+import gguf_files
+import numpy as np
 import pytest
-import tiny_models
 import torch
 import transformers
 import written
-from backends import errors_of, needs_tested_transformers, start_python
+from backends import errors_of, run_python, start_python
 from products import assert_no_reference
 from safetensors.torch import load_file
 from written import IDS, assert_same_model, edit_config, edit_tensors, logits
@@ -125,13 +128,75 @@ def test_convert_writes_what_stock_transformers_opens(checkpoint, tmp_path, case
             assert tokenizer.tokenize("abc") == ["ab", "c"]
 
 
-@needs_tested_transformers
-def test_transformers_newer_gguf_loader(tmp_path):
-    count = tiny_models.write_gguf(tmp_path / "model.gguf", "lfm2")
-    dequantized = transformers.GgufConfig(dequantize=True)
-    model, dense = load(tmp_path), load(tmp_path, quantization_config=dequantized)
-    assert (len(packed_layers(model)), packed_layers(dense)) == (count + 1, [])
-    assert_same_model(model, dense, 1e-3)
+@pytest.mark.parametrize(
+    "case", ["gptq", "awq_experts", "fp8", "mxfp4", "modelopt_experts", "gguf"]
+)
+def test_without_packed_the_model_is_dense(checkpoint, tmp_path, monkeypatch, case):
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # `explain` sees one thread
+    monkeypatch.setattr(
+        torch.accelerator, "is_available", lambda: False
+    )  # or the host may keep FP8
+    folder, dense = checkpoint(case)
+    options = {"gguf_file": "model.gguf"} if case == "gguf" else {}
+    with enable("transformers"):
+        ran = fusedops.explain(written.load, folder, **options)
+    assert len(ran.kernels) >= CASES[case][-1] - 1 and not packed_layers(ran.result)
+    assert all(parameter.requires_grad for parameter in ran.result.half().parameters())
+    ran.result.save_pretrained(tmp_path)
+    assert_same_model(written.load(tmp_path), dense, 5e-3)
+
+
+def test_without_packed_another_library_keeps_its_checkpoints(checkpoint):
+    with enable("transformers"):
+        model = written.load(checkpoint("nf4")[0], device_map="cpu")
+    assert model.quantization_method == "bitsandbytes"
+
+
+def test_gguf_config_asks_for_a_dense_model(checkpoint):
+    folder, dense = checkpoint("gguf")
+    model = load(folder, quantization_config=transformers.GgufConfig(dequantize=True))
+    assert not packed_layers(model)
+    assert_same_model(model, dense)
+
+
+@pytest.mark.parametrize("case", ["gguf", "gguf_experts", "gptq", "modelopt_experts"])
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_model_outlives_its_file(checkpoint, tmp_path, case, packed):
+    folder, dense = checkpoint(case)
+    options = {"gguf_file": "model.gguf"} if "gguf" in case else {}
+    with enable("transformers", packed=packed):
+        model = written.load(shutil.copytree(folder, tmp_path / "copy"), **options)
+    for file in tmp_path.glob("copy/model.*"):
+        file.write_bytes(bytes(file.stat().st_size))
+    assert_same_model(model, dense)
+
+
+def test_loading_takes_little_more_memory_than_the_file(tmp_path):
+    def blocks(*shape):
+        return np.ones(
+            (*shape[:-1], shape[-1] // 32 * 34), np.uint8
+        ), gguf.GGMLQuantizationType.Q8_0
+
+    keys, tensors = gguf_files.read("gpt_oss")
+    tensors = {name: own for name, own in tensors.items() if not name.startswith("blk.1")}
+    tensors |= {f"blk.0.ffn_{part}_exps.weight": blocks(3, 32768, 32) for part in ("gate", "up")}
+    tensors |= {f"blk.0.ffn_{part}_exps.bias": np.ones((3, 32768)) for part in ("gate", "up")}
+    tensors["blk.0.ffn_down_exps.weight"] = blocks(3, 32, 32768)
+    layers = {
+        name.replace("blk.0", f"blk.{at}"): own for at in range(24) for name, own in tensors.items()
+    }
+    file = gguf_files.write(tmp_path / "large.gguf", keys | {"gpt-oss.block_count": 24}, layers)
+    program = """
+import re, sys, fusedops, transformers
+size = lambda name: int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+fusedops.integrations.enable("transformers", packed=True)
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], gguf_file="gpt_oss.gguf")
+before = size("VmRSS")
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2], gguf_file="large.gguf")
+print(size("VmHWM") - before)
+"""
+    kilobytes = int(run_python(program, gguf_files.FOLDER, tmp_path).split()[-1])
+    assert 0.9 < kilobytes * 1024 / file.stat().st_size < 1.2
 
 
 def test_a_split_gguf_file_with_its_head_in_a_later_part(checkpoint, tmp_path):
@@ -315,9 +380,6 @@ def test_an_index_that_points_outside_its_folder(checkpoint, tmp_path):
 
 
 def test_other_loads_are_left_to_transformers(tmp_path):
-    from transformers.quantizers import auto
-
-    before = dict(auto.AUTO_QUANTIZER_MAPPING), dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING)
     dense = written.model_of("llama")
     dense.save_pretrained(tmp_path)
     assert torch.equal(logits(load(tmp_path)), logits(dense))
@@ -325,4 +387,3 @@ def test_other_loads_are_left_to_transformers(tmp_path):
         tmp_path, quantization_config=transformers.BitsAndBytesConfig(**NF4), device_map="cpu"
     )
     assert model.quantization_method == "bitsandbytes"
-    assert before == (auto.AUTO_QUANTIZER_MAPPING, auto.AUTO_QUANTIZATION_CONFIG_MAPPING)

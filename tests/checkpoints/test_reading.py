@@ -347,6 +347,9 @@ def test_damaged_gguf_files(tmp_path):
             "first: fusedops does not read Q8_K",
         ),
         (whole.replace(sizes, struct.pack("<QQI", 2**63, 2, 8), 1), "is impossible"),
+        (whole[:8] + struct.pack("<Q", 2**40) + whole[16:], "tensors, but the limit is 65536"),
+        (whole[:16] + struct.pack("<Q", 2**40) + whole[24:], "keys, but the limit is 65536"),
+        (whole.replace(b"first\2\0\0\0", b"first\xff\xff\0\0"), "dimensions for first"),
         (whole[:4] + whole[4:8][::-1] + whole[8:], "big-endian"),
     ]:
         file.write_bytes(content)

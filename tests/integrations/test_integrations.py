@@ -6,14 +6,13 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import gguf
+import gguf_files
 import oracle
 import pytest
 import tiny_models
 import torch
-from backends import needs_tested_transformers
-from oracle import assert_same_bits, random_bits, random_values
+from oracle import assert_same_bits, random_values
 from products import assert_accurate, is_fused
-from torch.utils._pytree import tree_leaves
 
 import fusedops
 from fusedops._formats import samples
@@ -108,82 +107,6 @@ def test_an_enabled_diffusers_layer_compiles():
     assert kernels == 1
 
 
-@pytest.mark.parametrize(
-    "architecture", ["llama", pytest.param("lfm2", marks=needs_tested_transformers)]
-)
-def test_transformers_loads_the_same_weights_from_gguf(tmp_path, monkeypatch, architecture):
-    from transformers import AutoModelForCausalLM, GgufConfig
-
-    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # `explain` sees one thread
-    quantized, numpy_code = (
-        tiny_models.write_gguf(tmp_path / "m.gguf", architecture),
-        gguf.dequantize,
-    )
-
-    def load():
-        options = {"quantization_config": GgufConfig(dequantize=True), "dtype": torch.float32}
-        return AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="m.gguf", **options)
-
-    with enable("transformers"):
-        model, kernels = kernels_of(load)
-    assert kernels == quantized
-    assert gguf.dequantize is numpy_code
-    theirs, kernels = kernels_of(load)
-    assert kernels == 0
-    assert_same_bits(tuple(model.state_dict().values()), tuple(theirs.state_dict().values()))
-
-
-def test_transformers_mxfp4_and_fp8(device):
-    from transformers.integrations import finegrained_fp8, mxfp4
-
-    blocks = random_bits((2, 24, 3, 16), torch.uint8).to(device)
-    exponents = random_bits((2, 24, 3), torch.uint8).to(device) % 16 + 120
-    fp8 = random_values((2, 256, 384), torch.float8_e4m3fn).to(device)
-    scales = random_values((2, 2, 3), torch.float32).to(device)
-    on_load = finegrained_fp8.Fp8Dequantize(None)
-
-    def converted(weight, scales):
-        parts = {"weight": [weight], "weight_scale_inv": [scales]}
-        return tree_leaves(on_load.convert(parts)["weight"])[0]  # some releases give a list
-
-    for call, ours in [
-        (lambda: mxfp4.convert_moe_packed_tensors(blocks, exponents), 1),
-        (lambda: converted(fp8, scales), 1),
-        (lambda: converted(fp8[0], scales[0].bfloat16()), 1),
-        (lambda: converted(fp8[0, :24, :96], exponents[0]), 1),
-        (lambda: converted(fp8[0], scales[0, 0, 0]), 0),
-        (lambda: converted(blocks[0].flatten(1).view(torch.int8), exponents[0]), 0),
-    ]:
-        expected = call()
-        with enable("transformers"):
-            result, kernels = kernels_of(call)
-        assert kernels == ours
-        assert_same_bits(result, expected)
-
-
-@needs_tested_transformers
-def test_transformers_fp8_in_backward(device):
-    from transformers.integrations import finegrained_fp8
-
-    fp8 = random_values((2, 256, 384), torch.float8_e4m3fn).to(device)[:, :200]
-    args = fp8, random_values((2, 2, 3), torch.float32).to(device), [128] * 2, torch.float
-    expected = finegrained_fp8._dequantize_fp8_weight(*args)
-    with enable("transformers"):
-        result, kernels = kernels_of(finegrained_fp8._dequantize_fp8_weight, *args)
-    assert kernels == 1
-    assert_same_bits(result, expected)
-
-
-def test_transformers_fp8_takes_a_ragged_block_from_the_config():
-    from transformers import FineGrainedFP8Config
-    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-
-    on_load = Fp8Dequantize(SimpleNamespace(quantization_config=FineGrainedFP8Config()))
-    q, scales = torch.ones(200, 128).to(torch.float8_e4m3fn), torch.tensor([[1.0], [2.0]])
-    with enable("transformers"):
-        assert on_load._dequantize_one(q, scales)[:, 0].tolist() == [1] * 128 + [2] * 72
-
-
 def test_what_we_do_not_cover_goes_to_the_host():
     from diffusers.quantizers.gguf import utils
 
@@ -244,28 +167,6 @@ def test_a_changed_host_is_refused_whole(monkeypatch, change, reason):
     assert not is_enabled("diffusers")
 
 
-@needs_tested_transformers
-def test_a_gguf_loader_that_would_get_other_values_is_refused(monkeypatch):
-    theirs = gguf.dequantize
-    monkeypatch.setattr(gguf, "dequantize", lambda data, qtype: theirs(data, qtype) * 2)
-    with pytest.raises(UnsupportedHostError, match=r"load_gguf_checkpoint.*it gives other values"):
-        enable("transformers")
-
-
-def test_an_older_host_gets_the_patches_that_fit(monkeypatch):
-    import transformers
-    from transformers.integrations import finegrained_fp8, mxfp4
-
-    monkeypatch.setattr(sys.modules[transformers.__name__], "__version__", "5.8.0")
-    monkeypatch.setattr(
-        finegrained_fp8, "_dequantize_fp8_weight", changed := lambda weight: None, raising=False
-    )
-    theirs = mxfp4._convert_moe_packed_tensors
-    with enable("transformers"):
-        assert finegrained_fp8._dequantize_fp8_weight is changed
-        assert mxfp4._convert_moe_packed_tensors is not theirs
-
-
 def test_packed_is_refused_whole_by_a_changed_host(monkeypatch):
     from transformers import modeling_utils
 
@@ -275,17 +176,41 @@ def test_packed_is_refused_whole_by_a_changed_host(monkeypatch):
     assert not is_enabled("transformers")
 
 
-def test_a_block_restores_the_previous_state():
-    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+def test_an_old_transformers_is_refused(monkeypatch):
+    import transformers
 
+    monkeypatch.setattr(sys.modules[transformers.__name__], "__version__", "5.8.0")
+    with pytest.raises(UnsupportedHostError, match=r"5\.8\.0.*needs transformers 5\.17 or later"):
+        enable("transformers")
+
+
+def stays_packed():
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(gguf_files.FOLDER, gguf_file="qwen3.gguf")
+    return isinstance(model.lm_head, fusedops.nn.QuantizedLinear)
+
+
+def test_a_block_restores_the_previous_state():
     with enable("transformers", packed=True):
         with enable("transformers"):
+            assert stays_packed()
             disable("transformers")
-        assert "fusedops" in AUTO_QUANTIZER_MAPPING
+        assert stays_packed()
     with enable("transformers"):
         with enable("transformers", packed=True):
             pass
-        assert is_enabled("transformers") and "fusedops" not in AUTO_QUANTIZER_MAPPING
+        assert is_enabled("transformers") and not stays_packed()
+
+
+def test_blocks_that_overlap():
+    first, second = enable("transformers"), enable("transformers", packed=True)
+    first.__exit__(None, None, None)
+    try:
+        assert stays_packed()
+    finally:
+        second.__exit__(None, None, None)
+    assert not is_enabled("transformers")
 
 
 @pytest.mark.parametrize("host", ["diffusers", "transformers"])

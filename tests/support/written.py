@@ -39,6 +39,17 @@ CONFIGS = {
     },
     "qwen3_moe": _SIZES | _EXPERTS | {"moe_intermediate_size": 64, "norm_topk_prob": True},
     "mixtral": _SIZES | _EXPERTS,
+    "llama4_text": _SIZES | _EXPERTS | {"intermediate_size_mlp": 128},
+    "gemma3n_text": _SIZES
+    | {
+        "vocab_size_per_layer_input": 96,
+        "hidden_size_per_layer_input": 32,
+        "num_kv_shared_layers": 0,
+    }
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "activation_sparsity_pattern": [0.0] * 2,
+    },
     "gpt_oss": _SIZES | _EXPERTS | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
 }
 _LAYER = re.compile(r".*(_proj|\.w[123]|query_key_value|dense\w*)\.weight")
@@ -327,4 +338,6 @@ def write_gguf(path, architecture, **options):
 
 def gguf_file(folder, architecture):
     write_gguf(folder / "model.gguf", architecture)
-    return load(folder, gguf_file="model.gguf")
+    # transformers' own reader keeps the default that suits the real models' heads.
+    fixed = {"query_pre_attn_scalar": 16} if architecture == "gemma2" else {}
+    return load(folder, gguf_file="model.gguf", **fixed)

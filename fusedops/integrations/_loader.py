@@ -1,0 +1,175 @@
+"""The quantizer by which transformers' `from_pretrained` gets a checkpoint from our reader."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers.modeling_utils import load_state_dict
+
+from fusedops._runtime.paths import quickest_dtype
+from fusedops.checkpoints import _locating, _safetensors
+from fusedops.checkpoints._contents import CheckpointError, Contents
+from fusedops.nn._holder import Holder
+from fusedops.nn._pretrained import SavedConfig, Saver
+
+from . import _placing
+from ._arranging import Arranged
+
+
+def _read(files: list[str], config: dict[str, Any]) -> Contents:
+    first = Path(files[0])
+    if first.suffix in (".bin", ".pt", ".pth"):
+        raise CheckpointError(f"{first}: pickles are not read; use its safetensors files")
+    if first.suffix != ".safetensors":
+        return _locating.read(first)
+    shards = [_locating.existing(Path(file)) for file in files if file.endswith(".safetensors")]
+    with torch.device("cpu"):  # the model is being built on the meta device
+        return _safetensors.read(shards, first.parent, config=config)
+
+
+def _keys_in(file: str) -> list[str]:
+    if not file.endswith(".safetensors"):
+        return [*load_state_dict(file, map_location="meta")]
+    with safe_open(file, "pt") as opened:
+        return opened.keys()
+
+
+def looks_packed(model: Any, files: list[str] | None) -> bool:
+    usual = {key.rpartition(".")[2] for key in model.state_dict()}
+    try:
+        keys = [key for file in files or () for key in _keys_in(file)]
+    except (OSError, SafetensorError):
+        return False  # the host will say so
+    return any(
+        key.endswith(_safetensors.TELLTALES) and key.rpartition(".")[2] not in usual for key in keys
+    )
+
+
+def _main_device(device_map: Any) -> torch.device:
+    if isinstance(device_map, str):  # "auto" or one of its kin
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    places = [torch.device(place) for place in (device_map or {}).values() if place != "disk"]
+    return next((place for place in places if place.type != "cpu"), torch.device("cpu"))
+
+
+class Loader(Saver):
+    """The host calls these methods in their order. The model then gets a plain Saver.
+
+    Args:
+        stated: the config's `quantization_config`.
+        recipe: how to quantize a dense checkpoint.
+        keeps_packed: else the model is dense.
+    """
+
+    def __init__(
+        self,
+        stated: dict[str, Any] | None,
+        recipe: dict[str, Any] | None,
+        keeps_packed: bool,
+        device_map: Any,
+    ) -> None:
+        super().__init__(SavedConfig(), pre_quantized=True)
+        self._stated, self._recipe, self._keeps_packed = stated, recipe, keeps_packed
+        self._device, self._is_gguf = _main_device(device_map), False
+        self._state: dict[str, Any] | None = None
+        self._packed: set[int] = set()  # the ids of the state's packed tensors
+        self._contents: Contents | None = None
+        self._arranged: Any = None
+        self._model: Any = None
+
+    def read_header(self, gguf_file: str) -> None:
+        self._is_gguf = True
+
+    def update_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
+        """None means that neither the user nor the file states one."""
+        is_ours_to_choose = self._is_gguf and self._keeps_packed
+        usual = quickest_dtype(self._device) if is_ours_to_choose else torch.get_default_dtype()
+        return dtype or usual
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **options: Any) -> None:
+        if not (files := options.get("checkpoint_files")):
+            raise ValueError("fusedops loads packed weights from files, and not from a state_dict")
+        self._model = model
+        if not (self._stated or self._recipe or self._is_gguf or looks_packed(model, files)):
+            self._keeps_packed = False  # a side file has outlived its quantized weights
+            return
+        super().preprocess_model(model, dtype, **options)
+        config = {"quantization_config": self._stated, "model_type": model.config.model_type}
+        self._contents = _read(files, config).whole()
+        _placing.widen_kept_modules(model, dtype)
+
+    def get_state_dict(self, gguf_file: str, model: Any) -> dict[str, Any]:
+        return {}
+
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+        """The first hook that knows the model's conversions. The device map is made after it."""
+        if self._contents is None:
+            return conversions
+        contents, self._contents = self._contents, None
+        with torch.device("cpu"):  # whatever the user's default is
+            self._prepare_state(self._model, contents, conversions)
+        return []
+
+    def _prepare_state(self, model: Any, contents: Contents, conversions: list[Any]) -> None:
+        self._arranged = arranged = Arranged(contents, model, conversions)
+        if self._recipe and arranged.sources:
+            raise ValueError(
+                f"quantization_config is for a dense checkpoint, but this one is {contents.kind}"
+            )
+        self._keeps_packed &= bool(self._recipe or arranged.sources)
+        if self._recipe:
+            _placing.quantize(model, arranged, self._recipe)
+        elif self._keeps_packed:
+            _placing.keep_packed(model, arranged)
+        state, packed = _placing.dense_state(model, arranged), _placing.take_packed_state(model)
+        self._state, self._packed = state | packed, {*map(id, packed.values())}
+
+    def get_new_dtype(self, converter: Any, tensor: Any, dtype: Any) -> torch.dtype | None:
+        is_packed = id(tensor) in self._packed
+        return None if is_packed else super().get_new_dtype(converter, tensor, dtype)
+
+    @property
+    def has_state(self) -> bool:
+        return self._state is not None
+
+    def load(self, theirs: Any, model: Any, settings: Any) -> Any:
+        """`theirs` is the host's function that places a state dict."""
+        state, self._state = self._state, None
+        if settings.device_mesh is not None and self._keeps_packed:
+            raise ValueError(
+                "distributed_config cannot shard packed layers: use parallelize_module"
+            )
+        if settings.sharded_metadata:
+            index = Path(settings.pretrained_model_name_or_path, "model.safetensors.index.json")
+            _locating.shards_named_in(index, settings.sharded_metadata["weight_map"])
+        ours = {"hf_quantizer": self, "weight_mapping": [], "sharded_metadata": None}
+        ours |= {
+            "dtype_plan": {},
+            "offload_buffers": settings.offload_buffers or self._keeps_packed,
+        }
+        result = theirs(model, state, None, dataclasses.replace(settings, **ours))
+        for names in self._arranged.ties.items():
+            layer, other = (model.get_submodule(name.rpartition(".")[0]) for name in names)
+            are_packed = isinstance(layer, Holder) and isinstance(other, Holder)
+            if are_packed and layer.packed_weight.device == other.packed_weight.device:
+                layer._share_weight(other)
+        _placing.leave_the_files(model, self._arranged)
+        if self._keeps_packed:
+            _placing.warn_of_decoding(self._arranged)
+        self._packed = set()
+        return result
+
+    def postprocess_model(self, model: Any, **options: Any) -> Any:
+        gguf, self._arranged, self._model = self._arranged and self._arranged.gguf, None, None
+        if gguf and gguf.suppressed and model.can_generate():
+            model.generation_config.suppress_tokens = gguf.suppressed
+        if self._keeps_packed:
+            model.hf_quantizer = Saver(SavedConfig(), pre_quantized=True)
+            return model.hf_quantizer.postprocess_model(model)
+        for name in ("hf_quantizer", "quantization_method", "is_quantized", "_weight_conversions"):
+            vars(model).pop(name, None)
+        return model
