@@ -59,7 +59,7 @@ def test_no_less_accurate_than_dense(backend, name):
 
 def k_is_odd(name, weight):
     """Whether the rows of a stream end inside 16 bytes."""
-    return name.startswith("packed") and weight.packed.shape[-1] % 4 != 0
+    return name.startswith(("packed", "mlx")) and weight.packed.shape[-1] % 4 != 0
 
 
 @every_format
@@ -250,8 +250,8 @@ def _with_a_dead_column(name, n, k):
     group = 1024 if name.endswith("by_row") else 128
     codes, zeros = torch.randint(16, (n, k)), torch.randint(6, 10, (n, k // group))
     codes[:, 5], scales = zeros[:, 0], (torch.rand(zeros.shape) / 100 + 0.01).half()
+    scales = (scales * 4096).round() / 4096  # so that a multiple is exact
     if name == "mlx":
-        scales = scales.bfloat16().half()  # so that the biases are exact
         return PackedWeight.mlx(as_words(codes, 4, -1), scales, -zeros * scales, 4, group)
     order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7] if name == "awq" else [*range(8)])
     qweight, qzeros = (

@@ -87,7 +87,9 @@ class Model:
         file = Metadata(contents, self.architecture + ".")
         self._drafting = range(file.layers, file.size("block_count"))
         file.expect("attention.causal", True)
-        size = file.shape_of("token_embd.weight")[0]
+        size, width = file.shape_of("token_embd.weight")
+        if file.size("embedding_length") != width:
+            raise file.refusal("embedding_length", f"token_embd.weight has {width} columns")
         self.config: configs.Config = {
             "model_type": self._row.model_type,
             "vocab_size": size,
