@@ -2,10 +2,12 @@
 
 import inspect
 import re
+import shutil
 from pathlib import Path
 
 import gguf_files
 import oracle
+import pytest
 import torch
 from backends import needs_tested_transformers
 from oracle import assert_same_bits
@@ -45,7 +47,10 @@ def signatures():
             yield described(path, value) if callable(value) and not is_error else path
             if inspect.isclass(value):
                 ours = [own for own in value.__mro__ if own.__module__.startswith("fusedops")]
-                for member in {name for own in ours for name in vars(own) if name[0] != "_"}:
+                is_layer = issubclass(value, torch.nn.Module)
+                inherited = {*dir(torch.nn.Module)} - {"forward"} if is_layer else set()
+                members = {name for own in ours for name in vars(own) if name[0] != "_"}
+                for member in members - inherited:
                     own = getattr(value, member)
                     is_method = inspect.isfunction(own) or inspect.ismethod(own)
                     yield described(f"{path}.{member}", own) if is_method else f"{path}.{member}"
@@ -120,3 +125,40 @@ def test_pickled_models_from_from_pretrained_open(tmp_path):
         assert (model(stored["ids"]).logits - stored["logits"]).norm() < 3e-3 * stored[
             "logits"
         ].norm()
+
+
+@pytest.fixture(scope="module")
+def stored_models(tmp_path_factory):
+    """Pickles, state dicts and folders of a6c658a: tied layers, Conv1D, and stacks in parts."""
+    shutil.unpack_archive(RELEASED / "models.zip", folder := tmp_path_factory.mktemp("models"))
+    return folder
+
+
+@needs_tested_transformers
+@pytest.mark.parametrize("name", ["gemma", "gpt2", "gpt_oss", "qwen3_moe"])
+def test_stored_models_open(stored_models, tmp_path, name):
+    def assert_right(model):
+        ran = fusedops.explain(model, torch.arange(3, 11)[None])
+        assert sum(kernel.startswith("linear") for _, kernel in ran.kernels) >= 4
+        torch.testing.assert_close(ran.result.logits, expected)
+
+    def loaded(folder):
+        with fusedops.integrations.enable("transformers", packed=True):
+            return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+    import transformers
+
+    expected = load_file(stored_models / "outputs.safetensors")[name]
+    pickled = torch.load(stored_models / "models.pt", weights_only=False)[name]
+    from_folder = loaded(stored_models / name)
+    assert_right(from_folder)
+    pickled.save_pretrained(tmp_path)
+    for model in (pickled, loaded(tmp_path)):
+        assert_right(model)
+        assert model.num_parameters() == from_folder.num_parameters()
+    for tensor in from_folder.state_dict().values():
+        tensor.zero_()
+    from_folder.load_state_dict(torch.load(stored_models / "states.pt")[name])
+    assert_right(from_folder)
+    dense = fusedops.nn.dequantize_model(pickled)
+    torch.testing.assert_close(dense(torch.arange(3, 11)[None]).logits, expected)

@@ -1,4 +1,4 @@
-"""`fusedops convert`: a dense folder that transformers opens without fusedops."""
+"""`fusedops convert`: a dense folder that transformers or diffusers opens without fusedops."""
 
 from __future__ import annotations
 
@@ -42,6 +42,10 @@ def _without_quantization(config: dict[str, Any], dtype: torch.dtype) -> dict[st
     return kept | {key: name_of(dtype) for key in ("dtype", "torch_dtype") if key in kept}
 
 
+def _is_diffusers(contents: Contents) -> bool:
+    return "_diffusers_version" in contents.config
+
+
 def _dtype_for(contents: Contents, name: str | None) -> torch.dtype:
     stated = contents.config.get("dtype") or contents.config.get("torch_dtype")
     return getattr(torch, name or (stated if stated in ("float16", "float32") else "bfloat16"))
@@ -70,7 +74,8 @@ def _from_safetensors(contents: Contents, dtype: torch.dtype, folder: Path) -> d
     source = contents.path.parent
     if not contents.config:
         raise CheckpointError(f"{source / 'config.json'}: there is no such file")
-    config = _without_quantization(contents.config | {"dtype": None}, dtype)
+    with_dtype = {} if _is_diffusers(contents) else {"dtype": None}
+    config = _without_quantization(contents.config | with_dtype, dtype)
     _copy_companions(source, folder)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     may_be_known = "model_type" in config and importlib.util.find_spec("transformers")
@@ -102,14 +107,12 @@ def _write_shards(
         shards[-1].append(name)
         filled += size_of(tensor)
 
+    stem = "diffusion_pytorch_model" if _is_diffusers(contents) else "model"
     total, places = sum(map(size_of, tensors.values())), {}
     with needed("tqdm").tqdm(total=total, unit="B", unit_scale=True, desc="Converting") as bar:
         for at, names in enumerate(shards):
-            file = (
-                f"model-{at + 1:05}-of-{len(shards):05}.safetensors"
-                if len(shards) > 1
-                else "model.safetensors"
-            )
+            number = f"-{at + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+            file = f"{stem}{number}.safetensors"
             shard = {}
             for name in names:
                 own = tensors[name]
@@ -130,7 +133,7 @@ def _write_shards(
                 raise OSError(f"{file} could not be written: {error}") from None
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
 def convert(

@@ -29,7 +29,7 @@ def _of_stream(words: Tensor, dim: int, first_bit: int, bits: int) -> Tensor:
     return moved.int().movedim(-1, dim).contiguous()
 
 
-def _entries(w: Checked, part: Part, axis: str, length: int) -> int:
+def entries_along(w: Checked, part: Part, axis: str, length: int) -> int:
     """How many entries a part would have along an axis, if the weight had this length."""
     shorter: Any = copy.copy(w)
     setattr(shorter, axis, length)
@@ -42,8 +42,10 @@ def _along(w: Checked, part: Part, tensor: Tensor, axis: str, start: int, length
     dim = part.axes.index(axis) - len(part.axes)
     if part.stream == axis:
         return _of_stream(tensor, dim, start * w.bits, length * w.bits)
-    first, second, last = (_entries(w, part, axis, at) for at in (start, start + 1, start + length))
-    if part.slot and length and _entries(w, part, axis, 1) == tensor.shape[dim]:
+    first, second, last = (
+        entries_along(w, part, axis, at) for at in (start, start + 1, start + length)
+    )
+    if part.slot and length and entries_along(w, part, axis, 1) == tensor.shape[dim]:
         return tensor  # its scales serve the whole axis
     if first == second and length:
         raise BadArgument(f"start is {start}, which is inside a block of {part.name}")

@@ -6,9 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checking import Stored
+from fusedops._core.checks import BadArgument
 
-_CHUNKS = 8  # of the matrices that are gathered for experts, to bound the memory for them
+from .checking import Stored
+from .spans import separable, spans, with_tensors
+from .weight import wrap
+
+_AT_ONCE = 2**26  # elements of the experts' matrices that are gathered or decoded together
 
 
 def dense(stored: Stored, dtype: torch.dtype) -> Tensor:
@@ -27,12 +31,42 @@ def linear(x: Tensor, stored: Stored, bias: Tensor | None, batch_invariant: bool
     return (sums if bias is None else sums + bias).to(x.dtype)
 
 
-def by_expert(x: Tensor, matrices: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+class Chosen:
+    """Stands for a packed stack in `by_expert`, and decodes only the matrices that are indexed."""
+
+    def __init__(self, stored: Stored, dtype: torch.dtype, is_transposed: bool) -> None:
+        self._weight, self._dtype, self._is_transposed = wrap(stored), dtype, is_transposed
+        experts, *matrix = self._weight.shape
+        self.shape = torch.Size([experts, *(matrix[::-1] if is_transposed else matrix)])
+        try:
+            self._weight = separable(self._weight, 0)
+            self._names = [*spans(self._weight, 0, experts, experts)]
+        except BadArgument:  # bitsandbytes' blocks may run from one expert into the next
+            self._names = []
+
+    def __getitem__(self, ids: Tensor) -> Tensor:
+        weight, held = self._weight, self._weight.tensors
+        if self._names:
+            tensors = {name: _rows_of(held[name], ids) for name in self._names}
+            weight = with_tensors(weight, tensors, [ids.shape[0], *weight.shape[1:]])
+        matrices = weight.dequantize(self._dtype)
+        matrices = matrices if self._names else matrices[ids]
+        return matrices.mT if self._is_transposed else matrices
+
+
+def _rows_of(tensor: Tensor, ids: Tensor) -> Tensor:
+    bits = getattr(torch, f"int{8 * tensor.itemsize}")  # FP8 cannot be indexed
+    return tensor.view(bits)[ids].view(tensor.dtype)
+
+
+def by_expert(
+    x: Tensor, matrices: Tensor | Chosen, ids: Tensor, bias: Tensor | None = None
+) -> Tensor:
     """`x[i] @ matrices[ids[i]] + bias[ids[i]]`, or zeros for an id outside the stack.
 
     Rows are sorted into slots of one size and one matrix each, so no shape depends on the ids.
     """
-    experts, count, (inner, outer) = len(matrices), ids.numel(), matrices.shape[1:]
+    (experts, inner, outer), count = matrices.shape, ids.numel()
     if experts == 0 or count == 0:
         return x.new_zeros(*ids.shape, outer)
     x = x if x.dim() > ids.dim() else x.unsqueeze(-2).expand(*ids.shape, inner)
@@ -43,9 +77,11 @@ def by_expert(x: Tensor, matrices: Tensor, ids: Tensor, bias: Tensor | None = No
     slot, slots = (place == 0).cumsum(0) - 1, torch.sym_min(count, 2 * experts)
     rows = x.new_zeros(slots, size, inner).index_put((slot, place), x.reshape(count, inner)[order])
     owners = chosen.new_zeros(slots).scatter(0, slot, chosen)
+    most = min(slots, 2 * experts) if isinstance(slots, int) else 2 * experts
+    chunks = max(min(most, most * inner * outer // _AT_ONCE + 1), 1)
     parts = [
-        part @ matrices[own].to(x.dtype)
-        for part, own in zip(rows.tensor_split(_CHUNKS), owners.tensor_split(_CHUNKS), strict=True)
+        part @ matrices[owner].to(x.dtype)
+        for part, owner in zip(rows.tensor_split(chunks), owners.tensor_split(chunks), strict=True)
     ]
     sums = torch.cat(parts)[slot, place]
     sums = (sums if bias is None else sums + bias[chosen])[order.argsort()].view(*ids.shape, outer)

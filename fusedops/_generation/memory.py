@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from fusedops._parameter.tensor import PackedTensor
 from fusedops._replay.replay import Replay
 from fusedops._replay.snapshot import Snapshot
 
@@ -45,12 +46,12 @@ class Memory:
     def keep(self, model: Any, key: Any, replay: Replay | None, **details: Any) -> Outcome:
         is_read = replay.recording.reads if replay else lambda tensor: False
         outcome = Outcome(Snapshot(model, is_read, _IGNORED), replay, **details)
-        # A recording holds on to the weights. Moving the model or replacing a layer ends a buffer.
+        # A recording holds on to the weights. Moving the model or replacing a layer ends these.
+        packings = (weight.packing for weight in model.parameters() if type(weight) is PackedTensor)
         reference = weakref.ref(model)
         outcome.watchers = [
-            weakref.ref(buffer, lambda _: _forget(reference()))
-            for buffer in model.buffers()
-            if is_read(buffer)
+            weakref.ref(held, lambda _: _forget(reference()))
+            for held in (*packings, *filter(is_read, model.buffers()))
         ]
         self._outcomes[key] = outcome
         if len(self._outcomes) > _MOST_KEPT:

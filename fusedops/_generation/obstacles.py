@@ -10,6 +10,7 @@ from torch.nn import Module
 from torch.nn.modules import module as torch_modules
 from transformers import DynamicCache
 
+from fusedops._parameter.sharding import is_distributed
 from fusedops._runtime import private
 
 # Hooks from these modules do nothing in a step that is replayed.
@@ -21,7 +22,7 @@ def has_hub_kernel(module: Module) -> bool:
     return "_kernel_repo" in vars(module)
 
 
-def _module_obstacle(module: Module) -> str | None:
+def _module_obstacle(module: Module, may_be_sharded: bool) -> str | None:
     attributes = vars(module)
     for kind in ("_forward_hooks", "_forward_pre_hooks"):
         for hook in attributes[kind].values():
@@ -29,7 +30,7 @@ def _module_obstacle(module: Module) -> str | None:
                 return "has a hook"
     if "_hf_hook" in attributes:
         return "is offloaded by accelerate, or spread over several devices"
-    if attributes.get("_shard"):
+    if may_be_sharded and any(map(is_distributed, attributes["_parameters"].values())):
         return "is sharded"
     if attributes.get("_compiled_call_impl"):
         return "is compiled"
@@ -44,8 +45,9 @@ def _model_obstacle(model: Module) -> str | None:
         return "all modules have a hook"
     modules: list[Any] = [model]
     seen = {None, model}
+    may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
     for module in modules:  # it grows meanwhile. `named_modules` would take three times as long
-        if reason := _module_obstacle(module):
+        if reason := _module_obstacle(module, may_be_sharded):
             name = next(name for name, other in model.named_modules() if other is module)
             return f"{name or 'it'} {reason}"
         if children := module._modules.values():

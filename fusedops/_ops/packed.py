@@ -56,8 +56,10 @@ def _register(
             part.name: w.tensors[slot] for slot, part in w.parts.items() if part.name in named
         }
 
+    traits: dict[str, Any] = {"reference": dequantize, "weight": weight, "respell": respell}
+    has_scales = arguments.count("Tensor") > 1
     return register(
-        Op(name, arguments, check, sample, reference=dequantize, weight=weight, respell=respell)
+        Op(name, arguments, check, sample, gradient="weight" if has_scales else None, **traits)
     )
 
 

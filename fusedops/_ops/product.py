@@ -125,7 +125,7 @@ def _linear(*args: Any) -> Tensor:
 def _experts(*args: Any) -> Tensor:
     x, stored, (ids, bias) = split(args)
     with torch.autocast(x.device.type, enabled=False):
-        matrices = products.dense(stored, x.dtype).mT
+        matrices = products.Chosen(stored, x.dtype, is_transposed=True)
         return products.by_expert(x.float(), matrices, ids, bias).to(x.dtype)
 
 
@@ -212,6 +212,7 @@ register(
         _check_embedding,
         _sample_embedding,
         reference=_embedding,
+        gradient="weight",
         batching="tokens",
         per_token=("ids",),
     )

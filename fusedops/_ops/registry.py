@@ -46,8 +46,9 @@ class Op:
     outs: tuple[str, ...] = ("out",)  # a keyword of the `.out` overload per result
 
     # Which rule in fusedops/_torch/ applies. With no lowering it needs its inputs' exact strides.
-    # A "composite" gradient is that of the reference, which calls other ops.
-    gradient: Literal["affine", "product", "composite", "refused"] | None = None
+    # A "composite" gradient is that of the reference, which calls other ops. That of a
+    # "weight" raises in backward, and a "refused" one at once.
+    gradient: Literal["affine", "product", "weight", "composite", "refused"] | None = None
     batching: Literal["axis", "blocks", "tokens", "per_sample"] = "per_sample"
     sharding: Literal["elementwise", "blocks"] | None = None
     lowering: Literal["affine", "chain", "reduction"] | None = None

@@ -18,6 +18,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusedops._parameter.tensor import PackedTensor
+
 from .calls import Call, NotReplayable, Recording, Value, values_in
 from .spellings import KEPT_WHOLE
 
@@ -163,6 +165,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if PackedTensor in types:
+            return NotImplemented  # the ops that it calls come here in turn
         for kind in types:
             if kind not in (Tensor, torch.nn.Parameter):
                 self.refuse(f"it computes with a {kind.__name__}")

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fusedops._parameter.tensor import PackedTensor
+
 PLAIN = (int, float, str, bytes, type(None), torch.dtype, torch.device, enum.Enum, type)
 _DEEPEST = 3  # objects within objects, counted from the nearest module
 
@@ -84,7 +86,7 @@ class Snapshot:
             items = [self._mirrored(item, depth) for item in value]
             return items if isinstance(value, list) else tuple(items)
         if isinstance(value, Tensor):
-            if not self._is_read(value):
+            if not (isinstance(value, PackedTensor) or self._is_read(value)):
                 return _ANY_TENSOR
             memory = _memory_of(value)
             return _Matching(

@@ -20,9 +20,9 @@ from fusedops._runtime.jit import warn_of_reference
 from fusedops._runtime.paths import enter_reference
 
 from .affine_gradients import AffineFunction
-from .product_gradients import ProductFunction
+from .product_gradients import ProductFunction, WeightFunction
 
-_FUNCTIONS = {"affine": AffineFunction, "product": ProductFunction}
+_FUNCTIONS = {"affine": AffineFunction, "product": ProductFunction, "weight": WeightFunction}
 
 
 def _refuse_derivatives(op: Op, *values: Any) -> None:

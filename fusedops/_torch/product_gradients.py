@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,10 +20,11 @@ def _saved_arguments(ctx: Any) -> dict[str, Any]:
 
 
 def _for_x(ctx: Any, named: dict[str, Any], grad: Tensor) -> Tensor:
-    weight = products.dense(split([*named.values()])[1], grad.dtype)
+    stored, dtype = split([*named.values()])[1], grad.dtype
+    grad = grad.float() if grad.is_cpu and dtype == torch.float16 else grad  # far quicker there
     if (ids := named.get("expert_ids")) is None:
-        return grad @ weight
-    for_each_choice = products.by_expert(grad, weight, ids)
+        return (grad @ products.dense(stored, dtype).to(grad.dtype)).to(dtype)
+    for_each_choice = products.by_expert(grad, products.Chosen(stored, dtype, False), ids).to(dtype)
     return for_each_choice.sum(-2) if len(ctx.x_shape) == ids.dim() else for_each_choice
 
 
@@ -30,9 +32,39 @@ def _for_bias(ctx: Any, named: dict[str, Any], grad: Tensor) -> Tensor:
     rows = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
     if (ids := named.get("expert_ids")) is None:
         return rows.sum(0)
-    # As a product, since adding by index has no fixed order on a GPU.
-    chooses = ids.flatten() == torch.arange(ctx.bias_shape[0], device=ids.device)[:, None]
-    return chooses.to(grad.dtype) @ torch.where(chooses.any(0)[:, None], rows, 0)
+    ids, experts = ids.flatten(), ctx.bias_shape[0]
+    places = torch.where((ids >= 0) & (ids < experts), ids, experts)
+    sums = rows.new_zeros(experts + 1, rows.shape[1], dtype=torch.float32)
+    # Unlike index_add, this adds in a fixed order on a GPU.
+    return sums.index_put((places,), rows.float(), accumulate=True)[:experts].to(grad.dtype)
+
+
+def _refuse_weight(op: Op, wanted: Iterable[Any]) -> None:
+    """`wanted` says for each argument whether it is being differentiated."""
+    for (_, name), is_wanted in zip(op.parameters, wanted, strict=False):
+        if is_wanted and name not in ("x", "bias"):
+            raise RuntimeError(
+                f"{op.name}: a packed weight has no gradient, but {name} requires one: detach it, "
+                "or use dequantize_per_block"
+            )
+
+
+class WeightFunction(private.SingleLevelFunction):
+    """For an op that only reads a weight. It raises when the gradient is asked for."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Op, hidden_from_autograd: list[Tensor], *args: Any) -> Tensor:
+        ctx.op = op
+        ctx.set_materialize_grads(False)
+        return hidden_from_autograd[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> None:
+        _refuse_weight(ctx.op, ctx.needs_input_grad[2:])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> None:
+        _refuse_weight(ctx.op, [tangent is not None for tangent in tangents[2:]])
 
 
 class ProductFunction(private.SingleLevelFunction):
@@ -53,6 +85,7 @@ class ProductFunction(private.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        _refuse_weight(ctx.op, ctx.needs_input_grad[2:])
         (grad,), named = grads, _saved_arguments(ctx)
         rules = {"x": _for_x, "bias": _for_bias}
         return (
@@ -68,6 +101,7 @@ class ProductFunction(private.SingleLevelFunction):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        _refuse_weight(ctx.op, [tangent is not None for tangent in tangents[2:]])
         named = _saved_arguments(ctx)
         given = dict(zip(named, tangents[2:], strict=False))
         x, bias = given["x"], given.get("bias")

@@ -103,6 +103,18 @@ def _read(path: Path) -> Contents:
     return gguf.read(parts) if is_gguf(parts[0]) else _safetensors.read(parts, file.parent)
 
 
+def read_files(files: list[str], config: dict[str, Any]) -> Contents:
+    """Those that a host has found, with the config that it has read."""
+    first = Path(files[0])
+    if first.suffix in (".bin", ".pt", ".pth"):
+        raise CheckpointError(f"{first}: pickles are not read; use its safetensors files")
+    if first.suffix != ".safetensors":
+        return read(first)
+    shards = [existing(Path(file)) for file in map(str, files) if file.endswith(".safetensors")]
+    with torch.device("cpu"):  # the model is being built on the meta device
+        return _safetensors.read(shards, first.parent, config=config)
+
+
 def read(path: str | os.PathLike[str]) -> Contents:
     try:
         with torch.device("cpu"):

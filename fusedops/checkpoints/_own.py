@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from fusedops._triton_kernels.facts.formats import ROWS
+from fusedops._parameter.packing import ORDERS, Packing
 from fusedops.nn import _settings
 
 from ._reading import Method, Options, Unclaimed, read_json_tensor
-
-_TENSORS = {part.name for row in ROWS.values() for part in row.parts} | {"scale", "zero_point"}
 
 
 def _marker(name: str, file: Unclaimed) -> Options | None:
@@ -21,20 +19,21 @@ def _marker(name: str, file: Unclaimed) -> Options | None:
 
 def _layer(prefix: str, file: Unclaimed) -> None:
     key, contents = prefix + _settings.KEY, file.contents
-    start = prefix + _settings.BUFFER
-    tensors = {own: file.take(start + own) for own in _TENSORS if start + own in file.tensors}
-    if not tensors and file.tensors[key][:2].tolist() != [*b'{"']:
+    has_tensors = any(f"{prefix}weight_{name}" in file.tensors for name in _settings.TENSORS)
+    if not has_tensors and file.tensors[key][:2].tolist() != [*b'{"']:
         return  # another library's
     read_json_tensor(file.tensors[key])
-    op, options, extras = _settings.decode(file.take(key))
+    op, _, extras = _settings.decode(file.tensors[key])
     if "shard" in extras:
         raise ValueError(f"it is only {extras['shard']}")
-    try:
-        weight = _settings.checked_weight(op, options, tensors)
-    except (KeyError, AttributeError) as error:
-        raise ValueError(f"its settings are damaged ({error!r})") from None
+    found = _settings.read(file.take(key), lambda name: file.take_any(prefix + name))
+    if op == _settings.PARAMETERS:
+        for name, packing in found.items():
+            _parameter(prefix + name, packing, key, file)
+        return
+    (weight,) = found["weight"].weights
 
-    # A stack of experts has its parameter's name, and its parts are numbered.
+    # In the first release a stack was a layer with its parameter's name, or numbered parts there.
     module = prefix.removesuffix(".")
     parent, _, number = module.rpartition(".")
     name = prefix + "weight"
@@ -49,41 +48,36 @@ def _layer(prefix: str, file: Unclaimed) -> None:
         name = dense_name = module
     else:
         dense_name = name
-    if (marker := _marker(dense_name, file)) and marker.flag("transposed", False):
+    marker = _marker(dense_name, file)
+    if extras.get("transposed") is True or (marker and marker.flag("transposed", False)):
         contents.transposed.add(dense_name)
     file.add(name, weight, key)
 
 
-def _order(key: str, length: int, file: Unclaimed) -> torch.Tensor | None:
-    order = file.take_any(key)
-    if order is not None and not order.sort().values.equal(torch.arange(length)):
-        raise ValueError(f"{key} is no order of {length} places")
-    return order
+def _parameter(name: str, packing: Packing, key: str, file: Unclaimed) -> None:
+    contents, weights = file.contents, packing.weights
+    parts = [f"{name}.{at}" for at in range(len(weights))] if len(weights) > 1 else [name]
+    for part, weight in zip(parts, weights, strict=True):
+        file.add(part, weight, key)
+    if len(parts) > 1:
+        contents.joined[name] = parts
+    if packing.layout.is_transposed:
+        contents.transposed.add(name)
+    rows, inputs = map(packing.orders.get, ORDERS)
+    for order, length in zip((rows, inputs), packing.layout.shape, strict=False):
+        if order is not None and not order.sort().values.equal(torch.arange(length)):
+            raise ValueError(f"{name} has no valid order of {length} places")
+    if packing.orders:
+        contents.orders[name] = rows, None if inputs is None else inputs.argsort()
 
 
-def _assembled_layer(prefix: str, count: int, file: Unclaimed) -> None:
-    contents, name = file.contents, prefix + "weight"
-    parts = [f"{prefix}parts.{at}.weight" for at in range(min(count, len(contents.entries) + 1))]
-    shapes = [contents.entries[part].shape for part in parts if part in contents.entries]
-    if not parts or len(shapes) < len(parts) or len({shape[1:] for shape in shapes}) > 1:
-        raise ValueError("one of its parts is missing, or has another width")
-    rows = _order(prefix + "row_order", sum(shape[0] for shape in shapes), file)
-    inputs = _order(prefix + "input_order", shapes[0][1], file)
-    contents.joined[name] = parts
-    contents.orders[name] = rows, None if inputs is None else inputs.argsort()
-
-
-def _marked_layer(prefix: str, file: Unclaimed) -> None:
-    """One that is made of parts, or is tied to another."""
-    name, entries = prefix + "weight", file.contents.entries
-    marker = _marker(name, file)
-    if marker and "parts" in marker.values:
-        _assembled_layer(prefix, marker.number("parts"), file)
-    elif marker:
-        other = entries.get(str(marker.values.get("same_as")))
+def _tied_layer(prefix: str, file: Unclaimed) -> None:
+    name, contents = prefix + "weight", file.contents
+    if marker := _marker(name, file):
+        other = contents.entries.get(str(marker.values.get("same_as")))
         if other is None or isinstance(other, torch.Tensor):
             raise ValueError("the layer that it stands for is missing")
         file.add(name, other, name)
 
 
-METHOD = Method({_settings.KEY: _layer, "weight": _marked_layer})
+METHOD = Method({_settings.KEY: _layer, "weight": _tied_layer})

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fusedops._core.checks import BadArgument
 from fusedops._formats.stacking import stack
 from fusedops._formats.weight import PackedWeight, options_of
+from fusedops._parameter.packing import Packing
 from fusedops._triton_kernels.facts.formats import BLOCKS
-from fusedops.nn._assembled import Assembly
 
 from ._contents import Contents
 
@@ -169,7 +169,7 @@ class Rows(Tensor):
             PackedWeight.affine(turned["q"], turned["scales"], turned.get("zero_points"), block)
         ]
 
-    def assembled(self) -> Assembly | None:
+    def assembled(self, dtype: torch.dtype) -> Packing | None:
         """As whole weights of any formats, if it has each of their rows once."""
         sources = [*self.sources.values()]
         is_matrix = all(len(source.value.shape) == 2 for source in sources) and self.dim() == 2
@@ -187,7 +187,8 @@ class Rows(Tensor):
             return None
         weights: list[Any] = [source.value for _, source in sorted(self.sources.items())]
         rows = None if numbers.equal(stored) else torch.searchsorted(stored, numbers.contiguous())
-        return Assembly(weights, rows, columns)
+        inputs = None if columns is None else columns.argsort()
+        return Packing.of(weights, dtype, row_order=rows, input_order=inputs)
 
     def _cut(self, numbers: Tensor) -> PackedWeight:
         """In each matrix, the numbers are a range."""

@@ -44,6 +44,7 @@ TELLTALES = (
     *(".qweight", ".qzeros", ".SCB", ".absmax", ".pre_quant_scale", "_scale_inv", "_blocks"),
     *(".weight_packed", "weight_scale", "weight_scale_2", ".weight_zero_point", ".weight_g_idx"),
     *(".weight_global_scale", ".weight_q", ".weight_data", ".weight_qweight", "_proj_scales"),
+    *("_data_0", "_q_0", "_packed_0", "_qweight_0"),
 )
 # Scales of a packed layer's activations, and of the cache. fusedops quantizes neither.
 _OF_ACTIVATIONS = re.compile(

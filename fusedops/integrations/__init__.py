@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any
 
-from fusedops.nn._recipe import Recipe
+from fusedops.nn._recipe import Recipe, Request
 
 from ._patching import Applied, UnsupportedHostError, version_of
 
@@ -26,16 +26,15 @@ def _requests_for(name: str) -> list[enable]:
     return _requests[name]
 
 
-def _keeps_packed() -> bool:
-    return any(request._is_packed for request in _requests["transformers"])
-
-
 def _prepared(name: str) -> list[Applied]:
+    def keeps_packed() -> bool:
+        return any(request._is_packed for request in _requests[name])
+
     version = version_of(name)
     if name == "diffusers":
-        return importlib.import_module("._diffusers", __name__).prepare()
+        return importlib.import_module("._diffusers", __name__).prepare(keeps_packed)
     try:
-        return importlib.import_module("._transformers", __name__).prepare(_keeps_packed)
+        return importlib.import_module("._transformers", __name__).prepare(keeps_packed)
     except (AttributeError, ImportError, KeyError, ValueError) as error:
         raise UnsupportedHostError(
             f"fusedops cannot load checkpoints in {name} {version}: {error}. That needs "
@@ -60,8 +59,8 @@ class enable:
     manager it lasts to the end of the block. Blocks may overlap, as those of two threads do.
 
     Args:
-        packed: transformers' `from_pretrained` keeps a quantized checkpoint's weights packed, in
-            the layers of `fusedops.nn`. diffusers always keeps them packed.
+        packed: a quantized checkpoint is loaded into the layers of `fusedops.nn`. Without it,
+            transformers' models are dense, and diffusers' keep the host's own quantized layers.
 
     Raises:
         ImportError: the host is not installed.
@@ -108,12 +107,12 @@ def quantization_config(
     symmetric: bool = True,
     nested: bool = False,
 ) -> dict[str, Any]:
-    """For transformers' `from_pretrained`: `nn.quantize_model`, while a dense checkpoint loads.
+    """For a host's `from_pretrained`: `nn.quantize_model`, while a dense checkpoint loads.
 
-    It needs `enable("transformers", packed=True)`. The dense model never has to fit in memory.
+    It needs `enable(host, packed=True)`. The dense model never has to fit in memory.
     """
     Recipe(str(format), group_size, symmetric, nested)
     skip = [skip] if isinstance(skip, str) else list(skip)
     layers = {"skip": skip, "experts": experts, "embeddings": embeddings}
     options = {"group_size": group_size, "symmetric": symmetric, "nested": nested}
-    return {"quant_method": "fusedops", "quantize": {"format": format, **options, **layers}}
+    return Request({"quantize": {"format": format, **options, **layers}})

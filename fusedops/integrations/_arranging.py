@@ -29,7 +29,9 @@ class Arranged:
     are asked for.
     """
 
-    def __init__(self, contents: Contents, model: Any, conversions: list[Any]) -> None:
+    def __init__(
+        self, contents: Contents, model: Any, conversions: list[Any], may_mismatch: bool = False
+    ) -> None:
         self.contents, self._model = contents, model
         self.gguf = architectures.Model(contents) if contents.kind == "GGUF" else None
         tensors, self.sources = as_dense_checkpoint(contents, is_lazy=True)
@@ -49,7 +51,7 @@ class Arranged:
         self.unexpected: set[str] = report.unexpected_keys
         for name, shape, _ in report.mismatched_keys:
             self.tensors[name] = torch.empty((), device="cpu").expand(shape)
-        for name, blank in model.state_dict().items():
+        for name, blank in () if may_mismatch else model.state_dict().items():
             if (shape := self.tensors.get(name, blank).shape) != blank.shape:
                 cause = f"its shape is {[*shape]}, but the config needs {[*blank.shape]}"
                 raise contents.error(name, cause)

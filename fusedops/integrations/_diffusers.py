@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,15 @@ from fusedops._formats.names import GGUF_NAMES, QUANTIZED_GGUF_TYPES
 from fusedops._formats.products import dense
 from fusedops._ops.packed import dequantize_nvfp4
 
-from ._patching import Applied, Patch, has_kernels, prepare_all, sample_bytes
+from ._patching import (
+    Applied,
+    Patch,
+    has_kernels,
+    prepare_all,
+    release_of,
+    sample_bytes,
+    version_of,
+)
 
 _TESTED_VERSION = "0.43"
 
@@ -150,7 +159,10 @@ def _more_gguf_types() -> list[Applied]:
     ]
 
 
-def prepare() -> list[Applied]:
+def prepare(keeps_packed: Callable[[], bool]) -> list[Applied]:
     prepared = prepare_all("diffusers", _TESTED_VERSION, _PATCHES)
     reads_gguf = any(patch.name == "dequantize_gguf_tensor" for patch in prepared)
+    if release_of(version_of("diffusers")) >= release_of(_TESTED_VERSION):
+        loader = importlib.import_module("._diffusers_loader", __package__)
+        prepared += loader.registrations(keeps_packed)
     return prepared + (_more_gguf_types() if reads_gguf else [])

@@ -8,27 +8,17 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from transformers.integrations.accelerate import get_device, offload_weight
 from transformers.modeling_utils import load_state_dict
 
 from fusedops._runtime.paths import quickest_dtype
 from fusedops.checkpoints import _locating, _safetensors
-from fusedops.checkpoints._contents import CheckpointError, Contents
-from fusedops.nn._holder import Holder
-from fusedops.nn._pretrained import SavedConfig, Saver
+from fusedops.checkpoints._contents import Contents
+from fusedops.nn._holder import showing_parameters
+from fusedops.nn._pretrained import SavedConfig, Saver, note_packing
 
 from . import _placing
 from ._arranging import Arranged
-
-
-def _read(files: list[str], config: dict[str, Any]) -> Contents:
-    first = Path(files[0])
-    if first.suffix in (".bin", ".pt", ".pth"):
-        raise CheckpointError(f"{first}: pickles are not read; use its safetensors files")
-    if first.suffix != ".safetensors":
-        return _locating.read(first)
-    shards = [_locating.existing(Path(file)) for file in files if file.endswith(".safetensors")]
-    with torch.device("cpu"):  # the model is being built on the meta device
-        return _safetensors.read(shards, first.parent, config=config)
 
 
 def _keys_in(file: str) -> list[str]:
@@ -63,6 +53,7 @@ class Loader(Saver):
         stated: the config's `quantization_config`.
         recipe: how to quantize a dense checkpoint.
         keeps_packed: else the model is dense.
+        options: those of `from_pretrained`.
     """
 
     def __init__(
@@ -71,12 +62,14 @@ class Loader(Saver):
         recipe: dict[str, Any] | None,
         keeps_packed: bool,
         device_map: Any,
+        options: dict[str, Any],
     ) -> None:
         super().__init__(SavedConfig(), pre_quantized=True)
         self._stated, self._recipe, self._keeps_packed = stated, recipe, keeps_packed
         self._device, self._is_gguf = _main_device(device_map), False
+        self._may_mismatch = bool(options.get("ignore_mismatched_sizes"))
         self._state: dict[str, Any] | None = None
-        self._packed: set[int] = set()  # the ids of the state's packed tensors
+        self._packed: dict[str, Any] = {}
         self._contents: Contents | None = None
         self._arranged: Any = None
         self._model: Any = None
@@ -99,7 +92,7 @@ class Loader(Saver):
             return
         super().preprocess_model(model, dtype, **options)
         config = {"quantization_config": self._stated, "model_type": model.config.model_type}
-        self._contents = _read(files, config).whole()
+        self._contents = _locating.read_files(files, config).whole()
         _placing.widen_kept_modules(model, dtype)
 
     def get_state_dict(self, gguf_file: str, model: Any) -> dict[str, Any]:
@@ -115,22 +108,16 @@ class Loader(Saver):
         return []
 
     def _prepare_state(self, model: Any, contents: Contents, conversions: list[Any]) -> None:
-        self._arranged = arranged = Arranged(contents, model, conversions)
-        if self._recipe and arranged.sources:
-            raise ValueError(
-                f"quantization_config is for a dense checkpoint, but this one is {contents.kind}"
-            )
+        self._arranged = arranged = Arranged(contents, model, conversions, self._may_mismatch)
         self._keeps_packed &= bool(self._recipe or arranged.sources)
         if self._recipe:
-            _placing.quantize(model, arranged, self._recipe)
+            _placing.quantize(model, arranged.tensors, contents, self._recipe, arranged.ties)
         elif self._keeps_packed:
-            _placing.keep_packed(model, arranged)
-        state, packed = _placing.dense_state(model, arranged), _placing.take_packed_state(model)
-        self._state, self._packed = state | packed, {*map(id, packed.values())}
-
-    def get_new_dtype(self, converter: Any, tensor: Any, dtype: Any) -> torch.dtype | None:
-        is_packed = id(tensor) in self._packed
-        return None if is_packed else super().get_new_dtype(converter, tensor, dtype)
+            _placing.keep_packed(model, arranged.tensors, contents)
+        self._state, self._packed = (
+            _placing.dense_state(model, arranged),
+            _placing.take_packed(model),
+        )
 
     @property
     def has_state(self) -> bool:
@@ -139,29 +126,33 @@ class Loader(Saver):
     def load(self, theirs: Any, model: Any, settings: Any) -> Any:
         """`theirs` is the host's function that places a state dict."""
         state, self._state = self._state, None
-        if settings.device_mesh is not None and self._keeps_packed:
-            raise ValueError(
-                "distributed_config cannot shard packed layers: use parallelize_module"
-            )
+        packed, self._packed = self._packed, {}
+        _placing.check_shards(model, packed)
         if settings.sharded_metadata:
             index = Path(settings.pretrained_model_name_or_path, "model.safetensors.index.json")
             _locating.shards_named_in(index, settings.sharded_metadata["weight_map"])
-        ours = {"hf_quantizer": self, "weight_mapping": [], "sharded_metadata": None}
-        ours |= {
-            "dtype_plan": {},
-            "offload_buffers": settings.offload_buffers or self._keeps_packed,
+        on_disk = {name for name in packed if get_device(settings.device_map, name) == "disk"}
+        # The host ties the others once their sources are loaded.
+        tied = {
+            name
+            for name, source in model.all_tied_weights_keys.items()
+            if name in packed and packed[name] is packed.get(source)
         }
-        result = theirs(model, state, None, dataclasses.replace(settings, **ours))
-        for names in self._arranged.ties.items():
-            layer, other = (model.get_submodule(name.rpartition(".")[0]) for name in names)
-            are_packed = isinstance(layer, Holder) and isinstance(other, Holder)
-            if are_packed and layer.packed_weight.device == other.packed_weight.device:
-                layer._share_weight(other)
-        _placing.leave_the_files(model, self._arranged)
+        state |= {name: packed[name] for name in packed.keys() - on_disk - tied}
+        ours = {"hf_quantizer": self, "weight_mapping": [], "sharded_metadata": None}
+        with showing_parameters():
+            report, index = theirs(
+                model, state, None, dataclasses.replace(settings, **ours, dtype_plan={})
+            )
+        for path in {name.rpartition(".")[0] for name in on_disk}:
+            for key, tensor in _placing.as_bytes(model, path, packed).items():
+                offload_weight(tensor, key, settings.disk_offload_folder, index)
+        report.missing_keys -= on_disk - tied
+        _placing.check_shards(model, packed)
+        _placing.leave_the_files(model, self._arranged.contents)
         if self._keeps_packed:
-            _placing.warn_of_decoding(self._arranged)
-        self._packed = set()
-        return result
+            _placing.warn_of_decoding(self._arranged.sources)
+        return report, index
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
         gguf, self._arranged, self._model = self._arranged and self._arranged.gguf, None, None
@@ -169,6 +160,7 @@ class Loader(Saver):
             model.generation_config.suppress_tokens = gguf.suppressed
         if self._keeps_packed:
             model.hf_quantizer = Saver(SavedConfig(), pre_quantized=True)
+            note_packing(model, [""])
             return model.hf_quantizer.postprocess_model(model)
         for name in ("hf_quantizer", "quantization_method", "is_quantized", "_weight_conversions"):
             vars(model).pop(name, None)

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import re
 import warnings
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fusedops.checkpoints._rows import Rows
-from fusedops.nn import _mixture, _pretrained, _twins
-from fusedops.nn._assembled import AssembledLinear
-from fusedops.nn._convert import carry_out
-from fusedops.nn._holder import Holder
+from fusedops._parameter import sharding
+from fusedops._parameter.packing import Packing
+from fusedops._parameter.tensor import PackedTensor, assign
+from fusedops._parameter.writing import bytes_of
+from fusedops.checkpoints._contents import Contents
+from fusedops.checkpoints._rows import Rows, Source
+from fusedops.nn import _mixture, _twins
+from fusedops.nn._convert import carry_out, put_packed
+from fusedops.nn._linear import is_conv1d
 from fusedops.nn._plan import Plan, listed
 from fusedops.nn._recipe import Recipe
+from fusedops.nn._settings import keys_of
 
-from ._arranging import Arranged
+if TYPE_CHECKING:
+    from ._arranging import Arranged  # it imports transformers
 
 
 def widen_kept_modules(model: Any, dtype: torch.dtype) -> None:
@@ -28,61 +35,63 @@ def widen_kept_modules(model: Any, dtype: torch.dtype) -> None:
                 tensor.data = tensor.data.float()
 
 
-def _pack_experts(module: Any, stacks: dict[str, Any]) -> bool:
-    is_transposed = _mixture.is_transposed(module)
-    turned = {name: stack.mT if is_transposed else stack for name, stack in stacks.items()}
-    parts = {name: own.packed() if isinstance(own, Rows) else [] for name, own in turned.items()}
-    if all(parts.values()):
-        _mixture.pack(module, parts)
-    return all(parts.values())
+def _packing_for(module: Any, name: str, rows: Any) -> Packing | None:
+    if not isinstance(rows, Rows):
+        return None
+    dtype, is_stack = getattr(module, name).dtype, name != "weight"
+    is_transposed = _mixture.is_transposed(module) if is_stack else is_conv1d(type(module))
+    parts = (rows.mT if is_transposed else rows).packed()
+    if len(parts) == 1 or (parts and is_stack):
+        return Packing.of(parts, dtype, is_stack and is_transposed)
+    return rows.assembled(dtype) if type(module) is torch.nn.Linear else None
 
 
-def _packed_twin(layer: torch.nn.Module, rows: Any) -> torch.nn.Module | None:
-    parts = (rows.mT if _twins.is_transposed(type(layer)) else rows).packed()
-    if len(parts) == 1:
-        return _twins.quantized_twin(layer, parts[0])
-    assembly = type(layer) is torch.nn.Linear and rows.assembled()
-    return AssembledLinear(assembly, layer) if assembly else None  # type: ignore[arg-type]
+def keep_packed(model: Any, tensors: dict[str, Any], contents: Contents) -> None:
+    """Swaps each layer whose weight is packed, and takes that out of `tensors`."""
+    sharing: dict[Any, list[str]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        names = _mixture.stack_names(module) or ["weight"] * _twins.has_twin(module)
+        if names and all(f"{path}.{name}" in tensors for name in names):
+            held = tuple((name, id(tensors[f"{path}.{name}"])) for name in names)
+            sharing.setdefault(held, []).append(path)
+    for held, paths in sharing.items():
+        module = model.get_submodule(paths[0])
+        found: Any = {
+            name: _packing_for(module, name, tensors[f"{paths[0]}.{name}"]) for name, _ in held
+        }
+        if all(found.values()):
+            put_packed(model, paths, found)
+            for name in [f"{path}.{name}" for path in paths for name in found]:
+                del tensors[name]
+        contents.release_pages()  # of the weights that had to be copied
 
 
-def keep_packed(model: Any, arranged: Arranged) -> None:
-    """Swaps each layer whose weight is packed, and takes that out of `arranged`."""
-    tensors, twins = arranged.tensors, dict[int, Holder]()
-    with _pretrained.swapping_layers(model):
-        for path, module in [*model.named_modules(remove_duplicate=False)]:
-            names = {own: f"{path}.{own}" for own in _mixture.stack_names(module)}
-            rows = tensors.get(f"{path}.weight")
-            if names and tensors.keys() >= {*names.values()}:
-                if _pack_experts(module, {own: tensors[name] for own, name in names.items()}):
-                    for name in names.values():
-                        del tensors[name]
-            elif isinstance(rows, Rows) and _twins.has_twin(module):
-                if (twin := _packed_twin(module, rows)) is None:
-                    continue
-                if isinstance(twin, Holder):
-                    twin._share_weight(twins.setdefault(id(rows), twin))
-                model.set_submodule(path, twin)
-                del tensors[f"{path}.weight"]
-            else:
-                continue
-            arranged.contents.release_pages()  # of the weights that had to be copied
+def _fills(tensor: Tensor | None, blank: Tensor) -> bool:
+    return tensor is not None and tensor.shape == blank.shape
 
 
-def quantize(model: Any, arranged: Arranged, settings: dict[str, Any]) -> None:
+def quantize(
+    model: Any, tensors: dict[str, Any], contents: Contents, settings: Any, ties: Any = None
+) -> None:
     """Packs a dense checkpoint a layer at a time, straight from its mapped files."""
-    tensors, blanks = arranged.tensors, model.state_dict()
+    if not all(isinstance(entry, Tensor) for entry in contents.entries.values()):
+        raise ValueError(
+            f"quantization_config is for a dense checkpoint, but this one is {contents.kind}"
+        )
+    blanks = model.state_dict()
     recipe = Recipe(*(settings[key] for key in ("format", "group_size", "symmetric", "nested")))
-    plan = Plan(model, settings["skip"], settings["experts"], settings["embeddings"], arranged.ties)
-    is_new = {name.rpartition(".")[0] for name in blanks.keys() - tensors.keys()}
-    plan.groups = [paths for paths in plan.groups if paths[0] not in is_new]
+    plan = Plan(model, settings["skip"], settings["experts"], settings["embeddings"], ties)
+    absent = [name for name in blanks if not _fills(tensors.get(name), blanks[name])]
+    new = {name.rpartition(".")[0] for name in absent}
+    plan.groups = [paths for paths in plan.groups if paths[0] not in new]
 
     def weight_of(name: str) -> Tensor:
-        arranged.contents.release_pages()  # of the layer before
-        own, dtype = tensors[name], blanks[name].dtype
-        return own.dense(dtype) if isinstance(own, Rows) else own.to(dtype)
+        contents.release_pages()  # of the layer before
+        stored, dtype = tensors[name], blanks[name].dtype
+        return stored.dense(dtype) if isinstance(stored, Rows) else stored.to(dtype)
 
     carry_out(model, plan, recipe, weight_of)
-    for name in tensors.keys() - model.state_dict().keys():
+    for name in tensors.keys() & blanks.keys() - model.state_dict().keys():
         del tensors[name]
 
 
@@ -115,22 +124,36 @@ def dense_state(model: Any, arranged: Arranged) -> dict[str, Any]:
     return state | {name: torch.empty(0) for name in arranged.unexpected}
 
 
-def take_packed_state(model: Any) -> dict[str, Tensor]:
-    """The packed buffers move out of the model, so that the host places them like any tensor."""
-    state, layers = dict[str, Tensor](), [*model.named_modules(remove_duplicate=False)]
-    for path, layer in layers:
-        if isinstance(layer, Holder):
-            state |= {f"{path}.{key}": own for key, own in layer._packed_state().items()}
-        elif isinstance(layer, AssembledLinear):
-            state |= dict(layer.named_buffers(path, recurse=False))
-    for _, layer in layers:
-        if isinstance(layer, Holder | AssembledLinear):
-            layer.to("meta")
-    return state
+def take_packed(model: Any) -> dict[str, Tensor]:
+    """The packed parameters move out of the model, so that the host places them like any other."""
+    named = model.named_parameters(remove_duplicate=False)
+    blanks = {name: weight for name, weight in named if isinstance(weight, PackedTensor)}
+    values = {id(weight): weight.data for weight in blanks.values()}
+    for weight in blanks.values():
+        assign(weight, weight.to("meta"))
+    return {name: values[id(weight)] for name, weight in blanks.items()}
 
 
-def warn_of_decoding(arranged: Arranged) -> None:
-    if decoded := [source.name for source in arranged.sources if source.was_decoded]:
+def as_bytes(model: Any, path: str, weights: dict[str, Any]) -> dict[str, Tensor]:
+    """A module's packed parameters for the disk, where accelerate stores NumPy's dtypes alone."""
+    packings = {
+        name: weights[f"{path}.{name}"].packing for name in model.get_submodule(path)._packings()
+    }
+    return {
+        f"{path}.{key}": bytes_of(packings[name].tensors[inner])
+        for name, keys in keys_of(packings).items()
+        for key, inner in keys.items()
+    }
+
+
+def check_shards(model: Any, names: Iterable[str]) -> None:
+    for name in names:
+        if not sharding.local_packing(model.get_parameter(name)):
+            raise ValueError(f"{name}: the ranks cannot share this packed weight in whole blocks")
+
+
+def warn_of_decoding(sources: list[Source]) -> None:
+    if decoded := [source.name for source in sources if source.was_decoded]:
         warnings.warn(
             f"fusedops: {listed(sorted(decoded))} had to be dequantized, because the model uses "
             "them in another way than a linear layer, an embedding or a stack of experts does",
@@ -138,8 +161,16 @@ def warn_of_decoding(arranged: Arranged) -> None:
         )
 
 
-def leave_the_files(model: Any, arranged: Arranged) -> None:
+def leave_the_files(model: Any, contents: Contents) -> None:
     """Copies the tensors that are still views, so that no later change of a file reaches them."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        if arranged.contents.is_mapped(tensor):
-            tensor.data = arranged.contents.off_the_files(tensor.data)
+
+    def copied(tensor: Tensor) -> Tensor:
+        return contents.off_the_files(tensor) if contents.is_mapped(tensor) else tensor.contiguous()
+
+    for held in (*model.parameters(), *model.buffers()):
+        tensor = held._local_tensor if sharding.is_distributed(held) else held
+        if isinstance(tensor, PackedTensor) and (packing := tensor.as_packing()):
+            held.requires_grad_(False)  # the host thaws all that it loads
+            assign(tensor, PackedTensor.on(packing.mapped(copied)))
+        elif contents.is_mapped(tensor):
+            tensor.data = contents.off_the_files(tensor.data)

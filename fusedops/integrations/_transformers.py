@@ -1,7 +1,7 @@
 """transformers' `from_pretrained`, for models, configs and tokenizers, on our reader.
 
 Its quantizer hook swaps the layers. That hook cannot hand over a config, a tokenizer or a state
-dict, or ask for buffers to be offloaded, so the host's functions for those are wrapped.
+dict, so the host's functions for those are wrapped.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ from fusedops.checkpoints import _locating, _safetensors
 from fusedops.checkpoints._contents import Contents
 from fusedops.checkpoints._gguf import architectures, tokenizer
 from fusedops.checkpoints._limits import check_counts
-from fusedops.nn._pretrained import METHOD, UNMARKED, Saver
+from fusedops.nn._pretrained import SAVED
+from fusedops.nn._recipe import METHOD
 
 from ._loader import Loader, looks_packed
 from ._patching import Applied, release_of, replacing, version_of
@@ -131,7 +132,7 @@ def _model(
 
 
 def _method_of(stated: dict[str, Any]) -> str:
-    return METHOD if stated == UNMARKED else _safetensors.method_named_in(stated)
+    return METHOD if stated == SAVED else _safetensors.method_named_in(stated)
 
 
 def _asks_for_dense(asked: Any, method: str) -> bool:
@@ -192,7 +193,8 @@ def _choose(
         request.fetch_side_files()
     if not recipe and _asks_for_dense(asked, method):
         packed = False
-    return Loader(stated, recipe, packed, device_map), _without_quantization(config), device_map
+    loader = Loader(stated, recipe, packed, device_map, request.options)
+    return loader, _without_quantization(config), device_map
 
 
 def _load(
@@ -210,28 +212,13 @@ def _load(
     if loader is not None or state_dict is not None or not looks_packed(model, checkpoint_files):
         return theirs(model, state_dict, checkpoint_files, load_config, *rest, **options)
     # The tensors describe themselves, or the config names a method that the host passed over.
-    packed = _request.get(_Request(None, {})).keeps_packed
-    loader = Loader(_safetensors.stated_in(vars(model.config)), None, packed, None)
+    _, asked, packed = _request.get(_Request(None, {}))
+    loader = Loader(_safetensors.stated_in(vars(model.config)), None, packed, None, asked)
     loader.preprocess_model(model, load_config.dtype, checkpoint_files=checkpoint_files)
     loader.update_weight_conversions(load_config.weight_mapping)
     result = loader.load(theirs, model, load_config)
     loader.postprocess_model(model)
     return result
-
-
-def _dispatch(
-    theirs: Any,
-    model: Any,
-    hf_quantizer: Any,
-    device_map: Any,
-    offload_folder: Any,
-    offload_index: Any,
-    offload_buffers: bool,
-) -> Any:
-    is_packed = isinstance(getattr(model, "hf_quantizer", None), Saver)
-    return theirs(
-        model, hf_quantizer, device_map, offload_folder, offload_index, offload_buffers or is_packed
-    )
 
 
 def prepare(keeps_packed: Callable[[], bool]) -> list[Applied]:
@@ -244,5 +231,4 @@ def prepare(keeps_packed: Callable[[], bool]) -> list[Applied]:
         replacing(PreTrainedTokenizerBase, "from_pretrained", _tokenizer),
         replacing(modeling_utils, "get_hf_quantizer", _choose),
         replacing(PreTrainedModel, "_load_pretrained_model", _load),
-        replacing(modeling_utils, "accelerate_dispatch", _dispatch),
     ]

@@ -2,6 +2,7 @@
 
 from fusedops._runtime.import_hook import import_after as _import_after
 
+from . import _trained_copies  # noqa: F401
 from ._convert import dequantize_model, quantize_model
 from ._embedding import QuantizedEmbedding
 from ._experts import QuantizedExperts

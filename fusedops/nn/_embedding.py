@@ -9,13 +9,12 @@ from torch import Tensor
 
 from fusedops._core.dtypes import name_of
 from fusedops._formats.weight import PackedWeight
+from fusedops._parameter.products import embedding, ready
 
-from ._parallel import Shardable
-
-_embedding = torch.ops.fusedops.embedding.default
+from ._layer import Layer
 
 
-class QuantizedEmbedding(Shardable, torch.nn.Embedding):  # type: ignore[override]
+class QuantizedEmbedding(Layer, torch.nn.Embedding):
     """Looks up rows of a packed `[num_embeddings, embedding_dim]`, and decodes only those.
 
     Args:
@@ -27,19 +26,17 @@ class QuantizedEmbedding(Shardable, torch.nn.Embedding):  # type: ignore[overrid
     norm_type, scale_grad_by_freq, sparse = 2.0, False, False
 
     def __init__(self, weight: PackedWeight, *, dtype: torch.dtype | None = None) -> None:
-        self._start(*self._spelled(weight), None, dtype)
+        self._start(weight, None, dtype)
 
-    def _start(self, op: str, options: Any, tensors: Any, bias: Any, dtype: Any) -> None:
+    def _start(self, weight: Any, bias: Tensor | None, dtype: torch.dtype | None) -> None:
         if bias is not None:
             raise TypeError("bias cannot be given: an embedding has none")
-        super()._start(op, options, tensors, None, dtype)
+        super()._start(weight, None, dtype)
 
     def _extras(self) -> dict[str, Any]:
         # Padded, because accelerate refuses settings of another length.
-        return super()._extras() | {"dtype": name_of(self._dtype).ljust(8)}
-
-    def _look_up(self, ids: Tensor) -> Tensor:
-        return _embedding(ids, *self._stored(), self._dtype)
+        return {"dtype": name_of(self._parameters["weight"].dtype).ljust(8)}  # type: ignore[union-attr]
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._shard.embedding(self._look_up, input) if self._shard else self._look_up(input)
+        packed = ready(self.weight)
+        return super().forward(input) if packed is None else embedding(input, packed)

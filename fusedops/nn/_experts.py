@@ -5,22 +5,19 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fusedops._formats.products import by_expert
 from fusedops._formats.weight import PackedWeight
+from fusedops._parameter.products import experts
 
-from ._holder import Holder
-from ._linear import in_dtype_of
-
-_linear_experts = torch.ops.fusedops.linear_experts.default
+from ._layer import Layer
 
 
-class QuantizedExperts(Holder):
+class QuantizedExperts(Layer):
     """`fusedops.linear_experts` as a layer: one linear layer per expert.
 
     Args:
         weight: `[num_experts, out_features, in_features]`.
         bias: `[num_experts, out_features]`.
-        dtype: that of the `weight` property. By default that of the bias, else torch's default.
+        dtype: that of `weight`. By default that of the bias, else torch's default.
     """
 
     _axes = ("num_experts", "out_features", "in_features")
@@ -32,14 +29,11 @@ class QuantizedExperts(Holder):
     def __init__(
         self, weight: PackedWeight, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
     ) -> None:
-        self._start(*self._spelled(weight), bias, dtype)
+        self._start(weight, bias, dtype)
 
     def forward(self, input: Tensor, expert_ids: Tensor, bias: Tensor | None = None) -> Tensor:
         """`[T, in_features]` or `[T, S, in_features]`, and ids `[T, S]`, to `[T, S, out_features]`.
 
         A `bias` takes the place of the layer's own.
         """
-        bias = in_dtype_of(input, self.bias if bias is None else bias)
-        if input.dtype == torch.float64:
-            return by_expert(input, self._dense(input.dtype).mT, expert_ids, bias)
-        return _linear_experts(input, *self._stored(), expert_ids, bias)
+        return experts(input, self.weight, False, expert_ids, self.bias if bias is None else bias)

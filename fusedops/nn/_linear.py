@@ -9,46 +9,28 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from fusedops._core.dtypes import WIDE_FLOATS
 from fusedops._formats.names import gguf_name
 from fusedops._formats.spelling import from_array
+from fusedops._parameter.products import in_dtype_of, linear, ready
 
 from . import _settings
-from ._parallel import Shardable
-
-_linear = torch.ops.fusedops.linear.default
+from ._layer import Layer
 
 
-def in_dtype_of(x: Tensor, bias: Tensor | None) -> Tensor | None:
-    if bias is None or bias.dtype == x.dtype:
-        return bias
-    may_autocast = x.dtype != torch.float64 and not x.is_meta
-    return bias if may_autocast and torch.is_autocast_enabled(x.device.type) else bias.to(x.dtype)
-
-
-def _plain(name: str, value: Any) -> Any:
-    """As JSON gives it back, so that equal settings compare equal."""
-    if isinstance(value, tuple | list):
-        return [_plain(name, own) for own in value]
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return gguf_name(value) if name == "qtype" else value
-
-
-class QuantizedLinear(Shardable, torch.nn.Linear):  # type: ignore[override]
+class QuantizedLinear(Layer, torch.nn.Linear):
     """`x @ weight.T + bias`, with a weight that stays packed.
 
     `from_weight` makes one from a PackedWeight. The constructor takes a dequantize call:
     `QuantizedLinear("dequantize_gguf", data, "Q4_K")` stands for `dequantize_gguf(data, "Q4_K")`.
-    Its tensors become buffers, here `weight_data`, and keep their dtype when the module is cast.
-    They get no gradient. The layer computes in the dtype of its input.
+    The layer computes in the dtype of its input.
 
     Args:
         op: a dequantize function of fusedops, or its name. The other arguments are its own, without
             `out_dtype` and `out`. GPTQ and AWQ tensors are given as the checkpoint has them.
         bias: `[out_features]`.
-        dtype: that of the `weight` property. By default that of the bias, else torch's default.
+        dtype: that of `weight`. By default that of the bias, else torch's default.
     """
 
     _axes = ("out_features", "in_features")
@@ -76,37 +58,47 @@ class QuantizedLinear(Shardable, torch.nn.Linear):  # type: ignore[override]
         for name, value in bound.arguments.items():
             is_sizes = name in ("shape", "block_size")
             if hasattr(value, "__array_interface__") and value.ndim and not is_sizes:
-                value = from_array(name, value).clone()  # a buffer must be writable
+                value = from_array(name, value).clone()  # loading a state dict writes to it
             if isinstance(value, Tensor):
                 tensors[name] = value
             else:
-                options[name] = _plain(name, value)
-        self._start(op, options, tensors, bias, dtype)
-
-    def _by_dense(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, self._dense(x.dtype), bias)
-
-    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        bias = in_dtype_of(x, bias)
-        if x.dtype != torch.float64 and x.layout is torch.strided and not x.is_nested:
-            return _linear(x, *self._stored(), bias)
-        if x.requires_grad and torch.is_grad_enabled() and _may_checkpoint():
-            return checkpoint(self._by_dense, x, bias, use_reentrant=False)  # saves no dense weight
-        return self._by_dense(x, bias)
+                options[name] = value.tolist() if hasattr(value, "tolist") else value
+        if "qtype" in options:
+            options["qtype"] = gguf_name(options["qtype"])
+        self._start(_settings.weight_of(op, options, tensors), bias, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input
-        if x.dtype not in WIDE_FLOATS or x.dim() == 0 or x.size(-1) != self.in_features:
+        x, weight, bias = input, self.weight, in_dtype_of(input, self.bias)
+        if (packed := ready(weight)) is None:
+            return F.linear(x, in_dtype_of(x, weight), bias)
+        if x.dtype not in WIDE_FLOATS or x.dim() == 0 or x.size(-1) != packed.shape[-1]:
             shape = "nested" if x.is_nested else list(x.shape)
             raise RuntimeError(
                 f"QuantizedLinear: input is {x.dtype} {shape}, but must be a float tensor "
-                f"[..., {self.in_features}]"
+                f"[..., {packed.shape[-1]}]"
             )
-        if self._shard:
-            return self._shard.linear(self._product, x, self.bias)
-        return self._product(x, self.bias)
+        return linear(x, packed, bias)
+
+    def _extras(self) -> dict[str, Any]:
+        return {"transposed": True} if is_conv1d(self._dense_class) else {}
+
+    # Once it is dense, a Conv1D's weight is saved as that class has it.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if is_conv1d(self._dense_class) and not (keep_vars or self._packings()):
+            destination[prefix + "weight"] = destination[prefix + "weight"].T.contiguous()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if is_conv1d(self._dense_class) and prefix + "weight" in state:
+            state[prefix + "weight"] = state[prefix + "weight"].t()
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
-def _may_checkpoint() -> bool:
-    is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
-    return not (is_recorded or torch._C._are_functorch_transforms_active())
+def is_conv1d(kind: type | None) -> bool:
+    """GPT-2's layers keep `[in, out]`."""
+    return (
+        kind is not None
+        and kind.__name__ == "Conv1D"
+        and kind.__module__.startswith("transformers.")
+    )

@@ -9,10 +9,14 @@ from typing import Any
 from torch.nn import Embedding, Linear, Module, Parameter
 
 from fusedops._core.dtypes import WIDE_FLOATS
+from fusedops._parameter.sharding import local_packing
 
 from . import _mixture, _twins
+from ._holder import Holder
+from ._linear import is_conv1d
 
 _SKIPPED = ""  # as a reason that needs no telling
+_PACKED = "packed"
 
 
 def listed(names: Iterable[str], most: int = 3) -> str:
@@ -36,6 +40,11 @@ def _adapters_of(model: Module) -> set[Module]:
             if isinstance(own := getattr(module, name, None), Module):
                 found.update(own.modules())
     return found
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """Its whole name or its end, or those of a parent."""
+    return fnmatchcase(f".{path}.", f"*.{pattern}.*")
 
 
 def _has_own_forward(layer: Any) -> bool:
@@ -75,18 +84,23 @@ class Plan:
             elif reason:
                 dense.setdefault(reason, []).append(paths[-1] or "model")
 
+        self.packed = dense.pop(_PACKED, [])  # the layers that it would take if they were dense
         self.notes = [f"{listed(paths)} left dense ({reason})" for reason, paths in dense.items()]
         for pattern in self._patterns:
-            if not any(fnmatchcase(path, pattern) for path in modules if _is_layer(modules[path])):
+            if not any(_matches(path, pattern) for path in modules if _is_layer(modules[path])):
                 self.notes.append(f"skip has {pattern!r}, which matches no layer")
 
     def _reason(self, layers: dict[str, Any]) -> str | None:
         """Why the layers that share one weight stay dense."""
-        if any(fnmatchcase(path, pattern) for path in layers for pattern in self._patterns):
+        if any(_matches(path, pattern) for path in layers for pattern in self._patterns):
             return _SKIPPED
         distinct = set(layers.values())
         if distinct & self._adapters:
             return _SKIPPED
+        if any(local_packing(value) for layer in distinct for value in layer._parameters.values()):
+            return _PACKED
+        if any(isinstance(layer, Holder) for layer in distinct):
+            return "it was packed before: call dequantize_model first"
         if any(_mixture.stack_names(layer) for layer in distinct):
             return None if self._experts else "they are experts: pass experts=True"
         kinds = {isinstance(layer, Embedding) for layer in distinct if _twins.has_twin(layer)}
@@ -109,5 +123,5 @@ class Plan:
 
 
 def _is_layer(module: Module) -> bool:
-    is_matrix = isinstance(module, Embedding | Linear) or _twins.is_transposed(type(module))
+    is_matrix = isinstance(module, Embedding | Linear) or is_conv1d(type(module))
     return is_matrix or bool(_mixture.stack_names(module))

@@ -1,14 +1,8 @@
-"""Keeps a transformers model's records true when its layers are swapped, and saves it.
-
-`save_pretrained` writes the layers' own keys. Under each dense parameter's name it adds a marker,
-which is JSON in a uint8 tensor. Its shape makes transformers without fusedops raise, where it would
-otherwise initialise the missing weights at random.
-"""
+"""Tells a transformers model that it is packed, and saves it."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -17,38 +11,49 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from . import _mixture, _twins
-from ._assembled import AssembledLinear
-from ._holder import Holder
+from fusedops._parameter.sharding import is_distributed, local_packing
+from fusedops._parameter.tensor import PackedTensor
+
+from . import _migration, _mixture
+from ._convert import dequantize_model
+from ._holder import Holder, showing_parameters
+from ._recipe import METHOD
 from ._settings import as_json
 
-METHOD = "fusedops"
-UNMARKED = {"needs": 'fusedops.integrations.enable("transformers", packed=True)'}
+# What a saved config says. transformers refuses one without a method, but would pass over a method
+# that it does not know, and fill the layers at random.
+SAVED = {"needs": 'fusedops.integrations.enable("transformers", packed=True)'}
 
 
 class SavedConfig(QuantizationConfigMixin):
     def __init__(self) -> None:
         self.quant_method = METHOD
 
+    def to_dict(self) -> dict[str, Any]:
+        return dict(SAVED)
 
-def _marked_state(model: Module) -> dict[str, Tensor]:
-    state, owners = model.state_dict(), dict[int, str]()
-    for path, module in model.named_modules(remove_duplicate=False):
-        if _mixture.is_packed(module):
-            for name in _mixture.stack_names(module):
-                state[f"{path}.{name}"] = as_json({"transposed": _mixture.is_transposed(module)})
-        elif isinstance(module, AssembledLinear):
-            state[f"{path}.weight"] = as_json({"parts": len(module.parts)})
-        elif isinstance(module, Holder) and len(module._axes) == 2:
-            name = f"{path}.weight"
-            owner = owners.setdefault(id(module.packed_weight._arguments[0]), name)
-            state[name] = as_json(
-                {"transposed": _twins.is_transposed(module._dense_class or Module)}
-            )
-            if owner != name:
-                state[name] = as_json({"same_as": owner})
-                for key in module._packed_state():
-                    del state[f"{path}.{key}"]
+
+def _saved_state(model: Any) -> dict[str, Tensor]:
+    """Whole tensors. A tied layer has JSON under its weight's name, which names the other."""
+    for module in [*model.modules()]:
+        _mixture.upgrade(module)
+    state, owners = model.state_dict(), dict[Any, str]()
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        module = model.get_submodule(path := name.rpartition(".")[0])
+        if not local_packing(weight) or name != f"{path}.weight":
+            continue
+        # Offloading gives tied layers a blank each.
+        shared = model.all_tied_weights_keys.get(name, name) if weight.is_meta else id(weight)
+        owner = (
+            owners.setdefault(shared, name) if isinstance(module, Holder) else owners.get(shared)
+        )
+        if owner not in (name, None):
+            state[name] = as_json({"same_as": owner})
+            for key in module._packed_state() if isinstance(module, Holder) else ():
+                del state[f"{path}.{key}"]
+    for name, tensor in state.items():
+        tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
+        state[name] = tensor.decoded() if isinstance(tensor, PackedTensor) else tensor
     return state
 
 
@@ -60,8 +65,14 @@ class Saver(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         model._weight_conversions = []  # they are for dense tensors
-        model.config.quantization_config = {"quant_method": METHOD}
-        return _marked_state(model), {}
+        state = _saved_state(model)
+        model.config.quantization_config = SavedConfig()
+        if not any(map(local_packing, model.parameters())):  # as after merging
+            del model.config.quantization_config
+        return state, {}
+
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        return dequantize_model(model.to(dtype) if dtype else model)
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         pass
@@ -70,13 +81,14 @@ class Saver(HfQuantizer):
         return model
 
 
-def _models_in(root: Module) -> list[Any]:
-    return [module for module in root.modules() if isinstance(module, PreTrainedModel)]
+def _models_in(root: Module) -> dict[str, Any]:
+    modules = root.named_modules()
+    return {path: module for path, module in modules if isinstance(module, PreTrainedModel)}
 
 
 def _configs_in(root: Module) -> list[Any]:
     """The outermost first."""
-    found = (vars(own).get("_dense_config", vars(own).get("config")) for own in root.modules())
+    found = (vars(each).get("_dense_config", vars(each).get("config")) for each in root.modules())
     return [config for config in found if isinstance(config, PretrainedConfig)]
 
 
@@ -85,45 +97,48 @@ def has_packed_part(root: Module) -> bool:
     return any(isinstance(vars(module).get("hf_quantizer"), Saver) for module in root.modules())
 
 
-def _has_packed_layers(model: Module) -> bool:
-    return any(isinstance(module, Holder) for module in model.modules())
-
-
-@contextlib.contextmanager
-def swapping_layers(root: Module) -> Iterator[None]:
-    """transformers ties parameters by name, and would fail on those that are gone."""
-    models = [own for own in _models_in(root) if hasattr(own, "all_tied_weights_keys")]
-    own_ties = [model.get_expanded_tied_weights_keys() for model in models]
-    yield
-    for model, ties in zip(models, own_ties, strict=True):
-        names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-        names |= {name for name, _ in model.named_buffers(remove_duplicate=False)}
-        everyones = model.all_tied_weights_keys
-        if not names >= {*everyones, *everyones.values(), *ties, *ties.values()}:
-            vars(model).setdefault("_dense_ties", (model._tied_weights_keys, everyones))
-            model._tied_weights_keys, model.all_tied_weights_keys = (
-                {target: source for target, source in pairs.items() if names >= {target, source}}
-                for pairs in (ties, everyones)
-            )
-    for model in filter(_has_packed_layers, _models_in(root)):
-        if not isinstance(getattr(model, "hf_quantizer", None), Saver):
-            model.hf_quantizer = Saver(SavedConfig())
-    # If `root` may be a part of a model, that one will save no markers. Without a method in its
-    # config, transformers refuses it.
-    is_whole = any(model.base_model is not model for model in _models_in(root))
-    for config in _configs_in(root)[:1] if _has_packed_layers(root) else ():
-        config.quantization_config = {"quant_method": METHOD} if is_whole else dict(UNMARKED)
+def note_packing(root: Module, paths: list[str]) -> None:
+    """`root` may be a part of a model, which then knows of it only by its config."""
+    for start, model in _models_in(root).items():
+        if any(path.startswith(start and start + ".") for path in paths):
+            if not isinstance(getattr(model, "hf_quantizer", None), Saver):
+                model.hf_quantizer = Saver(SavedConfig())
+            # The second is the one sign of a quantized model that `prepare_model_for_kbit_training`
+            # knows and that sends no library to another's code.
+            model.is_quantized = model.hqq_quantized = True
+    for config in _configs_in(root)[:1]:
+        config.quantization_config = SavedConfig()
 
 
 def forget_packing(root: Module) -> None:
-    for model in _models_in(root):
-        if ties := vars(model).pop("_dense_ties", None):
-            model._tied_weights_keys, model.all_tied_weights_keys = ties
+    for model in _models_in(root).values():
+        _migration.restore_ties(model)
         if isinstance(getattr(model, "hf_quantizer", None), Saver):
-            for name in ("hf_quantizer", "quantization_method", "_weight_conversions"):
+            for name in (
+                "hf_quantizer",
+                "quantization_method",
+                "_weight_conversions",
+                "hqq_quantized",
+            ):
                 vars(model).pop(name, None)
             model.is_quantized = False
     for config in _configs_in(root) if _models_in(root) else ():  # other parts may be packed
         stated = getattr(config, "quantization_config", None)
-        if stated and dict(stated) in (UNMARKED, {"quant_method": METHOD}):
+        if stated and dict(stated) in (SAVED, {"quant_method": METHOD}):
             del config.quantization_config
+
+
+def _also_when_packed(theirs: Any, plain: Any) -> Any:
+    """transformers refuses these casts for any model that Trainer knows to be quantized."""
+
+    @functools.wraps(theirs)
+    def cast(model: Any, *args: Any) -> Any:
+        is_packed = isinstance(getattr(model, "hf_quantizer", None), Saver)
+        return (plain if is_packed else theirs)(model, *args)
+
+    return cast
+
+
+PreTrainedModel.half = _also_when_packed(PreTrainedModel.half, Module.half)
+PreTrainedModel.float = _also_when_packed(PreTrainedModel.float, Module.float)
+PreTrainedModel.load_adapter = showing_parameters()(PreTrainedModel.load_adapter)

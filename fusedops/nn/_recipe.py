@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from typing import Any
 
@@ -10,19 +11,33 @@ from torch import Tensor
 
 from fusedops._core.checks import names_of
 from fusedops._core.dtypes import SYMMETRIC_TARGETS
-from fusedops._formats.weight import PackedWeight, options_of
+from fusedops._formats.weight import PackedWeight
 from fusedops._ops.pack import pack, spelled
 from fusedops._ops.quantize import quantize_dynamic
 from fusedops._triton_kernels.facts.encoders import ENCODERS, TABLES
 
-from . import _twins
-from ._holder import Holder
-from ._linear import QuantizedLinear
 from ._plan import listed
 
 # For a width that the format's block does not divide. Each is at least as exact.
 _FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _ANY_WIDTH = "int8"
+METHOD = "fusedops"
+
+
+class Request(dict[str, Any]):
+    """A `quantization_config`. transformers takes a dict, and diffusers needs these members."""
+
+    quant_method = enum.Enum("Method", {"FUSEDOPS": METHOD}, type=str).FUSEDOPS  # type: ignore[attr-defined]
+
+    def __init__(self, fields: Any = ()) -> None:
+        super().__init__({"quant_method": METHOD} | dict(fields))
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Request:
+        return cls(fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self)
 
 
 class Recipe:
@@ -35,7 +50,6 @@ class Recipe:
         self.is_named = isinstance(format, str)
         self._size = None if group_size is None else operator.index(group_size)
         self._options: dict[str, Any] = {"symmetric": symmetric, "nested": nested}
-        self._fell_back: dict[str, list[str]] = {}
         if self.is_named:
             try:
                 self._packed(torch.empty(0, 0, device="meta"), str(self.format), self._size)
@@ -43,8 +57,8 @@ class Recipe:
                 raise ValueError(str(error).removeprefix("pack: ")) from None
         elif format not in SYMMETRIC_TARGETS:
             raise ValueError(
-                f"dtype is {format}, but must be one of {names_of(SYMMETRIC_TARGETS)}, or the name "
-                "of a format"
+                f"format is {format}, but must be one of {names_of(SYMMETRIC_TARGETS)}, or the "
+                "name of a format"
             )
         elif self._size is not None and self._size < 1:
             raise ValueError(f"group_size is {group_size}, but must be positive or None")
@@ -56,29 +70,31 @@ class Recipe:
         options = self._options if format == self.format else {}
         return pack(weight, format, group_size=size, **options)
 
-    def pack(self, name: str, weight: Tensor) -> PackedWeight:
-        columns, format, size = weight.shape[-1], self.format, self._size
-        if not self.is_named:
-            block = [1] * (weight.dim() - 1) + [size or max(columns, 1)]
-            return PackedWeight.affine(*quantize_dynamic(weight, block, format), None, block)
-        while format not in TABLES and columns % (ENCODERS[format].group or size or 1):
+    def _choice_for(self, columns: int) -> tuple[Any, int | None]:
+        format, size = self.format, self._size
+        while (
+            self.is_named
+            and format not in TABLES
+            and columns % (ENCODERS[format].group or size or 1)
+        ):
             format, size = _FALLBACKS.get(format, _ANY_WIDTH), None
-        if (format, size) != (self.format, self._size):
-            shown = f"{format} per row" if format == _ANY_WIDTH else format
-            self._fell_back.setdefault(shown, []).append(name)
-        return self._packed(weight, format, size)
+        return format, size
 
-    @property
-    def notes(self) -> list[str]:
+    def pack(self, weight: Tensor) -> PackedWeight:
+        format, size = self._choice_for(weight.shape[-1])
+        if self.is_named:
+            return self._packed(weight, format, size)
+        block = [1] * (weight.dim() - 1) + [size or max(weight.shape[-1], 1)]
+        return PackedWeight.affine(*quantize_dynamic(weight, block, format), None, block)
+
+    def notes(self, widths: dict[str, int]) -> list[str]:
+        """`widths` are the weights' input features, by name."""
+        fell_back: dict[str, list[str]] = {}
+        for name, width in widths.items():
+            if (choice := self._choice_for(width)) != (self.format, self._size):
+                shown = choice[0] + " per row" * (choice[0] == _ANY_WIDTH)
+                fell_back.setdefault(shown, []).append(name)
         return [
             f"{listed(names)} got {format} (a block of {self.format} does not divide the width)"
-            for format, names in self._fell_back.items()
+            for format, names in fell_back.items()
         ]
-
-    def twin(self, layer: Any, weight: PackedWeight) -> Holder:
-        if self.is_named or isinstance(layer, torch.nn.Embedding):
-            return _twins.quantized_twin(layer, weight)
-        call = ("dequantize_per_block", weight.q, weight.scales, None, options_of(weight))
-        return _twins.adopt(
-            QuantizedLinear(*call, bias=layer.bias, dtype=layer.weight.dtype), layer
-        )

@@ -1,18 +1,15 @@
 """What the three layers share, and that they work wherever torch's own do."""
 
 import copy
-import io
-import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import weights
-from backends import output_of, start_python
 from oracle import assert_same_bits
 from products import assert_no_reference
-from safetensors.torch import load, load_file, save, save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fusedops
@@ -28,11 +25,6 @@ from fusedops.nn import (
 def mlp(**relu):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 8), nn.ReLU(**relu), nn.Linear(8, 8), nn.ReLU(**relu))
-
-
-@pytest.fixture
-def layer():
-    return quantize_model(mlp())[0]
 
 
 @pytest.mark.parametrize("name", weights.MAKERS)
@@ -91,75 +83,6 @@ def test_an_embedding_keeps_its_dtype():
         )
 
 
-def test_metadata_decodes_nothing(layer):
-    def read(weight):
-        return weight.dtype, weight.shape, weight.device.type, weight.dim(), weight.requires_grad
-
-    ran = fusedops.explain(lambda: read(layer.weight))
-    assert (ran.result, ran.kernels) == ((torch.float32, (8, 8), "cpu", 2, False), ())
-    assert len(fusedops.explain(lambda: (own := layer.weight) + own.T).kernels) == 1
-
-
-def test_the_weight_is_an_ordinary_copy(layer):
-    expected, buffer = layer.packed_weight.dequantize(), io.BytesIO()
-    torch.save(layer.weight, buffer)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        parameter = nn.Parameter(layer.weight)
-        assert type(parameter) is nn.Parameter
-        with torch.no_grad():
-            parameter.add_(0)
-        for own in (
-            parameter,
-            torch.tensor(layer.weight.tolist()),
-            torch.from_numpy(np.asarray(layer.weight)),
-            torch.load(io.BytesIO(buffer.getvalue())),
-            load(save({"a": layer.weight}))["a"],
-            copy.deepcopy(layer.weight),
-            torch.cat([layer.weight[:3], layer.weight[3:]]),
-            torch.empty(8, 8).copy_(layer.weight),
-            torch.compile(lambda own: own * 1, backend="eager")(layer.weight),
-        ):
-            torch.testing.assert_close(own, expected, rtol=0, atol=0)
-    leaf = layer.weight.requires_grad_()
-    leaf.sum().backward()
-    assert leaf.grad.sum() == 64
-
-
-def test_the_weight_keeps_the_values_that_it_was_read_with(layer):
-    expected, early = layer.weight.clone(), layer.weight
-    layer.load_state_dict(quantize_model(mlp())[2].state_dict())
-    assert torch.equal(early, expected)
-    early = layer.weight
-    layer.weight_scales.mul_(2)
-    with pytest.raises(RuntimeError, match="buffers were changed"):
-        early.sum()
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda weight: weight.mul_(0),
-        lambda weight: weight.data.zero_(),
-        lambda weight: weight.detach().T[:].zero_(),
-        lambda weight: weight.__setitem__(..., 0),
-        lambda weight: setattr(weight, "data", torch.zeros(8, 8)),
-        lambda weight: torch.zeros(8, 8, out=weight),
-        lambda weight: nn.init.constant_(weight, 0),
-    ],
-)
-def test_a_write_to_the_weight_warns(layer, write, mode):
-    expected, weight = layer.weight.clone(), layer.weight
-    with (
-        mode(),
-        pytest.warns(UserWarning, match="`weight` of a quantized layer is a copy") as caught,
-    ):
-        write(weight)
-    assert [own.filename for own in caught] == [__file__]
-    assert not weight.any() and torch.equal(layer.weight, expected)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
     "use",
@@ -187,6 +110,8 @@ def test_a_write_to_the_weight_warns(layer, write, mode):
         ).values(),
         lambda model, x: model[0](x[0].to_sparse()),
         lambda model, x: F.linear(x, model[0].weight),
+        lambda model, x: torch.inference_mode()(F.linear)(x, model[0].weight, model[0].bias),
+        lambda model, x: x @ model[0].weight[2:5].T,
     ],
 )
 def test_it_works_where_a_dense_layer_does(use, dtype):
@@ -252,12 +177,3 @@ def test_accelerate_cannot_load_another_format_in_silence(tmp_path):
         layer(torch.ones(64))
 
 
-def test_two_ranks(tmp_path):
-    program = "import runpy; runpy.run_module('parallel_ranks', run_name='__main__')"
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    ranks = [start_python(program, rank, tmp_path / "store", **environment) for rank in range(2)]
-    try:
-        assert [output_of(process) for process in ranks] == ["done", "done"]
-    finally:
-        for process in ranks:
-            process.kill()

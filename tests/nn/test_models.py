@@ -122,34 +122,20 @@ def test_tuning_from_loading_to_merging(tmp_path, write, architecture, options, 
 
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     again = peft.PeftModel.from_pretrained(load(), tmp_path / "adapter")
-    for safe_merge in (False, True):
-        with pytest.raises(RuntimeError, match="dequantize_model"):
-            again.merge_and_unload(safe_merge=safe_merge)
-        assert_same_model(again, model)
+    assert_same_model(again, model)
     if "target_modules" not in lora:  # merging into a tied embedding changes the head too
-        assert_same_model(dequantize_model(again).merge_and_unload(), model)
+        assert_same_model(dequantize_model(copy.deepcopy(again)).merge_and_unload(), model)
+        merged = again.merge_and_unload(safe_merge=architecture == "llama")
+        assert_same_model(merged, model)
+        merged.save_pretrained(tmp_path / "merged")
+        with enable("transformers", packed=True):
+            assert_same_model(written.load(tmp_path / "merged"), model)
 
 
-def test_an_initialisation_that_changes_the_base_weight_raises():
-    with pytest.raises(RuntimeError, match="dequantize_model"):
-        with_lora(quantize_model(model_of("llama")), init_lora_weights="pissa")
-
-
-def test_trainer(tmp_path):
-    import transformers
-
-    written.awq(tmp_path, "llama")
-    with enable("transformers", packed=True):
-        model = with_lora(written.load(tmp_path))
-    before = logits(model)
-    arguments = transformers.TrainingArguments(
-        tmp_path / "run", max_steps=2, learning_rate=0.01, use_cpu=True, report_to=[]
-    )
-    transformers.Trainer(
-        model, arguments, train_dataset=[{"input_ids": IDS[0], "labels": IDS[0]}]
-    ).train()
-    assert not torch.equal(logits(model.eval()), before)
-    assert (tmp_path / "run/checkpoint-2/adapter_model.safetensors").exists()
+def test_an_initialisation_may_change_the_base_weight():
+    model = quantize_model(model_of("llama"))
+    expected = copy.deepcopy(model)
+    assert_same_model(with_lora(model, init_lora_weights="pissa").eval(), expected)
 
 
 def test_formats_by_name_and_their_fallbacks(capsys):
@@ -162,7 +148,7 @@ def test_formats_by_name_and_their_fallbacks(capsys):
         ("int4", {"group_size": 64}, ["int4", "int8", "int8"]),
     ]:
         model = copy.deepcopy(dense)
-        warning = only_warning_of(model, dtype=format, **options)
+        warning = only_warning_of(model, format=format, **options)
         assert ("2 got int8 per row" in warning) == (expected[2] == "int8")
         assert "3/3" in capsys.readouterr().err
         for layer, plain, own in zip(model, dense, expected, strict=True):
@@ -195,5 +181,5 @@ def test_quantizing_while_loading(tmp_path, architecture, format):
         assert torch.equal(logits(written.load(tmp_path / "packed", dtype="auto")), logits(model))
         with pytest.raises(ValueError, match="is for a dense checkpoint"):
             written.load(tmp_path / "packed", quantization_config=config)
-        with pytest.raises(ValueError, match="the checkpoint is dense"):
-            written.load(tmp_path, quantization_config={"quant_method": "fp8"})
+        with pytest.raises(ValueError, match="Unknown quantization type"):  # others are the host's
+            written.load(tmp_path, quantization_config={"quant_method": "unheard"})

@@ -52,7 +52,7 @@ def test_it_equals_a_dense_layer_without_saving_one(device, name, dtype):
     x = inputs_for(layer, dtype)
     assert_same_bits(layer.weight, weight)
     result, saved = saved_bytes(layer, x)
-    assert saved <= sum(buffer.nbytes for buffer in layer.buffers()) + layer.bias.nbytes
+    assert saved <= layer.packed_weight.nbytes + layer.bias.nbytes
     expected = F.linear(x, weight.to(dtype), layer.bias.to(dtype))
     assert_accurate(result, x, weight, layer.bias.to(dtype))
     with torch.no_grad():
@@ -74,10 +74,10 @@ def test_transpose_does_not_change_the_layer(name):
 @every_format
 def test_casts_leave_the_packed_tensors_alone(device, name):
     layer, weight = layer_and_weight(name, "cpu")
-    before = [buffer.clone() for buffer in layer.buffers()]
+    before = [tensor.clone() for tensor in layer.packed_weight.tensors.values()]
     layer = layer.half().double().type(torch.float16).to(device, torch.bfloat16)
-    assert_same_bits(tuple(layer.buffers()), tuple(before))
-    assert {tensor.device.type for tensor in layer.buffers()} == {device}
+    assert_same_bits(tuple(layer.packed_weight.tensors.values()), tuple(before))
+    assert layer.packed_weight.device.type == layer.weight.device.type == device
     assert layer.bias.dtype == torch.bfloat16
     assert_same_bits(layer.weight, weight.bfloat16())
 
@@ -128,7 +128,7 @@ def test_bad_arguments():
             QuantizedLinear(*args, **kwargs)
     with pytest.raises(RuntimeError, match=re.escape("must be a float tensor [..., 64]")):
         QuantizedLinear("dequantize_gguf", data, "Q4_0")(torch.ones(2, 32))
-    with pytest.raises(ValueError, match=r"dtype is torch\.uint8, but must be one of int8"):
+    with pytest.raises(ValueError, match=r"format is torch\.uint8, but must be one of int8"):
         quantize_model(nn.Linear(4, 4), torch.uint8)
     with pytest.raises(ValueError, match="group_size is 0"):
         quantize_model(nn.Linear(4, 4), group_size=0)

@@ -72,7 +72,7 @@ def pair(name, device):
     if name in AFFINE:
         ours, eager = AFFINE[name]
         return (lambda x: ours(x, Q.to(device))), (lambda x: eager(x, Q.to(device)))
-    assert not OPS[name].gradient  # so its result is a constant, here a factor
+    assert OPS[name].gradient in (None, "weight")  # so its result is a constant, here a factor
     args = OPS[name].sample((8, 256), device)
     expected = as_tuple(getattr(oracle, name)(*args))[0].to(device)
 

@@ -1,0 +1,84 @@
+"""How a weight's tensors run along one of its dimensions, so that each can be cut on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from fusedops._core.checks import BadArgument
+from fusedops._triton_kernels.facts.codes import Flag
+from fusedops._triton_kernels.facts.formats import CODES, SCALES, ZEROS
+
+from .checking import Checked, Stored
+from .cutting import entries_along
+from .reference import block_scales, flat_bytes, unswizzled
+from .weight import PackedWeight, checked_of, from_named, options_of, wrap
+
+
+def separable(weight: PackedWeight, dim: int) -> PackedWeight:
+    """The same values, in tensors that each have a dimension for `dim` or serve all of it."""
+    w = checked_of(weight)
+    tensors, options = list(w.tensors), options_of(weight)
+    if w.row.flat:
+        if w.K % w.group:
+            raise BadArgument(f"its blocks of {w.group} run over the end of its rows")
+        codes, scales = flat_bytes(tensors[CODES]), block_scales(w)
+        rows = codes.view(*w.shape[:-1], w.K // 2), scales.view(*w.shape[:-1], w.K // w.group)
+        return wrap(Stored.of(w.row.name, options, *rows, None, weight.code))
+    if w.in_blocks:
+        tensors[CODES] = tensors[CODES].flatten(-2)
+    if w.flags & Flag.SWIZZLED:
+        tensors[SCALES], options[w.row.options.index("swizzled")] = unswizzled(w), 0
+    if w.row.name == "affine" and dim == len(w.stack) and options[0] > 1:
+        for slot in filter(w.has, (SCALES, ZEROS)):
+            rows = tensors[slot].repeat_interleave(min(options[0], w.N), -2)
+            tensors[slot] = rows[..., : w.N, :].contiguous()
+        options[0] = 1
+    return wrap(Stored.of(w.row.name, options, *tensors))
+
+
+def spans(weight: PackedWeight, dim: int, length: int, whole: int) -> dict[str, tuple[int, int]]:
+    """For each tensor that is cut with `dim`: its dimension, and its size for that `length`.
+
+    `weight` is separable, and a part of one with the size `whole`. Raises if `length` ends inside a
+    block or a word.
+    """
+    w = checked_of(weight)
+    axis = "NK"[dim - len(w.stack)] if dim >= len(w.stack) else None
+    if w.row.flat:
+        if axis == "K" and length % w.group:
+            raise BadArgument(f"{length} is inside a block of absmax")
+        per = {"packed": 2, "absmax": w.group} if axis == "K" else {"packed": 1, "absmax": 1}
+        return {name: (dim, length // count) for name, count in per.items()}
+    found = {}
+    for slot, part in w.parts.items():
+        if not w.has(slot):
+            continue
+        if not axis:
+            if w.rank(slot) > len(part.axes) and (part.axes or len(w.tensors[slot]) == w.stack[0]):
+                found[part.name] = dim, length
+        elif axis in part.axes:
+            one, size, more, most = (
+                entries_along(w, part, axis, at) for at in (1, length, length + 1, whole)
+            )
+            if slot != CODES and axis == "K" and one == most:
+                continue
+            is_inside = length * w.bits % 32 if part.stream == axis else size == more
+            if is_inside and length != whole:
+                raise BadArgument(f"{length} is inside a block of {part.name}")
+            found[part.name] = w.rank(slot) + part.axes.index(axis) - len(part.axes), size
+    return found
+
+
+def with_tensors(
+    weight: PackedWeight, tensors: Mapping[str, Tensor], shape: Sequence[int]
+) -> PackedWeight:
+    """A weight of the same format, with this shape, where these tensors replace its own."""
+    w: Checked = checked_of(weight)
+    options = options_of(weight)
+    if w.row.flat:
+        options[len(w.row.options) :] = shape
+    if "columns" in w.row.options:
+        options[w.row.options.index("columns")] = shape[-1]
+    return wrap(from_named(weight.format, options, weight.tensors | dict(tensors)))

@@ -1,0 +1,116 @@
+"""Products and lookups with a PackedTensor, by the fused ops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fusedops._formats.products import by_expert
+
+from .tensor import PackedTensor
+
+_linear = torch.ops.fusedops.linear.default
+_linear_experts = torch.ops.fusedops.linear_experts.default
+_embedding = torch.ops.fusedops.embedding.default
+_is_compiling = torch.compiler.is_compiling
+
+
+@torch.compiler.disable
+def _unwrap(weight: PackedTensor) -> None:
+    weight.unwrap()
+
+
+def ready(weight: Any, is_transposed: bool = False) -> PackedTensor | None:
+    """As `whole`, but a weight that was written to, or is being trained, becomes a plain tensor."""
+    if type(weight) is not PackedTensor:
+        return None
+    packing = weight.packing
+    if packing.dense is not None or (weight.requires_grad and torch.is_grad_enabled()):
+        _unwrap(weight)
+        return None
+    is_ready = weight.is_whole and packing.layout.is_transposed == is_transposed
+    return weight if is_ready else whole(weight, is_transposed)
+
+
+def whole(view: Any, is_transposed: bool = False) -> PackedTensor | None:
+    """The same values as no view, if they are packed that way round."""
+    packing = view.as_packing() if isinstance(view, PackedTensor) else None
+    if packing is None or packing.layout.is_transposed != is_transposed:
+        return None
+    return PackedTensor.on(packing.mapped(Tensor.contiguous))
+
+
+def _arguments(weight: PackedTensor) -> list[Any]:
+    if not _is_compiling():
+        return weight.packing.arguments
+    return [
+        (*[key and getattr(weight, key) for key in keys], format, options)
+        for keys, format, options, _ in weight.packing.layout.parts
+    ]
+
+
+def in_dtype_of(x: Tensor, operand: Any) -> Any:
+    if operand is None or operand.dtype == x.dtype:
+        return operand
+    may_autocast = x.dtype != torch.float64 and not x.is_meta
+    is_cast_anyway = may_autocast and torch.is_autocast_enabled(x.device.type)
+    return operand if is_cast_anyway else operand.to(x.dtype)
+
+
+def _side_by_side(op: Any, x: Tensor, weight: PackedTensor, bias: Any, *ids: Tensor) -> Tensor:
+    parts = _arguments(weight)
+    if len(parts) == 1:
+        return op(x, *parts[0], *ids, bias)
+    sizes = [part.shape[-2] for part in weight.packing.layout.parts]
+    biases = [None] * len(parts) if bias is None else bias.split(sizes, -1)
+    return torch.cat([op(x, *part, *ids, b) for part, b in zip(parts, biases, strict=True)], -1)
+
+
+def _by_dense(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+    def product(x: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight.packing.values(x.dtype), bias)
+
+    is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    may_checkpoint = not (is_recorded or torch._C._are_functorch_transforms_active())
+    if x.requires_grad and torch.is_grad_enabled() and may_checkpoint:
+        return checkpoint(product, x, bias, use_reentrant=False)  # saves no dense weight
+    return product(x, bias)
+
+
+def linear(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+    if x.dtype == torch.float64 or x.layout is not torch.strided or x.is_nested:
+        return _by_dense(x, weight, bias)
+    held = weight.packing.tensors
+    if "input_order" in held:  # packed columns cannot change places, so the input's do
+        x = x.index_select(-1, weight.input_order)  # type: ignore[attr-defined]
+    if "row_order" not in held:
+        return _side_by_side(_linear, x, weight, bias)
+    y = _side_by_side(_linear, x, weight, None).index_select(-1, weight.row_order)  # type: ignore[attr-defined]
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+def embedding(ids: Tensor, weight: PackedTensor) -> Tensor:
+    parts = _arguments(weight)
+    if len(parts) > 1 or weight.packing.orders:
+        return F.embedding(ids, weight.packing.values())
+    return _embedding(ids, *parts[0], weight.dtype)
+
+
+def experts(x: Tensor, stack: Any, is_transposed: bool, ids: Tensor, bias: Any) -> Tensor:
+    """With any stack: packed, packed beside an adapter's low-rank term, or dense."""
+    is_packed = type(stack) is PackedTensor and stack.is_whole and stack.packing.dense is None
+    low_rank, bias = stack.packing.low_rank if is_packed else None, in_dtype_of(x, bias)
+    weight = stack if low_rank else ready(stack, is_transposed)
+    if weight is None or x.dtype == torch.float64:
+        matrices = stack if weight is None else weight.packing.values(x.dtype)
+        return by_expert(x, matrices if is_transposed else matrices.mT, ids, bias)
+    y = _side_by_side(_linear_experts, x, weight, bias, ids)
+    if low_rank is None:
+        return y
+    left, right, alpha = low_rank
+    first, second = (left, right) if is_transposed else (right.mT, left.mT)
+    return y + by_expert(by_expert(x, first, ids) * alpha, second, ids).to(y.dtype)
