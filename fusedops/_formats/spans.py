@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fusedops._core.checks import BadArgument
 from fusedops._triton_kernels.facts.codes import Flag
-from fusedops._triton_kernels.facts.formats import CODES, SCALES, ZEROS
+from fusedops._triton_kernels.facts.formats import CODES, ROWS, SCALES, ZEROS
 
-from .checking import Checked, Stored
+from .checking import Stored
 from .cutting import entries_along
 from .reference import block_scales, flat_bytes, unswizzled
 from .weight import PackedWeight, checked_of, from_named, options_of, wrap
@@ -24,7 +24,8 @@ def separable(weight: PackedWeight, dim: int) -> PackedWeight:
         if w.K % w.group:
             raise BadArgument(f"its blocks of {w.group} run over the end of its rows")
         codes, scales = flat_bytes(tensors[CODES]), block_scales(w)
-        rows = codes.view(*w.shape[:-1], w.K // 2), scales.view(*w.shape[:-1], w.K // w.group)
+        blocks = [*w.shape[:-1], w.K // w.group]
+        rows = codes.view(*blocks, w.group // 2), scales.view(*blocks, 1)
         return wrap(Stored.of(w.row.name, options, *rows, None, weight.code))
     if w.in_blocks:
         tensors[CODES] = tensors[CODES].flatten(-2)
@@ -49,8 +50,9 @@ def spans(weight: PackedWeight, dim: int, length: int, whole: int) -> dict[str, 
     if w.row.flat:
         if axis == "K" and length % w.group:
             raise BadArgument(f"{length} is inside a block of absmax")
-        per = {"packed": 2, "absmax": w.group} if axis == "K" else {"packed": 1, "absmax": 1}
-        return {name: (dim, length // count) for name, count in per.items()}
+        return dict.fromkeys(
+            ("packed", "absmax"), (dim, length // w.group if axis == "K" else length)
+        )
     found = {}
     for slot, part in w.parts.items():
         if not w.has(slot):
@@ -71,14 +73,21 @@ def spans(weight: PackedWeight, dim: int, length: int, whole: int) -> dict[str, 
     return found
 
 
+def options_for(format: str, options: Sequence[int], shape: Sequence[int]) -> list[int]:
+    """Those of a weight like this one, with another shape."""
+    row, options = ROWS[format], [*options]
+    if row.flat:
+        options[len(row.options) :] = shape
+    if "columns" in row.options:
+        options[row.options.index("columns")] = shape[-1]
+    return options
+
+
 def with_tensors(
     weight: PackedWeight, tensors: Mapping[str, Tensor], shape: Sequence[int]
 ) -> PackedWeight:
-    """A weight of the same format, with this shape, where these tensors replace its own."""
-    w: Checked = checked_of(weight)
-    options = options_of(weight)
-    if w.row.flat:
-        options[len(w.row.options) :] = shape
-    if "columns" in w.row.options:
-        options[w.row.options.index("columns")] = shape[-1]
-    return wrap(from_named(weight.format, options, weight.tensors | dict(tensors)))
+    """A weight of the same format, with this shape, where these tensors replace those of `weight`."""
+    named, format = weight.tensors | dict(tensors), weight.format
+    if ROWS[format].flat:
+        named = {name: tensor.contiguous() for name, tensor in named.items()}
+    return wrap(from_named(format, options_for(format, options_of(weight), shape), named))

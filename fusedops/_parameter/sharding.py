@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fusedops._core.checks import BadArgument
+from fusedops._formats.spans import options_for
 
-from .packing import Packing
+from .packing import Layout, Packing
 from .reading import packing_of
 from .tensor import GENERAL_RULES, PackedTensor, rule
 from .writing import bytes_of, writing
@@ -138,19 +139,19 @@ def _before_gathering(shard: PackedTensor, mesh: Any) -> tuple[tuple[Tensor, ...
 def _after_gathering(
     shard: PackedTensor, outputs: Any, metadata: Any, dtype: torch.dtype, *, out: Any = None
 ) -> Any:
-    (packing, spans, rows), gathered = metadata, {}
+    (packing, spans, rows), joined = metadata, {}
     for (key, (along, _)), output in zip(spans.items(), outputs, strict=True):
         like = packing.tensors[key].movedim(along, 0)
-        gathered[key] = output.view(like.dtype).view(-1, *like.shape[1:]).movedim(0, along)
+        joined[key] = output.view(like.dtype).view(-1, *like.shape[1:]).movedim(0, along)
     if out is None:
-        tensors = {key: tensor.contiguous() for key, tensor in gathered.items()}
+        tensors = {key: tensor.contiguous() for key, tensor in joined.items()}
         whole = packing.resized(0, rows, tensors).mapped(lambda tensor: tensor, dtype=dtype)
-        copies = [tensor for key, tensor in tensors.items() if tensor is not gathered[key]]
+        copies = [tensor for key, tensor in tensors.items() if tensor is not joined[key]]
         return PackedTensor.on(whole), copies
     whole = out._local_tensor if is_distributed(out) else out
     if not isinstance(whole, PackedTensor) or whole.packing.dense is not None:
         raise RuntimeError("a packed weight became dense after fully_shard: make it so before")
-    for key, tensor in gathered.items():
+    for key, tensor in joined.items():
         if whole.packing.tensors[key].data_ptr() != tensor.data_ptr():
             whole.packing.tensors[key].data.copy_(tensor)  # autograd has saved it
     return None
@@ -195,6 +196,29 @@ def distributed_tensors(weight: Any, packing: Packing) -> dict[str, Tensor]:
     }
 
 
+def whole_layout(weight: Any, shard: Packing) -> Layout:
+    """That of a parameter, of which `shard` may be only this rank's part."""
+    layout, parts = shard.layout, []
+    if not is_distributed(weight):
+        return layout
+    shape = [weight.shape[layout.stored_dim(dim)] for dim in range(weight.dim())]
+    rows = sum(part.shape[-2] for part in layout.parts)
+    for part in layout.parts:
+        sizes = (*shape[:-2], shape[-2] * part.shape[-2] // rows if rows else shape[-2], shape[-1])
+        options = tuple(options_for(part.format, part.options or (), sizes))
+        parts.append(part._replace(options=options, shape=sizes))
+    return layout._replace(parts=tuple(parts))
+
+
+def gathered(tensor: Any) -> Tensor:
+    """`full_tensor`, also for FP8, which gloo cannot send."""
+    if not is_distributed(tensor):
+        return tensor
+    if tensor.itemsize > 1:
+        return tensor.full_tensor()
+    return placed_like(tensor, tensor.to_local().view(torch.uint8)).full_tensor().view(tensor.dtype)
+
+
 def shard_like(weight: Any, whole: Packing) -> Packing:
     """This rank's part of `whole`, where `weight` is sharded. Nothing is sent."""
     if whole.layout.shape != [*weight.shape]:
@@ -207,7 +231,7 @@ def shard_like(weight: Any, whole: Packing) -> Packing:
     return shard
 
 
-def placed_like(weight: Any, local: Tensor) -> Tensor:
+def placed_like(weight: Any, local: Tensor) -> Any:
     if not is_distributed(weight):
         return local
     whole = {"shape": weight.shape, "stride": weight.stride()}

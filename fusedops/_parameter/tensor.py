@@ -231,10 +231,7 @@ class PackedTensor(Tensor):
 
     @property
     def _fsdp_flattened(self) -> bool:
-        return False
-
-    @_fsdp_flattened.setter
-    def _fsdp_flattened(self, value: bool) -> None:
+        """FSDP 1 asks this of every parameter, before it joins them into one dense tensor."""
         raise ValueError(
             "FullyShardedDataParallel would make packed weights dense: use fully_shard"
         )

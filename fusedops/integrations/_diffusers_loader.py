@@ -129,6 +129,8 @@ class Loader(Saver):
                     self._added |= _placing.as_bytes(self._model, path, weights)
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        if self._model is None:  # a single file, which comes to `preprocess_model` whole
+            return state_dict
         names = self._model.state_dict(keep_vars=True)
         dense = {
             name: tensor

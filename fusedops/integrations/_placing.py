@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedops._parameter import sharding
 from fusedops._parameter.packing import Packing
-from fusedops._parameter.tensor import PackedTensor, assign
+from fusedops._parameter.tensor import PackedTensor, assign, frozen
 from fusedops._parameter.writing import bytes_of
 from fusedops.checkpoints._contents import Contents
 from fusedops.checkpoints._rows import Rows, Source
@@ -127,11 +127,12 @@ def dense_state(model: Any, arranged: Arranged) -> dict[str, Any]:
 def take_packed(model: Any) -> dict[str, Tensor]:
     """The packed parameters move out of the model, so that the host places them like any other."""
     named = model.named_parameters(remove_duplicate=False)
-    blanks = {name: weight for name, weight in named if isinstance(weight, PackedTensor)}
-    values = {id(weight): weight.data for weight in blanks.values()}
-    for weight in blanks.values():
-        assign(weight, weight.to("meta"))
-    return {name: values[id(weight)] for name, weight in blanks.items()}
+    weights = {name: weight for name, weight in named if isinstance(weight, PackedTensor)}
+    for name, weight in weights.items():  # a blank each, since the host ties them later
+        path, _, leaf = name.rpartition(".")
+        blank = weight.packing.mapped(lambda tensor: tensor.to("meta"))
+        model.get_submodule(path)._parameters[leaf] = frozen(blank)
+    return weights
 
 
 def as_bytes(model: Any, path: str, weights: dict[str, Any]) -> dict[str, Tensor]:

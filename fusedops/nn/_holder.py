@@ -60,6 +60,7 @@ class Holder(Module):
             weight, tensors = self._parameters[name], packings[name].tensors
             if sharding.is_distributed(weight):
                 tensors = sharding.distributed_tensors(weight, packings[name])
+                packings[name] = Packing(sharding.whole_layout(weight, packings[name]), tensors)
             state |= {key: tensors[inner] for key, inner in keys.items()}
         return state and state | {KEY: _settings.encode(packings, **self._extras())}
 

@@ -31,7 +31,9 @@ def _like(ours: Packing, given: Packing) -> Packing:
         are_floats = tensor.dtype in WIDE_FLOATS and held.dtype in WIDE_FLOATS
         is_widening = are_floats and held.itemsize > tensor.itemsize and key not in codes
         if tensor.dtype != held.dtype and not is_widening:
-            raise RuntimeError(f"{name} was saved as {tensor.dtype}, but this layer has {held.dtype}")
+            raise RuntimeError(
+                f"{name} was saved as {tensor.dtype}, but this layer has {held.dtype}"
+            )
         is_flat = given.layout.parts[0].format == "bnb4" or held.numel() == 1
         if tensor.shape != held.shape and not (is_flat and tensor.numel() == held.numel()):
             raise RuntimeError(f"{name} has shape {[*tensor.shape]}, but needs {[*held.shape]}")

@@ -11,7 +11,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fusedops._parameter.sharding import is_distributed, local_packing
+from fusedops._parameter.sharding import gathered, local_packing
 from fusedops._parameter.tensor import PackedTensor
 
 from . import _migration, _mixture
@@ -52,7 +52,7 @@ def _saved_state(model: Any) -> dict[str, Tensor]:
             for key in module._packed_state() if isinstance(module, Holder) else ():
                 del state[f"{path}.{key}"]
     for name, tensor in state.items():
-        tensor = tensor.full_tensor() if is_distributed(tensor) else tensor
+        tensor = gathered(tensor)
         state[name] = tensor.decoded() if isinstance(tensor, PackedTensor) else tensor
     return state
 

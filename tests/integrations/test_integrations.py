@@ -170,8 +170,8 @@ def test_a_changed_host_is_refused_whole(monkeypatch, change, reason):
 def test_packed_is_refused_whole_by_a_changed_host(monkeypatch):
     from transformers import modeling_utils
 
-    monkeypatch.setattr(modeling_utils, "accelerate_dispatch", lambda model: None)
-    with pytest.raises(UnsupportedHostError, match=r"accelerate_dispatch takes \(model\)"):
+    monkeypatch.setattr(modeling_utils, "get_hf_quantizer", lambda model: None)
+    with pytest.raises(UnsupportedHostError, match=r"get_hf_quantizer takes \(model\)"):
         enable("transformers", packed=True)
     assert not is_enabled("transformers")
 

@@ -175,5 +175,3 @@ def test_accelerate_cannot_load_another_format_in_silence(tmp_path):
     accelerate.load_checkpoint_in_model(layer, file, {"": "cpu"})
     with pytest.raises(RuntimeError, match=r"saved as.*Q4_0"):
         layer(torch.ones(64))
-
-

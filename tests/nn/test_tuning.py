@@ -119,7 +119,10 @@ def test_a_new_head_of_another_size_is_trained(tmp_path, peft):
 
     dense = AutoModelForSequenceClassification.from_config(model_of("llama", num_labels=5).config)
     packed = quantize_model(copy.deepcopy(dense), "Q8_0")
-    for source, options in [(packed, {}), (dense, {"quantization_config": quantization_config("nf4")})]:
+    for source, options in [
+        (packed, {}),
+        (dense, {"quantization_config": quantization_config("nf4")}),
+    ]:
         model = reloaded(source, tmp_path, num_labels=3, ignore_mismatched_sizes=True, **options)
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
         model(IDS, labels=torch.tensor([2])).loss.backward()
@@ -158,7 +161,9 @@ def test_a_replayed_model_sees_a_write():
     model, dense = pair()
     for _ in range(2):
         ran = fusedops.explain(model.generate, IDS, max_new_tokens=12, min_new_tokens=12)
-        assert ran.replayed and ran.result.equal(dense.generate(IDS, max_new_tokens=12, min_new_tokens=12))
+        assert ran.replayed and ran.result.equal(
+            dense.generate(IDS, max_new_tokens=12, min_new_tokens=12)
+        )
         for each in (model, dense):
             each.model.layers[0].mlp.up_proj.weight.data.mul_(-3)
 

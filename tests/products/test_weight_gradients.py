@@ -45,7 +45,10 @@ def test_a_large_stack_is_decoded_in_pieces():
 
 def test_a_nan_gradient_stays_with_its_experts_bias(device):
     weight = weights.make("Q8_0", 32, 64, (2,)).to(device)
-    bias, x = torch.zeros(2, 32, device=device, requires_grad=True), torch.ones(3, 64, device=device)
+    bias, x = (
+        torch.zeros(2, 32, device=device, requires_grad=True),
+        torch.ones(3, 64, device=device),
+    )
     y = fusedops.linear_experts(x, weight, torch.tensor([[0], [1], [7]], device=device), bias)
     y.backward(torch.tensor([torch.nan, 1.0, 5.0], device=device).view(3, 1, 1).expand_as(y))
     assert bias.grad[0].isnan().all() and bias.grad[1].eq(1).all()

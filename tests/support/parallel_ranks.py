@@ -17,6 +17,7 @@ from torch.distributed.tensor import Replicate, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fusedops
+from fusedops._parameter.sharding import gathered as whole_of
 from fusedops.nn import QuantizedEmbedding, QuantizedLinear, dequantize_model, quantize_model
 from fusedops.nn._settings import as_json
 
@@ -36,9 +37,9 @@ def assert_close(actual, expected):
     assert (actual - expected).norm() <= 2e-5 * expected.norm()
 
 
-def assert_fused(ran):
-    assert ran.kernels and all(name.startswith(("linear", "dequantize")) for _, name in ran.kernels)
-    assert sum(name.startswith("linear") for _, name in ran.kernels) >= 2 and ran.path != "reference"
+def assert_fused(ran, lookups=0):
+    others = [name for _, name in ran.kernels if not name.startswith("linear")]
+    assert len(others) == lookups < len(ran.kernels) and ran.path != "reference", ran
 
 
 def mlp(name):
@@ -57,7 +58,7 @@ def in_columns_and_rows(model, mesh):
 def zeroed(model):
     for key, tensor in model.state_dict().items():
         if not key.endswith("_extra_state"):
-            getattr(tensor, "_local_tensor", tensor).view(torch.uint8).zero_()
+            getattr(tensor, "_local_tensor", tensor).zero_()
     return model
 
 
@@ -77,7 +78,7 @@ def check_every_format(shard, folder):
             x.grad = None
         assert_close(model[2].bias.grad.full_tensor(), torch.full([256], 6.0))
 
-        full = states.get_model_state_dict(model, options=states.StateDictOptions(True))
+        full = {key: whole_of(tensor) for key, tensor in states.get_model_state_dict(model).items()}
         gathered = [QuantizedLinear.from_state_dict(full, f"{at}.") for at in (0, 2)]
         assert_close(gathered[1](gathered[0](x).relu()), expected)
         checkpoint.save(model.state_dict(), checkpoint_id=f"{folder}/{name}")
@@ -97,7 +98,9 @@ def tensor_parallel(mesh, folder):
 
 @job
 def fully_sharded(mesh, folder):
-    check_every_format(lambda model: fully_shard(model, mesh=mesh, reshard_after_forward=True), folder)
+    check_every_format(
+        lambda model: fully_shard(model, mesh=mesh, reshard_after_forward=True), folder
+    )
 
 
 @job
@@ -192,10 +195,12 @@ def adapters(mesh, folder):
 def transformers_plans(mesh, folder):
     from transformers.distributed import DistributedConfig
 
+    experts = {"ep_size": 2} if hasattr(DistributedConfig, "ep_size") else {}  # else tp cuts them
     for architecture, sizes in [
         ("llama", {"tp_size": 2}),
         ("gemma3_text", {"tp_size": 2}),
-        ("qwen3_moe", {"tp_size": 2}),
+        ("qwen3_moe", {"tp_size": 2} | experts),
+        ("gpt_oss", {"fsdp_size": 2} | experts),
         ("gemma3_text", {"fsdp_size": 2}),
         ("qwen3_moe", {"fsdp_size": 2}),
     ]:
@@ -203,9 +208,12 @@ def transformers_plans(mesh, folder):
         whole.save_pretrained(f"{folder}/whole")
         dist.barrier()
         model = loaded(f"{folder}/whole", distributed_config=DistributedConfig(**sizes))
-        assert stored_bytes(model) < 0.65 * stored_bytes(whole)
+        assert stored_bytes(model.model.layers) < 0.65 * stored_bytes(whole.model.layers), (
+            architecture,
+            sizes,
+        )
         ran = fusedops.explain(written.logits, model)
-        assert_fused(ran)
+        assert_fused(ran, lookups=1)
         assert_close(ran.result, written.logits(whole))
         model.save_pretrained(f"{folder}/saved")
         dist.barrier()
