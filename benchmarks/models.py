@@ -123,12 +123,21 @@ class Generating:
         return figures
 
 
-def tuning(model: Any) -> dict[str, float]:
+def tuning(model: Any, options: argparse.Namespace) -> dict[str, float]:
     import peft
 
-    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
-    optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad])
-    ids = torch.randint(model.config.vocab_size, (1, 512), device=model.device)
+    if options.checkpointing:
+        model.gradient_checkpointing_enable()
+    stacks = {
+        name.rpartition(".")[2] for name, value in model.named_parameters() if value.dim() == 3
+    }
+    # With "all-linear", PEFT would double the rank of a stack that has both gate and up.
+    layers = ["q_proj", "k_proj", "v_proj", "o_proj"] if stacks else "all-linear"
+    config = peft.LoraConfig(r=16, target_modules=layers, target_parameters=[*stacks])
+    model, tokens = peft.get_peft_model(model, config).train(), options.tokens or 512
+    trained = [value for value in model.parameters() if value.requires_grad]
+    optimizer = torch.optim.AdamW(trained, fused=True)  # as Trainer has it
+    ids = torch.randint(model.config.vocab_size, (1, tokens), device=model.device)
 
     def step() -> float:
         optimizer.zero_grad()
@@ -137,7 +146,10 @@ def tuning(model: Any) -> dict[str, float]:
         optimizer.step()
         return loss.item()
 
-    return {"s for 512 tokens": best_seconds(step)}
+    return {
+        f"s for {tokens} tokens": best_seconds(step),
+        "M trained": sum(map(torch.numel, trained)) / 1e6,
+    }
 
 
 def main() -> None:
@@ -148,10 +160,13 @@ def main() -> None:
     parser.add_argument("--random", choices=["dense", *samples.WEIGHTS], metavar="FORMAT")
     parser.add_argument("--layers", type=int, default=32, help="of a random model")
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--checkpointing", action="store_true", help="for --lora")
     parser.add_argument("--stock", action="store_true")
     parser.add_argument("--plain", action="store_true")
     parser.add_argument("--cases", nargs="+", default=["1x8"], metavar="ROWSxPROMPT")
-    parser.add_argument("--tokens", type=int, help="default: 128 on a GPU, and 64 on a CPU")
+    parser.add_argument(
+        "--tokens", type=int, help="default: 128 on a GPU, 64 on a CPU, 512 for --lora"
+    )
     parser.add_argument("--many-calls", action="store_true", help="watch a GPU's memory")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--record", metavar="NAME", help="write to results.json, as this model's")
@@ -185,7 +200,9 @@ def main() -> None:
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()  # a random model was dense at first
     generating, (case, *other_cases) = Generating(model, options), options.cases
-    figures |= tuning(model) if options.lora else generating.figures(*map(int, case.split("x")))
+    figures |= (
+        tuning(model, options) if options.lora else generating.figures(*map(int, case.split("x")))
+    )
     peak = (
         torch.cuda.max_memory_allocated() / 1e6 if device == "cuda" else megabytes("VmHWM") - before
     )

@@ -86,7 +86,7 @@ def options_for(format: str, options: Sequence[int], shape: Sequence[int]) -> li
 def with_tensors(
     weight: PackedWeight, tensors: Mapping[str, Tensor], shape: Sequence[int]
 ) -> PackedWeight:
-    """A weight of the same format, with this shape, where these tensors replace those of `weight`."""
+    """A weight of the same format and of this shape, in which these tensors replace others."""
     named, format = weight.tensors | dict(tensors), weight.format
     if ROWS[format].flat:
         named = {name: tensor.contiguous() for name, tensor in named.items()}

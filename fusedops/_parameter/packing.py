@@ -58,8 +58,9 @@ class Packing:
 
     def __init__(self, layout: Layout, tensors: Mapping[str, Tensor]) -> None:
         self.layout, self.tensors, self.serial = layout, dict(tensors), next(_serials)
+        self.is_single = len(layout.parts) == 1 and not any(key in tensors for key in ORDERS)
         self.arguments = [
-            Stored(*[key and tensors[key] for key in keys], format, options)  # type: ignore[call-arg]
+            Stored(*[key and tensors[key] for key in keys], format, options)  # type: ignore[call-arg, arg-type]
             for keys, format, options, _ in layout.parts
         ]
 

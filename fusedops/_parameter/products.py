@@ -10,18 +10,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fusedops._formats.products import by_expert
+from fusedops._runtime import private
 
 from .tensor import PackedTensor
 
 _linear = torch.ops.fusedops.linear.default
 _linear_experts = torch.ops.fusedops.linear_experts.default
 _embedding = torch.ops.fusedops.embedding.default
-_is_compiling = torch.compiler.is_compiling
-
-
-@torch.compiler.disable
-def _unwrap(weight: PackedTensor) -> None:
-    weight.unwrap()
+_is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+_is_in_inference = torch.is_inference_mode_enabled
 
 
 def ready(weight: Any, is_transposed: bool = False) -> PackedTensor | None:
@@ -29,8 +26,10 @@ def ready(weight: Any, is_transposed: bool = False) -> PackedTensor | None:
     if type(weight) is not PackedTensor:
         return None
     packing = weight.packing
-    if packing.dense is not None or (weight.requires_grad and torch.is_grad_enabled()):
-        _unwrap(weight)
+    if packing.dense is not None or (weight.requires_grad and _is_grad_enabled()):
+        (torch.compiler.disable(PackedTensor.unwrap) if _is_compiling() else PackedTensor.unwrap)(
+            weight
+        )
         return None
     is_ready = weight.is_whole and packing.layout.is_transposed == is_transposed
     return weight if is_ready else whole(weight, is_transposed)
@@ -44,15 +43,6 @@ def whole(view: Any, is_transposed: bool = False) -> PackedTensor | None:
     return PackedTensor.on(packing.mapped(Tensor.contiguous))
 
 
-def _arguments(weight: PackedTensor) -> list[Any]:
-    if not _is_compiling():
-        return weight.packing.arguments
-    return [
-        (*[key and getattr(weight, key) for key in keys], format, options)
-        for keys, format, options, _ in weight.packing.layout.parts
-    ]
-
-
 def in_dtype_of(x: Tensor, operand: Any) -> Any:
     if operand is None or operand.dtype == x.dtype:
         return operand
@@ -61,13 +51,23 @@ def in_dtype_of(x: Tensor, operand: Any) -> Any:
     return operand if is_cast_anyway else operand.to(x.dtype)
 
 
+def _call(op: Any, x: Tensor, weight: PackedTensor, part: int, *rest: Any) -> Tensor:
+    """With nothing to differentiate, it passes by the op's Autograd kernel, which is Python."""
+    if _is_compiling():
+        keys, format, options, _ = weight.packing.layout.parts[part]
+        return op(x, *[key and getattr(weight, key) for key in keys], format, options, *rest)
+    stored, is_constant = weight.packing.arguments[part], op is _embedding or not _is_grad_enabled()
+    if is_constant and not _is_in_inference() and private.is_plain_eager():
+        with private.below_autograd():
+            return op._op(x, *stored, *rest)
+    return op._op(x, *stored, *rest)
+
+
 def _side_by_side(op: Any, x: Tensor, weight: PackedTensor, bias: Any, *ids: Tensor) -> Tensor:
-    parts = _arguments(weight)
-    if len(parts) == 1:
-        return op(x, *parts[0], *ids, bias)
     sizes = [part.shape[-2] for part in weight.packing.layout.parts]
-    biases = [None] * len(parts) if bias is None else bias.split(sizes, -1)
-    return torch.cat([op(x, *part, *ids, b) for part, b in zip(parts, biases, strict=True)], -1)
+    biases = [None] * len(sizes) if bias is None else bias.split(sizes, -1)
+    outputs = [_call(op, x, weight, at, *ids, each) for at, each in enumerate(biases)]
+    return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
 
 def _by_dense(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
@@ -84,6 +84,8 @@ def _by_dense(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
 def linear(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
     if x.dtype == torch.float64 or x.layout is not torch.strided or x.is_nested:
         return _by_dense(x, weight, bias)
+    if weight.packing.is_single:
+        return _call(_linear, x, weight, 0, bias)
     held = weight.packing.tensors
     if "input_order" in held:  # packed columns cannot change places, so the input's do
         x = x.index_select(-1, weight.input_order)  # type: ignore[attr-defined]
@@ -94,10 +96,9 @@ def linear(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
 
 
 def embedding(ids: Tensor, weight: PackedTensor) -> Tensor:
-    parts = _arguments(weight)
-    if len(parts) > 1 or weight.packing.orders:
-        return F.embedding(ids, weight.packing.values())
-    return _embedding(ids, *parts[0], weight.dtype)
+    if weight.packing.is_single:
+        return _call(_embedding, ids, weight, 0, weight.packing.layout.dtype)
+    return F.embedding(ids, weight.packing.values())
 
 
 def experts(x: Tensor, stack: Any, is_transposed: bool, ids: Tensor, bias: Any) -> Tensor:
@@ -108,7 +109,10 @@ def experts(x: Tensor, stack: Any, is_transposed: bool, ids: Tensor, bias: Any) 
     if weight is None or x.dtype == torch.float64:
         matrices = stack if weight is None else weight.packing.values(x.dtype)
         return by_expert(x, matrices if is_transposed else matrices.mT, ids, bias)
-    y = _side_by_side(_linear_experts, x, weight, bias, ids)
+    if weight.packing.is_single:
+        y = _call(_linear_experts, x, weight, 0, ids, bias)
+    else:
+        y = _side_by_side(_linear_experts, x, weight, bias, ids)
     if low_rank is None:
         return y
     left, right, alpha = low_rank

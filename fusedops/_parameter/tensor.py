@@ -132,7 +132,8 @@ class PackedTensor(Tensor):
     def unwrap(self) -> None:
         """Becomes a plain tensor, unless autograd or DDP is holding on to it as it is."""
         values = self.memory()
-        if not self.requires_grad or (self._use_count() == 1 and not self._backward_hooks):
+        is_free = self._use_count() == 1 and not self._backward_hooks  # type: ignore[attr-defined]
+        if is_free or not self.requires_grad:
             assign(self, values)
 
     @classmethod
@@ -205,7 +206,7 @@ class PackedTensor(Tensor):
     def tolist(self) -> Any:
         return self.decoded().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         formats = "+".join(part.format for part in self.packing.layout.parts)
         kind = formats if self.packing.dense is None else "dense"
         return f"PackedTensor({kind}, shape={[*self.shape]}, {self.dtype}, device={self.device})"

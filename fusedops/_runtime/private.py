@@ -25,7 +25,7 @@ try:
     count_dispatch_modes = _C._len_torch_dispatch_stack
     are_transforms_active = _C._are_functorch_transforms_active
     _is_forward_grad_enabled = _C._is_fwd_grad_enabled
-    _AFTER_AUTOGRAD, _below_autograd = _C._after_autograd_keyset, _C._AutoDispatchBelowAutograd
+    _AFTER_AUTOGRAD, below_autograd = _C._after_autograd_keyset, _C._AutoDispatchBelowAutograd
     # By the dispatch keys of a call whose next stop is our C++: the keys that lead there.
     PLAIN_BACKENDS = {
         (_C.DispatchKeySet(backend) | _C.DispatchKeySet(autograd)).raw_repr(): _C.DispatchKeySet(
@@ -50,6 +50,13 @@ def has_tangent(*values: Any) -> bool:
     return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
+def is_plain_eager() -> bool:
+    """Whether none of forward mode, `torch.func` and `jit.trace` is at work."""
+    return not (
+        MOVED or forward_ad._current_level >= 0 or are_transforms_active() or _C._is_tracing()
+    )
+
+
 def is_plain_no_grad() -> bool:
     """Unlike `no_grad`, inference mode and the inside of an autograd.Function stop tangents too."""
     return MOVED is None and _is_forward_grad_enabled()
@@ -57,7 +64,7 @@ def is_plain_no_grad() -> bool:
 
 def call_below_autograd(overload: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """The rest of a call that an Autograd kernel received with these dispatch keys."""
-    with _below_autograd():
+    with below_autograd():
         return overload._handle.redispatch_boxed(keys & _AFTER_AUTOGRAD, *args, **kwargs)
 
 

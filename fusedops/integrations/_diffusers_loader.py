@@ -141,7 +141,7 @@ class Loader(Saver):
         return dense | added
 
     def check_if_quantized_param(
-        self, model: Any, value: Any, name: str, *_: Any, **__: Any
+        self, model: Any, value: Any, name: str, *args: Any, **kwargs: Any
     ) -> bool:
         path, _, key = name.rpartition(".")
         return key in getattr(model.get_submodule(path), "_keys", ())
@@ -154,7 +154,8 @@ class Loader(Saver):
 
 def registrations(keeps_packed: Callable[[], bool]) -> list[Applied]:
     """In diffusers' tables of quantizers and of their configs."""
-    quantizers, configs = auto.AUTO_QUANTIZER_MAPPING, auto.AUTO_QUANTIZATION_CONFIG_MAPPING
+    quantizers: Any = auto.AUTO_QUANTIZER_MAPPING
+    configs: Any = auto.AUTO_QUANTIZATION_CONFIG_MAPPING
 
     def taking_over(method: str) -> list[Applied]:
         their_quantizer, their_config = quantizers[method], configs[method]

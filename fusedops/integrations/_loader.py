@@ -125,7 +125,7 @@ class Loader(Saver):
 
     def load(self, theirs: Any, model: Any, settings: Any) -> Any:
         """`theirs` is the host's function that places a state dict."""
-        state, self._state = self._state, None
+        state, self._state = self._state or {}, None
         packed, self._packed = self._packed, {}
         _placing.check_shards(model, packed)
         if settings.sharded_metadata:

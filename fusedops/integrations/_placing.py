@@ -40,7 +40,8 @@ def _packing_for(module: Any, name: str, rows: Any) -> Packing | None:
         return None
     dtype, is_stack = getattr(module, name).dtype, name != "weight"
     is_transposed = _mixture.is_transposed(module) if is_stack else is_conv1d(type(module))
-    parts = (rows.mT if is_transposed else rows).packed()
+    turned: Any = rows.mT if is_transposed else rows
+    parts = turned.packed()
     if len(parts) == 1 or (parts and is_stack):
         return Packing.of(parts, dtype, is_stack and is_transposed)
     return rows.assembled(dtype) if type(module) is torch.nn.Linear else None
@@ -124,7 +125,7 @@ def dense_state(model: Any, arranged: Arranged) -> dict[str, Any]:
     return state | {name: torch.empty(0) for name in arranged.unexpected}
 
 
-def take_packed(model: Any) -> dict[str, Tensor]:
+def take_packed(model: Any) -> dict[str, Any]:
     """The packed parameters move out of the model, so that the host places them like any other."""
     named = model.named_parameters(remove_duplicate=False)
     weights = {name: weight for name, weight in named if isinstance(weight, PackedTensor)}

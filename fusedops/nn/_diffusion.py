@@ -9,7 +9,6 @@ from diffusers import DiffusersQuantizer, ModelMixin
 from diffusers.configuration_utils import FrozenDict
 from torch.nn import Module
 
-from fusedops._parameter.sharding import local_packing
 from fusedops._parameter.tensor import PackedTensor
 
 from ._convert import dequantize_model
@@ -43,11 +42,13 @@ def _add_placeholders(model: Module, state: Any, prefix: str, metadata: Any) -> 
             state[name] = torch.empty(0, weight.shape[-1], dtype=weight.dtype, device=weight.device)
 
 
+def _models_in(root: Module) -> dict[str, Any]:
+    return {path: module for path, module in root.named_modules() if isinstance(module, ModelMixin)}
+
+
 def note_packing(root: Module, paths: list[str]) -> None:
-    for start, model in root.named_modules():
-        if isinstance(model, ModelMixin) and any(
-            p.startswith(start and start + ".") for p in paths
-        ):
+    for start, model in _models_in(root).items():
+        if any(path.startswith(start and start + ".") for path in paths):
             if _add_placeholders not in model._state_dict_hooks.values():
                 model.register_state_dict_post_hook(_add_placeholders)
             model.hf_quantizer = Saver(Request())
@@ -55,10 +56,8 @@ def note_packing(root: Module, paths: list[str]) -> None:
 
 
 def forget_packing(root: Module) -> None:
-    for model in root.modules():
-        is_ours = isinstance(vars(model).get("hf_quantizer"), Saver)
-        if is_ours and not any(map(local_packing, model.parameters())):
+    for model in _models_in(root).values():
+        if isinstance(vars(model).get("hf_quantizer"), Saver):
             del model.hf_quantizer
-            config: Any = model.config
-            kept = {key: value for key, value in config.items() if key != "quantization_config"}
+            kept = {key: each for key, each in model.config.items() if key != "quantization_config"}
             model._internal_dict = FrozenDict(kept)

@@ -38,5 +38,5 @@ class QuantizedEmbedding(Layer, torch.nn.Embedding):
         return {"dtype": name_of(self._parameters["weight"].dtype).ljust(8)}  # type: ignore[union-attr]
 
     def forward(self, input: Tensor) -> Tensor:
-        packed = ready(self.weight)
+        packed = ready(self._operands()[0])
         return super().forward(input) if packed is None else embedding(input, packed)

@@ -36,4 +36,5 @@ class QuantizedExperts(Layer):
 
         A `bias` takes the place of the layer's own.
         """
-        return experts(input, self.weight, False, expert_ids, self.bias if bias is None else bias)
+        weight, held_bias = self._operands()
+        return experts(input, weight, False, expert_ids, held_bias if bias is None else bias)

@@ -55,7 +55,7 @@ class Holder(Module):
         return {}
 
     def _packed_state(self) -> dict[str, Tensor]:
-        state, packings = {}, self._packings()
+        state, packings = dict[str, Tensor](), self._packings()
         for name, keys in _settings.keys_of(packings).items():
             weight, tensors = self._parameters[name], packings[name].tensors
             if sharding.is_distributed(weight):
@@ -73,14 +73,22 @@ class Holder(Module):
                 assign(self._parameters[name], weight)  # type: ignore[arg-type]
             self._buffers.update(dict.fromkeys(given))
 
+    def _operands(self) -> tuple[Any, Any]:
+        """`self.weight` and `self.bias`, in a fraction of the time."""
+        parameters, buffers = self._parameters, self._buffers
+        for key in self._keys:
+            if buffers[key] is not None:
+                self._take_assigned()
+        if "weight" in parameters and "bias" in parameters:
+            return parameters["weight"], parameters["bias"]
+        return self.weight, self.bias  # parametrized, or a replica's
+
     def __getattr__(self, name: str) -> Any:
-        attributes = self.__dict__
-        if name in attributes.get("_parameters", ()):
+        if name in self.__dict__.get("_parameters", ()):
             for key in self._keys:
-                if attributes["_buffers"][key] is not None:
+                if self._buffers[key] is not None:
                     self._take_assigned()
-                    break
-            return attributes["_parameters"][name]
+            return self._parameters[name]
         if name not in self._keys or self._buffers[name] is not None:
             return super().__getattr__(name)
         if name not in (state := self._packed_state()):
@@ -114,7 +122,9 @@ class Holder(Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """torch cannot move a subclass that has a view, or that was ever compiled."""
         weights = {name: getattr(self, name) for name in self._parameters}
-        packed = {name: each for name, each in weights.items() if type(each) is PackedTensor}
+        packed: dict[str, Any] = {
+            name: each for name, each in weights.items() if type(each) is PackedTensor
+        }
         for weight in packed.values():
             with torch.no_grad():
                 if (moved := fn(weight)) is not weight:

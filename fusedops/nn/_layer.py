@@ -37,8 +37,9 @@ class Layer(Holder):
             dtype = dtype or (torch.get_default_dtype() if bias is None else bias.dtype)
             weight = frozen(Packing.of([weight], dtype).savable())
         vars(self).update(zip(self._axes, shape, strict=True))
-        is_parameter = bias is None or isinstance(bias, Parameter)
-        self._hold({"weight": weight, "bias": bias if is_parameter else Parameter(bias.detach())})
+        if bias is not None and not isinstance(bias, Parameter):
+            bias = Parameter(bias.detach())
+        self._hold({"weight": weight, "bias": bias})
 
     @classmethod
     def from_weight(
@@ -69,7 +70,7 @@ class Layer(Holder):
     def packed_weight(self) -> PackedWeight:
         """On the memory of `weight`. If that is sharded, this rank's part."""
         packing = sharding.local_packing(self.weight)
-        if not packing or len(packing.arguments) > 1 or packing.orders:
+        if not (packing and packing.is_single):
             raise ValueError("the weight has become dense, or is stored in parts")
         return packing.weights[0]
 

@@ -68,10 +68,15 @@ class QuantizedLinear(Layer, torch.nn.Linear):
         self._start(_settings.weight_of(op, options, tensors), bias, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        x, weight, bias = input, self.weight, in_dtype_of(input, self.bias)
+        x, (weight, bias) = input, self._operands()
+        bias = bias if bias is None else in_dtype_of(x, bias)
         if (packed := ready(weight)) is None:
             return F.linear(x, in_dtype_of(x, weight), bias)
-        if x.dtype not in WIDE_FLOATS or x.dim() == 0 or x.size(-1) != packed.shape[-1]:
+        if (
+            x.dtype not in WIDE_FLOATS
+            or x.dim() == 0
+            or x.size(-1) != packed.packing.layout.parts[0].shape[-1]
+        ):
             shape = "nested" if x.is_nested else list(x.shape)
             raise RuntimeError(
                 f"QuantizedLinear: input is {x.dtype} {shape}, but must be a float tensor "
@@ -89,7 +94,7 @@ class QuantizedLinear(Layer, torch.nn.Linear):
         if is_conv1d(self._dense_class) and not (keep_vars or self._packings()):
             destination[prefix + "weight"] = destination[prefix + "weight"].T.contiguous()
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         if is_conv1d(self._dense_class) and prefix + "weight" in state:
             state[prefix + "weight"] = state[prefix + "weight"].t()
         super()._load_from_state_dict(state, prefix, *rest)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops._core.checks import BadArgument
 from fusedops._core.dtypes import WIDE_FLOATS, name_of
 from fusedops._core.symbolic import as_tensor
 from fusedops._formats.checking import Stored
@@ -43,7 +44,7 @@ def as_json(value: Any) -> Tensor:
 
 def _is_simple(packings: Mapping[str, Packing]) -> bool:
     weight = packings.get("weight")
-    return bool(weight and len(packings) == len(weight.arguments) == 1 and not weight.orders)
+    return weight is not None and weight.is_single and len(packings) == 1
 
 
 def keys_of(packings: Mapping[str, Packing]) -> dict[str, dict[str, str]]:
@@ -56,7 +57,7 @@ def keys_of(packings: Mapping[str, Packing]) -> dict[str, dict[str, str]]:
 
 
 def encode(packings: Mapping[str, Packing], **extras: Any) -> Tensor:
-    parts = {
+    parts: dict[str, Any] = {
         name: [{"format": part.format, "options": part.options or []} for part in each.layout.parts]
         for name, each in packings.items()
     }
@@ -112,7 +113,10 @@ def read(settings: Tensor, take: Callable[[str], Tensor | None]) -> dict[str, Pa
 
     def weight(op: str, options: Any, start: str, end: str = "") -> PackedWeight:
         found = {name: take(f"{start}_{name}{end}") for name in TENSORS}
-        return weight_of(op, options, {name: t for name, t in found.items() if t is not None})
+        try:
+            return weight_of(op, options, {key: t for key, t in found.items() if t is not None})
+        except BadArgument as error:
+            raise ValueError(f"{start}: {error}") from None
 
     try:
         if op != PARAMETERS:

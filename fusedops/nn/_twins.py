@@ -56,9 +56,10 @@ def _attributes(layer: Module) -> dict[str, Any]:
 def quantized_twin(layer: Any, weight: Any) -> Holder:
     """`weight` is a packed parameter, `[out, in]`."""
     kind = QuantizedEmbedding if isinstance(layer, Embedding) else QuantizedLinear
-    twin: Any = object.__new__(kind if is_plain(type(layer)) else mixed(type(layer), kind))
+    dense_class: Any = type(layer)
+    twin: Any = object.__new__(kind if is_plain(dense_class) else mixed(dense_class, kind))
     sizes = dict(zip(kind._axes, weight.shape, strict=True))
-    vars(twin).update(_attributes(layer), **sizes, _dense_class=type(layer))
+    vars(twin).update(_attributes(layer), **sizes, _dense_class=dense_class)
     twin._hold({"weight": weight, "bias": layer._parameters.get("bias")})
     return twin
 

@@ -17,12 +17,12 @@ from safetensors.torch import load_file
 from written import IDS, assert_same_model, edit_config, edit_tensors, logits
 
 import fusedops
+from fusedops._parameter.tensor import PackedTensor
 from fusedops.checkpoints import CheckpointError
 from fusedops.integrations import enable
-from fusedops.nn import QuantizedEmbedding, QuantizedExperts, QuantizedLinear, dequantize_model
+from fusedops.nn import dequantize_model
 
 pytestmark = pytest.mark.xdist_group("hosts")
-LAYERS = (QuantizedEmbedding, QuantizedExperts, QuantizedLinear)
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 INT4 = {"format": "pack-quantized", "num_bits": 4, "strategy": "group", "group_size": 32}
 
@@ -56,8 +56,10 @@ def load(folder, **options):
         return written.load(folder, **options)
 
 
-def packed_layers(model):
-    return [layer for layer in model.modules() if isinstance(layer, LAYERS)]
+def packed_weights(model):
+    """Tied ones count twice."""
+    weights = (weight for _, weight in model.named_parameters(remove_duplicate=False))
+    return [weight for weight in weights if isinstance(weight, PackedTensor)]
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +80,7 @@ def test_it_stays_packed_and_survives_saving(checkpoint, tmp_path, device, case)
     folder, dense = checkpoint(case)
     model = load(folder, device_map=device)
     ran = fusedops.explain(logits, model)
-    assert len(packed_layers(model)) == CASES[case][-1]
+    assert sum(len(w.packing.weights) for w in packed_weights(model)) == CASES[case][-1]
     if device == "cpu":  # on a GPU, float32 dequantizes
         assert (
             sum(name.startswith(("linear", "embedding")) for _, name in ran.kernels)
@@ -91,13 +93,13 @@ def test_it_stays_packed_and_survives_saving(checkpoint, tmp_path, device, case)
     model.save_pretrained(tmp_path / "packed", max_shard_size="30KB")
     again = load(tmp_path / "packed", device_map=device)
     assert torch.equal(logits(again), ran.result)
-    with pytest.raises(RuntimeError, match="mismatch"):
+    with pytest.raises(ValueError, match="no `quant_method`"):
         written.load(tmp_path / "packed")
     torch.save(model, tmp_path / "model.pt")
     for twin in (copy.deepcopy(model), torch.load(tmp_path / "model.pt", weights_only=False)):
         assert torch.equal(logits(twin), ran.result)
 
-    assert not packed_layers(dequantize_model(again))
+    assert not packed_weights(dequantize_model(again))
     again.save_pretrained(tmp_path / "dense")
     assert_same_model(written.load(tmp_path / "dense"), dense)
 
@@ -140,7 +142,7 @@ def test_without_packed_the_model_is_dense(checkpoint, tmp_path, monkeypatch, ca
     options = {"gguf_file": "model.gguf"} if case == "gguf" else {}
     with enable("transformers"):
         ran = fusedops.explain(written.load, folder, **options)
-    assert len(ran.kernels) >= CASES[case][-1] - 1 and not packed_layers(ran.result)
+    assert len(ran.kernels) >= CASES[case][-1] - 1 and not packed_weights(ran.result)
     assert all(parameter.requires_grad for parameter in ran.result.half().parameters())
     ran.result.save_pretrained(tmp_path)
     assert_same_model(written.load(tmp_path), dense, 5e-3)
@@ -155,7 +157,7 @@ def test_without_packed_another_library_keeps_its_checkpoints(checkpoint):
 def test_gguf_config_asks_for_a_dense_model(checkpoint):
     folder, dense = checkpoint("gguf")
     model = load(folder, quantization_config=transformers.GgufConfig(dequantize=True))
-    assert not packed_layers(model)
+    assert not packed_weights(model)
     assert_same_model(model, dense)
 
 
@@ -235,10 +237,7 @@ def test_offloading(checkpoint, tmp_path, device, case):
     model = load(folder, device_map=places, offload_folder=tmp_path / "off")
     for _ in range(2):
         assert_same_model(model, dense)
-        assert all(
-            layer.packed_weight.device.type == "meta"
-            for layer in packed_layers(model.model.layers[1])
-        )
+        assert {weight.is_meta for weight in packed_weights(model.model.layers[1])} == {True}
     model.save_pretrained(tmp_path / "saved")
     assert_same_model(load(tmp_path / "saved"), dense)
 
@@ -247,7 +246,7 @@ def test_a_device_map_counts_packed_sizes(checkpoint, tmp_path):
     folder, dense = checkpoint("gguf")
     half = sum(own.nbytes for own in dense.parameters()) // 2
     model = load(folder, device_map="auto", max_memory={"cpu": half}, offload_folder=tmp_path)
-    assert not any(buffer.is_meta for buffer in model.buffers())
+    assert not any(weight.is_meta for weight in model.parameters())
 
 
 @pytest.mark.parametrize("case", ["nf4", "awq_experts", "gguf"])
@@ -255,8 +254,8 @@ def test_sixteen_bits(checkpoint, device, case):
     folder, dense = checkpoint(case)
     model, wide = load(folder, dtype=torch.bfloat16, device_map=device), load(folder)
     assert {own.dtype for own in model.parameters()} == {model.dtype} == {torch.bfloat16}
-    for layer, other in zip(packed_layers(model), packed_layers(wide), strict=True):
-        assert torch.equal(layer.weight.cpu(), other.weight.bfloat16())
+    for weight, other in zip(packed_weights(model), packed_weights(wide), strict=True):
+        assert torch.equal(weight.cpu(), other.bfloat16())
     assert_same_model(model, dense, 0.1)
 
 
@@ -288,7 +287,7 @@ def test_a_process_without_fusedops_gets_an_error(tmp_path):
     fusedops.nn.quantize_model(written.model_of("llama")).save_pretrained(tmp_path)
     program = "import sys, transformers as t; t.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
     errors = errors_of(start_python(program, tmp_path))
-    assert "got fusedops" in errors and "RuntimeError" in errors
+    assert "no `quant_method`" in errors and "ValueError" in errors
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma3_text", "qwen3_moe", "gpt_oss"])
@@ -318,7 +317,7 @@ def test_a_new_head_is_initialised(checkpoint):
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
             checkpoint("gptq")[0]
         )
-    assert len(packed_layers(model)) == 14
+    assert len(packed_weights(model)) == 14
     assert model(IDS).logits.isfinite().all()
 
 

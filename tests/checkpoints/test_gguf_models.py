@@ -15,6 +15,7 @@ from gguf_files import NAMES, changed, error, load, logits
 
 import fusedops
 from fusedops._cli.main import main
+from fusedops._parameter import products
 from fusedops.checkpoints import CheckpointError
 from fusedops.checkpoints._gguf.architectures import ARCHITECTURES
 from fusedops.integrations import enable
@@ -43,8 +44,8 @@ def test_it_stays_packed_and_gives_its_models_logits(device, name):
         for key, weight in tensors.items()
         if isinstance(weight, fusedops.PackedWeight) and not re.search("attn_[kv]_b", key)
     )
-    held = {data.data_ptr(): data.nbytes for key, data in model.named_buffers() if "_data" in key}
-    assert sum(held.values()) == packed
+    packings = [weight.packing for weight in model.parameters() if hasattr(weight, "packing")]
+    assert sum(part.nbytes for packing in packings for part in packing.weights) == packed
 
 
 @pytest.mark.parametrize("name", SOME)
@@ -116,8 +117,11 @@ def test_a_layer_in_several_types_or_another_order_stays_packed(tmp_path, device
     with enable("transformers", packed=True):
         again = stock_model(tmp_path / "saved", name)
     for own in (model, again):
-        assert not any("linear_attn.in_proj_q" in key for key, _ in own.named_parameters())
-        assert not any("out_proj" in key for key, _ in own.named_parameters())
+        names = ("linear_attn.in_proj_q", "out_proj")
+        sizes = [
+            w.element_size() for key, w in own.named_parameters() if any(n in key for n in names)
+        ]
+        assert sizes and max(sizes) < 2
         torch.testing.assert_close(logits(own), expected, atol=1e-4, rtol=1e-4)
     ids, options = (
         gguf_files.EXPECTED["ids"][:, :4].to(device),
@@ -138,17 +142,19 @@ def test_an_adapter_goes_on_a_reordered_layer_as_on_a_dense_one():
         model = load("qwen3_5", packed)
         torch.manual_seed(0)
         model = peft.get_peft_model(model, settings)
-        results.append(logits(model))
-        if packed:
-            with pytest.raises(RuntimeError, match="cannot change a packed weight"):
-                model.merge_and_unload()
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+        results += [logits(model), logits(model.merge_and_unload())]
+    for result in results[:-1]:
+        torch.testing.assert_close(result, results[-1], atol=1e-4, rtol=1e-4)
 
 
 def test_llama_4_reads_only_the_chosen_experts(monkeypatch):
     model, seen = load("llama4"), []
-    stack = model.model.layers[1].feed_forward.experts.down_proj[0]
-    stack.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
+
+    def noting_ids(op, x, weight, part, *rest, call=products._call):
+        seen.extend(rest[:1] * (op is torch.ops.fusedops.linear_experts.default))
+        return call(op, x, weight, part, *rest)
+
+    monkeypatch.setattr(products, "_call", noting_ids)
     logits(model)
     assert int((seen[0] >= 0).sum()) == 2 * 48 and seen[0].numel() == 3 * 48
 

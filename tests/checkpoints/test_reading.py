@@ -298,6 +298,7 @@ def test_no_tensor_of_a_layer_may_be_missing_or_cut(copy_of, name):
         if key.startswith(layer) and key != layer and not key.endswith(("input_scale", "bias"))
     ]
     assert len(keys) > 1
+    named = layer.replace("down_proj", "_extra_state: down_proj") if name == "own" else layer
     for key in keys:
         others = {other: own for other, own in whole.items() if other != key}
         is_ragged = (name, key.rpartition(".")[2]) in (("awq", "qweight"), ("fp8", "weight"))
@@ -305,7 +306,7 @@ def test_no_tensor_of_a_layer_may_be_missing_or_cut(copy_of, name):
         cuts = [others | {key: whole[key][:-1]}] if may_cut else []
         for tensors in (others, *cuts):
             save_file(tensors, folder / "model.safetensors")
-            with pytest.raises(CheckpointError, match=f"model.safetensors: {layer}"):
+            with pytest.raises(CheckpointError, match=f"model.safetensors: {named}"):
                 load(folder)
 
 

@@ -25,7 +25,8 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True}
 
 
 def packed_count(model):
-    return sum(hasattr(type(layer), "packed_weight") for layer in model.modules())
+    weights = [weight for _, weight in model.named_parameters(remove_duplicate=False)]
+    return sum(len(weight.packing.weights) for weight in weights if hasattr(weight, "packing"))
 
 
 @pytest.mark.filterwarnings("ignore:.*gate.weight had to be")  # MLX packs routers too

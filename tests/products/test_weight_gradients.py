@@ -70,5 +70,5 @@ def test_a_scale_that_requires_a_gradient_raises(name):
         fusedops.embedding(ids, matrix),
         matrix.dequantize(),
     ):
-        with pytest.raises(RuntimeError, match="a packed weight has no gradient, but .* requires"):
+        with pytest.raises(RuntimeError, match=r"a packed weight has no gradient, but .* requires"):
             (result.sum() + x.sum()).backward()
