@@ -64,30 +64,36 @@ class Holder(Module):
             state |= {key: tensors[inner] for key, inner in keys.items()}
         return state and state | {KEY: _settings.encode(packings, **self._extras())}
 
-    def _take_assigned(self) -> None:
-        """On the meta device it waits for the last of its tensors."""
+    def _assigned(self) -> dict[str, Tensor]:
+        """Weights from the tensors that were put in its empty buffers.
+
+        With new settings, or on the meta device, there are none until the last tensor is there.
+        """
         given = {key: self._buffers[key] for key in self._keys if self._buffers[key] is not None}
         is_blank = any(packing.device.type == "meta" for packing in self._packings().values())
-        if not is_blank or given.keys() >= {*self._keys[:-1]}:
-            for name, weight in _loading.weights_in(self, dict(given), "").items():
-                assign(self._parameters[name], weight)  # type: ignore[arg-type]
-            self._buffers.update(dict.fromkeys(given))
+        is_whole = not (is_blank or KEY in given) or given.keys() >= {*self._keys[:-1]}
+        return _loading.weights_in(self, given, "") if is_whole else {}
 
     def _operands(self) -> tuple[Any, Any]:
         """`self.weight` and `self.bias`, in a fraction of the time."""
         parameters, buffers = self._parameters, self._buffers
+        if "weight" not in parameters or "bias" not in parameters:  # parametrized, or a replica
+            return self.weight, self.bias
         for key in self._keys:
-            if buffers[key] is not None:
-                self._take_assigned()
-        if "weight" in parameters and "bias" in parameters:
-            return parameters["weight"], parameters["bias"]
-        return self.weight, self.bias  # parametrized, or a replica's
+            if buffers[key] is not None:  # perhaps for this call alone, by `functional_call`
+                weight: Any = parameters["weight"]
+                weight = self.weight if weight.is_meta else self._assigned().get("weight", weight)
+                return weight, parameters["bias"]
+        return parameters["weight"], parameters["bias"]
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("_parameters", ()):
-            for key in self._keys:
-                if self._buffers[key] is not None:
-                    self._take_assigned()
+            is_waiting = name != "bias" and any(
+                self._buffers[key] is not None for key in self._keys
+            )
+            for each, weight in self._assigned().items() if is_waiting else ():
+                assign(self._parameters[each], weight)  # type: ignore[arg-type]
+                self._buffers.update(dict.fromkeys(self._keys))
             return self._parameters[name]
         if name not in self._keys or self._buffers[name] is not None:
             return super().__getattr__(name)
@@ -150,7 +156,9 @@ class Holder(Module):
         destination.update({prefix + key: each for key, each in self._packed_state().items()})
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        errors, is_assigning = rest[-1], metadata.get("assign_to_params_buffers")
+        (_, missing, _, errors), is_assigning = rest, metadata.get("assign_to_params_buffers")
+        absent = [prefix + key for key in self._keys[:-1] if prefix + key not in state]
+        missing += absent if len(absent) < len(self._keys) - 1 and prefix + KEY not in state else []
         try:
             weights = _loading.weights_in(self, state, prefix)
         except (RuntimeError, ValueError) as error:

@@ -166,6 +166,19 @@ def test_accelerate_loads_and_offloads(tmp_path, place):
     assert model.state_dict().keys() == saved.state_dict().keys()
 
 
+def test_accelerate_loads_over_earlier_values(tmp_path):
+    import accelerate
+
+    saved, model, file = (
+        quantize_model(mlp())[2],
+        quantize_model(mlp())[0],
+        tmp_path / "a.safetensors",
+    )
+    save_file(saved.state_dict(), file, {"format": "pt"})
+    accelerate.load_checkpoint_in_model(model, str(file), {"": "cpu"})
+    assert torch.equal(model(torch.ones(8)), saved(torch.ones(8)))
+
+
 def test_accelerate_cannot_load_another_format_in_silence(tmp_path):
     import accelerate
 

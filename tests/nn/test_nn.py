@@ -114,6 +114,12 @@ def test_weights_of_another_format_are_refused():
             QuantizedLinear.from_state_dict(state | {"_extra_state": torch.tensor(list(stored))})
 
 
+def test_a_state_that_lacks_a_tensor_says_so():
+    layer, _ = layer_and_weight("dequantize_awq", "cpu")
+    state = {key: layer.state_dict()[key] for key in ("weight_qweight", "weight_scales", "bias")}
+    assert layer.load_state_dict(state, strict=False).missing_keys == ["weight_qzeros"]
+
+
 def test_bad_arguments():
     data = samples.gguf((4, 64), "cpu", "Q4_0")[0]
     for args, kwargs, message in [

@@ -156,6 +156,13 @@ def test_a_models_own_products_with_it_are_fused(device):
     assert_same_bits(ran.result, (*[fusedops.linear(x, packed)] * 2, table(ids)))
 
 
+def test_a_functional_call_with_other_tensors_leaves_it_as_it_was(layer, device):
+    x, before = torch.ones(64, device=device), weight_in_use(layer)
+    state = layer.state_dict() | {"weight_data": torch.zeros_like(layer.weight_data)}
+    assert not torch.func.functional_call(layer, state, x).any()
+    assert weight_in_use(layer).equal(before)
+
+
 def test_ties_survive_casts_copies_and_compiling():
     model = nn.Sequential(nn.Embedding(8, 64), nn.Linear(64, 8))
     model[1].weight = model[0].weight

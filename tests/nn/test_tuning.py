@@ -91,6 +91,8 @@ def test_it_is_tuned_as_the_dense_model_is(tmp_path, peft, device, architecture,
     if "target_parameters" in options:
         ran = fusedops.explain(logits, ours)
         assert not any(name.startswith("dequantize") for _, name in ran.kernels[1:])
+        ran = fusedops.explain(ours.generate, IDS, max_new_tokens=4)
+        assert ran.replayed == 3 and ran.result.equal(theirs.generate(IDS, max_new_tokens=4))
     theirs.save_pretrained(tmp_path)
     assert_same_model(peft.PeftModel.from_pretrained(base, tmp_path), theirs)
     assert_same_model(ours.merge_and_unload(), theirs, 2e-4)
