@@ -27,9 +27,8 @@ def ready(weight: Any, is_transposed: bool = False) -> PackedTensor | None:
         return None
     packing = weight.packing
     if packing.dense is not None or (weight.requires_grad and _is_grad_enabled()):
-        (torch.compiler.disable(PackedTensor.unwrap) if _is_compiling() else PackedTensor.unwrap)(
-            weight
-        )
+        unwrap = PackedTensor.unwrap
+        (torch.compiler.disable(unwrap) if _is_compiling() else unwrap)(weight)
         return None
     is_ready = weight.is_whole and packing.layout.is_transposed == is_transposed
     return weight if is_ready else whole(weight, is_transposed)

@@ -70,39 +70,37 @@ class Loader(Saver):
             dense = getattr(self.quantization_config, "modules_to_not_convert", None) or []
             entries = {name: _entry(name, tensor, dense) for name, tensor in state_dict.items()}
             self._contents = Contents("GGUF", Path("the checkpoint"), [], entries=entries)
-        contents, blanks = self._contents, model.state_dict()
-        tensors, sources = as_dense_checkpoint(contents)
-        for name in tensors.keys() & blanks.keys():
-            if isinstance(tensors[name], Rows) and tensors[name].shape != blanks[name].shape:
-                shapes = [*tensors[name].shape], [*blanks[name].shape]
-                raise contents.error(
-                    name, "its shape is {}, but the config needs {}".format(*shapes)
-                )
+        tensors, sources = as_dense_checkpoint(self._contents)
+        self._put_packed(model, tensors)
+        for name, weight in model.named_parameters():
+            if isinstance(weight, PackedTensor):
+                is_wide = {*keep_in_fp32_modules} & {*name.split(".")}
+                dtype = torch.float32 if is_wide else self._dtype
+                assign(weight, PackedTensor.on(weight.packing.mapped(lambda t: t, dtype=dtype)))
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Rows):
+                self._added[name] = tensor.dense(torch.float32)
+        _placing.warn_of_decoding(sources)
+
+        held = model.state_dict(keep_vars=True)
+        dense = {name for name, blank in held.items() if not isinstance(blank, PackedTensor)}
+        self._model, self._keys[:] = model, tensors.keys() | (model.state_dict().keys() - dense)
+        if state_dict is not None:
+            state_dict.clear()
+            state_dict.update(tensors | self._added)
+
+    def _put_packed(self, model: Any, tensors: dict[str, Tensor]) -> None:
+        contents = self._contents
+        for name, blank in model.state_dict().items():
+            if isinstance(rows := tensors.get(name), Rows) and rows.shape != blank.shape:
+                cause = f"its shape is {[*rows.shape]}, but the config needs {[*blank.shape]}"
+                raise contents.error(name, cause)
         if recipe := self.quantization_config.to_dict().get("quantize"):
             _placing.quantize(model, tensors, contents, recipe)
         else:
             _placing.keep_packed(model, tensors, contents)
         _placing.leave_the_files(model, contents)
         note_packing(model, [""])
-        for name, weight in model.named_parameters():
-            if isinstance(weight, PackedTensor):
-                is_wide = {*keep_in_fp32_modules} & {*name.split(".")}
-                dtype = torch.float32 if is_wide else self._dtype
-                assign(weight, PackedTensor.on(weight.packing.mapped(lambda t: t, dtype=dtype)))
-
-        is_dense = {
-            name for name, blank in model.state_dict().items() if name in blanks and blank.numel()
-        }
-        self._model, self._keys[:] = model, tensors.keys() | model.state_dict().keys() - is_dense
-        self._added = {
-            name: rows.dense(torch.float32)
-            for name, rows in tensors.items()
-            if isinstance(rows, Rows)
-        }
-        _placing.warn_of_decoding(sources)
-        if state_dict is not None:
-            state_dict.clear()
-            state_dict.update(tensors | self._added)
 
     def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, Any]:
         """accelerate works out a parameter's size from a dtype."""
@@ -117,13 +115,10 @@ class Loader(Saver):
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
         """Its last call has the final map. The host moves whatever is not for the disk."""
-        on_disk = (
-            [path for path, to in device_map.items() if to == "disk"]
-            if self._model and device_map
-            else []
-        )
-        for start in on_disk:
-            weights = dict(self._model.named_parameters())
+        if self._model is None or device_map is None:
+            return
+        weights = dict(self._model.named_parameters())
+        for start in (path for path, place in device_map.items() if place == "disk"):
             for path, module in self._model.get_submodule(start).named_modules(prefix=start):
                 if isinstance(module._parameters.get("weight"), PackedTensor):
                     self._added |= _placing.as_bytes(self._model, path, weights)

@@ -140,10 +140,9 @@ class Loader(Saver):
         }
         state |= {name: packed[name] for name in packed.keys() - on_disk - tied}
         ours = {"hf_quantizer": self, "weight_mapping": [], "sharded_metadata": None}
+        settings = dataclasses.replace(settings, **ours, dtype_plan={})
         with showing_parameters():
-            report, index = theirs(
-                model, state, None, dataclasses.replace(settings, **ours, dtype_plan={})
-            )
+            report, index = theirs(model, state, None, settings)
         for path in {name.rpartition(".")[0] for name in on_disk}:
             for key, tensor in _placing.as_bytes(model, path, packed).items():
                 offload_weight(tensor, key, settings.disk_offload_folder, index)

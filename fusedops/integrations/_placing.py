@@ -92,8 +92,9 @@ def quantize(
         return stored.dense(dtype) if isinstance(stored, Rows) else stored.to(dtype)
 
     carry_out(model, plan, recipe, weight_of)
-    for name in tensors.keys() & blanks.keys() - model.state_dict().keys():
-        del tensors[name]
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if isinstance(weight, PackedTensor):
+            del tensors[name]
 
 
 class _Deferred:

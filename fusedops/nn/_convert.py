@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.hub import tqdm  # with a stand-in, where tqdm is not installed
 from torch.nn import Module, Parameter
 
@@ -67,21 +68,22 @@ def carry_out(model: Module, plan: Plan, recipe: Recipe, weight_of: Any) -> Modu
         warnings.warn("quantize_model: " + "; ".join(notes), stacklevel=3)
     for host in _hosts_of(model) if plan.groups else ():  # first, in case it is interrupted
         host.note_packing(model, [path for paths in plan.groups for path in paths])
-    with tqdm(
-        total=len(matrices), desc="Quantizing", unit="layer", disable=not recipe.is_named
-    ) as bar:
+    bar = tqdm(total=len(matrices), desc="Quantizing", unit="layer", disable=not recipe.is_named)
+    with bar:
         for paths, (names, is_transposed) in zip(plan.groups, matrices, strict=True):
-            packings = {}
-            for name in names:
-                dense = weight_of(name)
-                weight = recipe.pack(dense.mT if is_transposed else dense)
-                packings[name] = Packing.of(
-                    [weight], dense.dtype, is_transposed and dense.dim() == 3
-                )
-            del dense
-            model = put_packed(model, paths, {n.rpartition(".")[2]: p for n, p in packings.items()})
+            packings = {
+                name.rpartition(".")[2]: _packed(weight_of(name), is_transposed, recipe)
+                for name in names
+            }
+            model = put_packed(model, paths, packings)
             bar.update(1)
     return model
+
+
+def _packed(dense: Tensor, is_transposed: bool, recipe: Recipe) -> Packing:
+    """A stack keeps its module's layout. A Conv1D becomes a linear layer, and takes that one's."""
+    weight = recipe.pack(dense.mT if is_transposed else dense)
+    return Packing.of([weight], dense.dtype, is_transposed and dense.dim() == 3)
 
 
 def put_packed(model: Module, paths: list[str], packings: dict[str, Packing]) -> Module:

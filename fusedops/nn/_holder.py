@@ -14,6 +14,7 @@ from torch.nn import Module, Parameter
 from fusedops._parameter import sharding
 from fusedops._parameter.packing import Packing
 from fusedops._parameter.tensor import PackedTensor, assign
+from fusedops._parameter.writing import is_alike
 
 from . import _loading, _migration, _settings
 from ._offloading import serve_packed
@@ -166,8 +167,10 @@ class Holder(Module):
             return
         for name, weight in weights.items():
             state[prefix + name] = weight
-            if not is_assigning and name not in self._packings():  # it has become dense
-                assign(current := getattr(self, name), weight.to(current.device))
+            ours, theirs = self._packings().get(name), sharding.local_packing(weight)
+            if not (is_assigning or (ours and theirs and is_alike(ours, theirs))):
+                current = getattr(self, name)  # it has become dense, or takes another format
+                assign(current, weight.to(current.device, current.dtype))
         super()._load_from_state_dict(state, prefix, metadata, *rest)
-        if is_assigning or weights.keys() - self._packings().keys():
+        if weights:
             self._hold({})

@@ -69,19 +69,17 @@ class QuantizedLinear(Layer, torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         x, (weight, bias) = input, self._operands()
-        bias = bias if bias is None else in_dtype_of(x, bias)
-        if (packed := ready(weight)) is None:
-            return F.linear(x, in_dtype_of(x, weight), bias)
-        if (
-            x.dtype not in WIDE_FLOATS
-            or x.dim() == 0
-            or x.size(-1) != packed.packing.layout.parts[0].shape[-1]
-        ):
+        packed = ready(weight)
+        width = (weight if packed is None else packed.packing.layout.parts[0]).shape[-1]
+        if x.dtype not in WIDE_FLOATS or x.dim() == 0 or x.size(-1) != width:
             shape = "nested" if x.is_nested else list(x.shape)
             raise RuntimeError(
                 f"QuantizedLinear: input is {x.dtype} {shape}, but must be a float tensor "
-                f"[..., {packed.shape[-1]}]"
+                f"[..., {width}]"
             )
+        bias = bias if bias is None else in_dtype_of(x, bias)
+        if packed is None:  # dense by now, or a DTensor
+            return F.linear(x, in_dtype_of(x, weight), bias)
         return linear(x, packed, bias)
 
     def _extras(self) -> dict[str, Any]:

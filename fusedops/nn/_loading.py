@@ -78,13 +78,11 @@ def weights_in(module: Any, state: dict[str, Any], prefix: str) -> dict[str, Ten
             packing = packing if is_local else sharding.shard_like(current, packing)
         elif "shard" in extras:
             raise RuntimeError(f"it was saved as {extras['shard']}, but this layer is whole")
-        if (
-            prefix.startswith("base_model.")
-            and name in ours
-            and _described(packing) != _described(ours[name])
-        ):
-            continue  # PEFT saved the frozen embedding of a base in another format
-        packing = _like(ours[name], packing) if name in ours else packing
+        # PEFT saves an embedding or a head with some adapters, and these go on any format.
+        is_adapters = prefix.startswith("base_model.") and not sharding.is_distributed(current)
+        packing = _like(ours[name], packing) if name in ours and not is_adapters else packing
+        if not sharding.is_distributed(current) and packing.layout.shape != [*current.shape]:
+            raise RuntimeError(f"it has shape {packing.layout.shape}, but needs {[*current.shape]}")
         with torch.inference_mode(False):
             weight = PackedTensor.on(packing.mapped(lambda tensor: tensor, dtype=dtype))
         weights[name] = sharding.placed_like(current, weight)

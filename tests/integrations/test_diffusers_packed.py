@@ -119,6 +119,25 @@ def test_a_gguf_file(tmp_path):
     assert_like(loaded(tmp_path / "saved"), denoised(dense), packed=27)
 
 
+def test_a_single_file_is_quantized_as_it_loads(tmp_path):
+    flux().save_pretrained(tmp_path)
+    file, config = tmp_path / "diffusion_pytorch_model.safetensors", quantization_config("Q8_0")
+    with enable("diffusers", packed=True):
+        model = type(flux()).from_single_file(
+            file, config=str(tmp_path), quantization_config=config
+        )
+    assert_like(model, denoised(quantize_model(flux(), "Q8_0")))
+
+
+def test_a_pipeline_is_saved_and_an_automatic_map_counts_packed_sizes(tmp_path):
+    model = quantize_model(flux(), "Q4_0")
+    pipeline(model).save_pretrained(tmp_path)
+    most = {"cpu": sum(weight.nbytes for weight in flux().parameters()) // 3}
+    again = loaded(tmp_path, subfolder="transformer", device_map="auto", max_memory=most)
+    assert_like(again, denoised(model))
+    assert not any(weight.is_meta for weight in again.parameters())
+
+
 def test_a_lora_is_loaded_fused_and_unloaded():
     model = quantize_model(flux(), "Q8_0")
     dense, before = dequantize_model(copy.deepcopy(model)), denoised(model)

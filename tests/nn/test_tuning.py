@@ -112,8 +112,9 @@ def test_an_adapter_moves_to_another_format(tmp_path, peft):
     config = peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False)
     tuned = peft.get_peft_model(pair()[0], config).eval()
     tuned.save_pretrained(tmp_path)
-    other = quantize_model(model_of("llama"), "int8", embeddings=True)
-    assert_same_model(peft.PeftModel.from_pretrained(other, tmp_path), tuned, 0.05)
+    other = quantize_model(model_of("llama"), "Q8_0")
+    other = quantize_model(other, "Q4_0", embeddings=True)
+    assert_same_model(peft.PeftModel.from_pretrained(other, tmp_path), tuned)
 
 
 def test_a_new_head_of_another_size_is_trained(tmp_path, peft):
