@@ -27,6 +27,9 @@ def separable(weight: PackedWeight, dim: int) -> PackedWeight:
         blocks = [*w.shape[:-1], w.K // w.group]
         rows = codes.view(*blocks, w.group // 2), scales.view(*blocks, 1)
         return wrap(Stored.of(w.row.name, options, *rows, None, weight.code))
+    for slot, part in w.parts.items():
+        if w.has(slot) and part.shared and not part.axes and tensors[slot].numel() > 1:
+            tensors[slot] = tensors[slot].reshape(w.stack)  # one for each matrix, in any shape
     if w.in_blocks:
         tensors[CODES] = tensors[CODES].flatten(-2)
     if w.flags & Flag.SWIZZLED:

@@ -51,12 +51,15 @@ class Arranged:
         self.unexpected: set[str] = report.unexpected_keys
         for name, shape, _ in report.mismatched_keys:
             self.tensors[name] = torch.empty((), device="cpu").expand(shape)
-        for name, blank in () if may_mismatch else model.state_dict().items():
+        missing = report.missing_keys - self.tensors.keys()
+        for name, blank in model.state_dict().items():
             if (shape := self.tensors.get(name, blank).shape) != blank.shape:
-                cause = f"its shape is {[*shape]}, but the config needs {[*blank.shape]}"
-                raise contents.error(name, cause)
+                if not may_mismatch:
+                    cause = f"its shape is {[*shape]}, but the config needs {[*blank.shape]}"
+                    raise contents.error(name, cause)
+                del self.tensors[name]  # so that the host makes it anew
         self.ties = self._tie()
-        self._check_missing(report.missing_keys - self.tensors.keys())
+        self._check_missing(missing - self.tensors.keys())
         if self.gguf:
             self._check_unexpected()
 

@@ -92,7 +92,7 @@ class Loader(Saver):
     def _put_packed(self, model: Any, tensors: dict[str, Tensor]) -> None:
         contents = self._contents
         for name, blank in model.state_dict().items():
-            if isinstance(rows := tensors.get(name), Rows) and rows.shape != blank.shape:
+            if blank.dim() == 2 and (rows := tensors.get(name, blank)).shape != blank.shape:
                 cause = f"its shape is {[*rows.shape]}, but the config needs {[*blank.shape]}"
                 raise contents.error(name, cause)
         if recipe := self.quantization_config.to_dict().get("quantize"):

@@ -67,10 +67,6 @@ def keep_packed(model: Any, tensors: dict[str, Any], contents: Contents) -> None
         contents.release_pages()  # of the weights that had to be copied
 
 
-def _fills(tensor: Tensor | None, blank: Tensor) -> bool:
-    return tensor is not None and tensor.shape == blank.shape
-
-
 def quantize(
     model: Any, tensors: dict[str, Any], contents: Contents, settings: Any, ties: Any = None
 ) -> None:
@@ -82,8 +78,7 @@ def quantize(
     blanks = model.state_dict()
     recipe = Recipe(*(settings[key] for key in ("format", "group_size", "symmetric", "nested")))
     plan = Plan(model, settings["skip"], settings["experts"], settings["embeddings"], ties)
-    absent = [name for name in blanks if not _fills(tensors.get(name), blanks[name])]
-    new = {name.rpartition(".")[0] for name in absent}
+    new = {name.rpartition(".")[0] for name in blanks.keys() - tensors.keys()}
     plan.groups = [paths for paths in plan.groups if paths[0] not in new]
 
     def weight_of(name: str) -> Tensor:

@@ -131,7 +131,14 @@ def check(entry, dtype, device, most):
     return [agrees(entry, own, dtype, device) for own in samples[:: -(-len(samples) // most) or 1]]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(dtype, marks=pytest.mark.slow if at % 2 else ())
+        for at, dtype in enumerate(DTYPES)
+    ],
+    ids=str,
+)
 def test_pointwise_entries(entries, device, dtype):
     most = 30 if device == "cpu" else 1  # a GPU compiles each
     found = {entry.full_name: check(entry, dtype, device, most) for entry in entries[0]}

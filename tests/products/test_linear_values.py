@@ -45,7 +45,13 @@ def test_one_hot_rows_give_the_weights(backend, name):
                 products.assert_within_ulps(singly, expected[::29])
 
 
-@every_format
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if at % 2 else ())
+        for at, name in enumerate(weights.MAKERS)
+    ],
+)
 def test_no_less_accurate_than_dense(backend, name):
     is_slow = backend.path == "interpreter"
     weight = make(name, 40, 768) if is_slow else make(name, 300, 2624)

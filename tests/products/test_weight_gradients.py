@@ -34,6 +34,15 @@ def test_backward_decodes_only_the_chosen_experts(device, name):
     assert (x.grad[0].cpu() - expected).norm() <= 1e-5 * expected.norm()
 
 
+@pytest.mark.parametrize("shape", [(2,), (1, 2), (2, 1, 1)])
+def test_each_chosen_expert_has_its_global_scale(shape):
+    stack, scales = weights.make("nvfp4", 16, 64, (2,)), torch.tensor([1.0, 3.0])
+    weight = fusedops.PackedWeight.nvfp4(stack.packed, stack.scales, scales.view(shape))
+    x = torch.randn(2, 64, requires_grad=True)
+    fusedops.linear_experts(x, weight, torch.tensor([[1], [1]])).sum().backward()
+    torch.testing.assert_close(x.grad[0], weight.dequantize()[1].sum(0))
+
+
 def test_a_large_stack_is_decoded_in_pieces():
     data = torch.empty(128, 1536, 2048 // 32 * 18, dtype=torch.uint8, device="meta")
     x, ids = torch.empty(1024, 2048, device="meta"), torch.empty(1024, 8, device="meta").long()
