@@ -165,6 +165,15 @@ def call_on_a_weight(name, rng):
     }[name]
 
 
+def on_either(function, args, device):
+    """On the CPU, but that refuses a stray g_idx, which a GPU clamps."""
+    result = outcome(function, *args)
+    if isinstance(result, str):
+        assert device == "cuda" and "g_idx has the value" in result, result
+        result = function(*(move(value, device) for value in args))
+    return tuple(part.cpu() for part in result) if isinstance(result, tuple) else result.cpu()
+
+
 def check_call_on_a_weight(op, device, rng):
     args = some_damaged(op, call_on_a_weight(op.name, rng), rng)
     result = outcome(op.overloads.default, *(move(value, device) for value in args))
@@ -173,12 +182,12 @@ def check_call_on_a_weight(op, device, rng):
         return "refused"
     with fusedops.force_path("reference"):
         if op.name == "embedding" and device == "cuda":  # where a stray id is no error
-            dense = torch.ops.fusedops.dequantize_weight(*args[1:])
+            dense = on_either(torch.ops.fusedops.dequantize_weight, args[1:], device)
             rows = torch.constant_pad_nd(dense.double(), [0, 0, 0, 1], torch.nan)
             is_stray = (args[0] < 0) | (args[0] >= len(dense))
             expected = rows[args[0].masked_fill(is_stray, len(dense))].to(dense.dtype)
         else:
-            expected = op.overloads.default(*args)
+            expected = on_either(op.overloads.default, args, device)
     if op.name.startswith("linear"):
         result, expected = (torch.cat(as_tuple(parts), -1) for parts in (result, expected))
         # Damaged scales may overflow, and then the order of a sum decides what it gives.
