@@ -326,7 +326,7 @@ def main(source: str, *names: str) -> None:
     sys.path[:0] = [source, str(Path(source, "gguf-py"))]
     TARGET.mkdir(exist_ok=True)
     file = TARGET / "logits.safetensors"
-    kept = {name: own.clone() for name, own in load_file(file).items()} if names else {}
+    kept = {name: tensor.clone() for name, tensor in load_file(file).items()} if names else {}
     made = {name: make(name) for name in names or CASES}
     save_file(kept | made | {"ids": IDS, "positions": torch.tensor(POSITIONS)}, file)
 

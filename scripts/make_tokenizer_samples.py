@@ -69,9 +69,9 @@ def _vocabularies() -> dict[str, dict[str, Any]]:
         "gpt2": _vocabulary("gpt2", [*tokens, "Hello"], False, merges=merges),
         "llama": _vocabulary("llama", pieces, True),
         "gemma4": _vocabulary(
-            "gemma4", [own for own in pieces if "\n" not in own[1:]], True, merges=joins
+            "gemma4", [piece for piece in pieces if "\n" not in piece[1:]], True, merges=joins
         ),
-        "t5": _vocabulary("t5", [own for own in pieces if _SPACE not in own[1:]], False),
+        "t5": _vocabulary("t5", [piece for piece in pieces if _SPACE not in piece[1:]], False),
     }
     for name in ("llama", "t5"):
         found[name]["scores"] = [-1 - at / 64 for at in range(len(found[name]["tokens"]))]

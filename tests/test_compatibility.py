@@ -49,7 +49,7 @@ def signatures():
                 ours = [own for own in value.__mro__ if own.__module__.startswith("fusedops")]
                 is_layer = issubclass(value, torch.nn.Module)
                 inherited = {*dir(torch.nn.Module)} - {"forward"} if is_layer else set()
-                members = {name for own in ours for name in vars(own) if name[0] != "_"}
+                members = {name for base in ours for name in vars(base) if name[0] != "_"}
                 for member in members - inherited:
                     own = getattr(value, member)
                     is_method = inspect.isfunction(own) or inspect.ismethod(own)

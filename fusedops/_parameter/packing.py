@@ -101,14 +101,18 @@ class Packing:
         tensors = {key: change(tensor) for key, tensor in self.tensors.items()}
         return Packing(self.layout._replace(**layout), tensors)
 
-    def savable(self, **layout: Any) -> Packing:
+    def with_dtype(self, dtype: torch.dtype) -> Packing:
+        """On the same tensors."""
+        return Packing(self.layout._replace(dtype=dtype), self.tensors)
+
+    def savable(self) -> Packing:
         """safetensors refuses gaps, and a table that several layers share."""
 
         def settled(tensor: Tensor) -> Tensor:
             tensor = tensor.detach().contiguous()
             return tensor.clone() if tensor.numel() <= _LARGEST_TABLE else tensor
 
-        return self.mapped(settled, **layout)
+        return self.mapped(settled)
 
     def values(self, dtype: torch.dtype | None = None) -> Tensor:
         if self.dense is not None:

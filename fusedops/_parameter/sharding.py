@@ -81,8 +81,9 @@ def _padded(tensor: PackedTensor, pads: list[int], value: Any = 0) -> Any:
         return tensor.clone()
     dim = tensor.dim() - 1 - padded[0] // 2
     if zeros := _zeros(packing, dim, tensor.shape[dim] + pads[padded[0]]):
+        sources = packing.separable(dim).tensors
         for key, part in zeros.narrow(dim, 0, tensor.shape[dim]).tensors.items():
-            part.copy_(packing.separable(dim).tensors[key])
+            part.copy_(sources[key])
     return zeros and PackedTensor.on(zeros)
 
 
@@ -145,7 +146,7 @@ def _after_gathering(
         joined[key] = output.view(like.dtype).view(-1, *like.shape[1:]).movedim(0, along)
     if out is None:
         tensors = {key: tensor.contiguous() for key, tensor in joined.items()}
-        whole = packing.resized(0, rows, tensors).mapped(lambda tensor: tensor, dtype=dtype)
+        whole = packing.resized(0, rows, tensors).with_dtype(dtype)
         copies = [tensor for key, tensor in tensors.items() if tensor is not joined[key]]
         return PackedTensor.on(whole), copies
     whole = out._local_tensor if is_distributed(out) else out

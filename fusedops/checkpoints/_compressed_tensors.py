@@ -29,8 +29,8 @@ def _checked(options: Options) -> Options:
     options.must_lack("transform_config", "transformed weights")
     if "quantization_config" in options.values:  # the oldest releases nest it
         options = options.inner("quantization_config")
-    for own in (options, *options.each_of("config_groups", _GROUP_KEYS)):
-        own.text("format", "dense", _FORMATS)
+    for settings in (options, *options.each_of("config_groups", _GROUP_KEYS)):
+        settings.text("format", "dense", _FORMATS)
     return options
 
 

@@ -58,8 +58,10 @@ def _in_folder(folder: Path) -> Path:
         if (folder / name).is_file():
             return folder / name
     for suffix in (_INDEX, ".safetensors", ".gguf"):
-        found = {_numbered(own, 1) for own in folder.iterdir() if own.name.lower().endswith(suffix)}
-        found = {own for own in found if not own.name.startswith(".")}  # macOS adds "._" files
+        found = {
+            _numbered(file, 1) for file in folder.iterdir() if file.name.lower().endswith(suffix)
+        }
+        found = {file for file in found if not file.name.startswith(".")}  # macOS adds "._" files
         if len(found) > 1:
             names = ", ".join(sorted(file.name for file in found))
             raise CheckpointError(f"{folder}: it has several checkpoints, so name one of {names}")

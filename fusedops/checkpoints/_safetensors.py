@@ -102,11 +102,11 @@ def _with_side_file(options: Options) -> Options:
     side = Options(file, read_json(file))
     layouts = [
         {
-            str(own.values[key]).lower()
+            str(settings.values[key]).lower()
             for key in ("checkpoint_format", "format")
-            if key in own.values
+            if key in settings.values
         }
-        for own in (options, side)
+        for settings in (options, side)
     ]
     if all(layouts) and layouts[0] != layouts[1]:
         raise options.refusal("checkpoint_format", f"{file.name} says otherwise")

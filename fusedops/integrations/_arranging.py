@@ -46,7 +46,9 @@ class Arranged:
             raise contents.error(name, f"transformers cannot convert it: {error}")
         loaded = twin.state_dict(keep_vars=True)
         self.tensors = {
-            name: own.detach() for name, own in loaded.items() if name not in report.missing_keys
+            name: tensor.detach()
+            for name, tensor in loaded.items()
+            if name not in report.missing_keys
         }
         self.unexpected: set[str] = report.unexpected_keys
         for name, shape, _ in report.mismatched_keys:
@@ -94,7 +96,7 @@ class Arranged:
             is_needed = not self._may_be_new(name) or (
                 isinstance(sibling, Rows) and sibling.is_packed
             )
-            if is_needed and not any(re.search(own, name) for own in optional):
+            if is_needed and not any(re.search(pattern, name) for pattern in optional):
                 raise self.contents.error(name, "the config needs it, but the checkpoint lacks it")
 
     def _check_unexpected(self) -> None:

@@ -76,7 +76,7 @@ class Loader(Saver):
             if isinstance(weight, PackedTensor):
                 is_wide = {*keep_in_fp32_modules} & {*name.split(".")}
                 dtype = torch.float32 if is_wide else self._dtype
-                assign(weight, PackedTensor.on(weight.packing.mapped(lambda t: t, dtype=dtype)))
+                assign(weight, PackedTensor.on(weight.packing.with_dtype(dtype)))
         for name, tensor in tensors.items():
             if isinstance(tensor, Rows):
                 self._added[name] = tensor.dense(torch.float32)

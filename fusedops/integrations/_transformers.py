@@ -107,7 +107,7 @@ def _tokenizer(
     if not options.get("gguf_file"):
         return theirs(cls, request.name, *inputs, **options)
     left_out = (*_HUB_OPTIONS, *_NOT_FOR_TOKENIZERS)
-    given = {key: own for key, own in options.items() if key not in left_out and key[0] != "_"}
+    given = {key: value for key, value in options.items() if key not in left_out and key[0] != "_"}
     stored = tokenizer.tokenizer_arguments(request.read_gguf())
     return PreTrainedTokenizerFast(**stored | {"name_or_path": str(request.name)} | given)
 

@@ -80,4 +80,4 @@ def from_gguf(contents: Contents, dtype: torch.dtype, folder: Path) -> dict[str,
         model.generation_config.save_pretrained(folder)
     arguments = tokenizer.tokenizer_arguments(contents)
     transformers.PreTrainedTokenizerFast(**arguments).save_pretrained(folder)
-    return {name: own for name, own in arranged.tensors.items() if name not in arranged.ties}
+    return {name: tensor for name, tensor in arranged.tensors.items() if name not in arranged.ties}

@@ -149,8 +149,9 @@ class Holder(Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if keep_vars or _shows_parameters.get():
             return
+        packings = self._packings()
         for name, weight in self._parameters.items():
-            if name in self._packings():
+            if name in packings:
                 del destination[prefix + name]
             elif type(weight) is PackedTensor:
                 destination[prefix + name] = weight.memory()

@@ -64,7 +64,7 @@ class Layer(Holder):
         if "weight" not in found:
             raise ValueError(f"state has no {cls.__name__} under the prefix {prefix!r}")
         dtype = found["weight"].layout.dtype if bias is None else bias.dtype
-        return cls.from_weight(frozen(found["weight"].savable(dtype=dtype)), bias)
+        return cls.from_weight(frozen(found["weight"].with_dtype(dtype).savable()), bias)
 
     @property
     def packed_weight(self) -> PackedWeight:

@@ -84,6 +84,6 @@ def weights_in(module: Any, state: dict[str, Any], prefix: str) -> dict[str, Ten
         if not sharding.is_distributed(current) and packing.layout.shape != [*current.shape]:
             raise RuntimeError(f"it has shape {packing.layout.shape}, but needs {[*current.shape]}")
         with torch.inference_mode(False):
-            weight = PackedTensor.on(packing.mapped(lambda tensor: tensor, dtype=dtype))
+            weight = PackedTensor.on(packing.with_dtype(dtype))
         weights[name] = sharding.placed_like(current, weight)
     return weights

@@ -33,8 +33,8 @@ def survives(architecture, folder):
     with fusedops.integrations.enable("transformers", packed=True):
         again = type(model).from_pretrained(folder / "packed")
     assert main(["convert", str(folder / "packed"), str(folder / "out"), "--dtype=float32"]) == 0
-    for own in (again, type(model).from_pretrained(folder / "out")):
-        assert (logits(own) - expected).norm() <= 1e-3 * expected.norm()
+    for loaded in (again, type(model).from_pretrained(folder / "out")):
+        assert (logits(loaded) - expected).norm() <= 1e-3 * expected.norm()
     return True
 
 

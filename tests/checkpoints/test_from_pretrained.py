@@ -180,12 +180,14 @@ def test_loading_takes_little_more_memory_than_the_file(tmp_path):
         ), gguf.GGMLQuantizationType.Q8_0
 
     keys, tensors = gguf_files.read("gpt_oss")
-    tensors = {name: own for name, own in tensors.items() if not name.startswith("blk.1")}
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("blk.1")}
     tensors |= {f"blk.0.ffn_{part}_exps.weight": blocks(3, 32768, 32) for part in ("gate", "up")}
     tensors |= {f"blk.0.ffn_{part}_exps.bias": np.ones((3, 32768)) for part in ("gate", "up")}
     tensors["blk.0.ffn_down_exps.weight"] = blocks(3, 32, 32768)
     layers = {
-        name.replace("blk.0", f"blk.{at}"): own for at in range(24) for name, own in tensors.items()
+        name.replace("blk.0", f"blk.{at}"): tensor
+        for at in range(24)
+        for name, tensor in tensors.items()
     }
     file = gguf_files.write(tmp_path / "large.gguf", keys | {"gpt-oss.block_count": 24}, layers)
     program = """

@@ -66,8 +66,8 @@ def test_dense_loading_saving_and_converting(tmp_path, name):
         assert error(stock_model(tmp_path / "out", name), name) < 2e-5
     unpacked = fusedops.nn.dequantize_model(copy.deepcopy(model))
     assert unpacked.state_dict().keys() == dense.state_dict().keys()
-    for own in (dense, stock_model(tmp_path / "dense", name), again, unpacked):
-        assert error(own, name) < 2e-5
+    for loaded in (dense, stock_model(tmp_path / "dense", name), again, unpacked):
+        assert error(loaded, name) < 2e-5
 
 
 def test_the_docs_list_the_architectures_and_each_has_a_sample():
@@ -81,7 +81,9 @@ def test_the_docs_list_the_architectures_and_each_has_a_sample():
 def test_an_encoder_alone(tmp_path):
     keys, tensors = gguf_files.read("umt5")
     keys = {re.sub(r"^t5\.", "t5encoder.", key): value for key, value in keys.items()}
-    tensors = {name: own for name, own in tensors.items() if not name.startswith(("dec", "output"))}
+    tensors = {
+        name: tensor for name, tensor in tensors.items() if not name.startswith(("dec", "output"))
+    }
     gguf_files.write(tmp_path / "m.gguf", keys | {"general.architecture": "t5encoder"}, tensors)
     with enable("transformers", packed=True):
         config = transformers.AutoConfig.from_pretrained(tmp_path, gguf_file="m.gguf")
@@ -116,13 +118,13 @@ def test_a_layer_in_several_types_or_another_order_stays_packed(tmp_path, device
     model.save_pretrained(tmp_path / "saved")
     with enable("transformers", packed=True):
         again = stock_model(tmp_path / "saved", name)
-    for own in (model, again):
+    for loaded in (model, again):
         names = ("linear_attn.in_proj_q", "out_proj")
         sizes = [
-            w.element_size() for key, w in own.named_parameters() if any(n in key for n in names)
+            w.element_size() for key, w in loaded.named_parameters() if any(n in key for n in names)
         ]
         assert sizes and max(sizes) < 2
-        torch.testing.assert_close(logits(own), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(logits(loaded), expected, atol=1e-4, rtol=1e-4)
     ids, options = (
         gguf_files.EXPECTED["ids"][:, :4].to(device),
         {"max_new_tokens": 6, "min_new_tokens": 6},

@@ -40,8 +40,8 @@ def test_it_gives_the_logits_of_its_writers_model(tmp_path, device, name):
     assert main(["convert", str(FOLDER / name), str(tmp_path / "out"), "--dtype=float32"]) == 0
     # AutoRound's model has its scales before they are rounded to float16.
     tolerance = 3e-3 if name.startswith("auto_round") else 2e-5
-    for own in (model, written.load(tmp_path / "out")):
-        logits = own(ids.to(own.device)).logits.cpu()
+    for loaded in (model, written.load(tmp_path / "out")):
+        logits = loaded(ids.to(loaded.device)).logits.cpu()
         assert (logits - expected).norm() < tolerance * expected.norm()
 
 
@@ -51,7 +51,7 @@ def gptq_layer(folder, bits, stored_zeros, /, **settings):
     codes, scales = torch.randint(2**bits, (64, 128)), torch.rand(2, 64).half()
     tensors = {"qweight": as_words(codes, bits, -1).T, "scales": scales, "qzeros": stored_zeros}
     save_file(
-        {f"fc.{key}": own.contiguous() for key, own in tensors.items()},
+        {f"fc.{key}": tensor.contiguous() for key, tensor in tensors.items()},
         folder / "model.safetensors",
     )
     (folder / "config.json").write_text(json.dumps({"quantization_config": GPTQ | settings}))

@@ -261,8 +261,8 @@ def _with_a_dead_column(name, n, k):
         return PackedWeight.mlx(as_words(codes, 4, -1), scales, -zeros * scales, 4, group)
     order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7] if name == "awq" else [*range(8)])
     qweight, qzeros = (
-        as_words(own.T.unflatten(1, (-1, 8))[..., order].flatten(1), 4, -1).contiguous()
-        for own in (codes, zeros)
+        as_words(values.T.unflatten(1, (-1, 8))[..., order].flatten(1), 4, -1).contiguous()
+        for values in (codes, zeros)
     )
     if name == "awq":
         return PackedWeight.awq(qweight, scales.T.contiguous(), qzeros, group)

@@ -123,9 +123,9 @@ void add_words_along_n(const std::byte* words, int64_t stride, const float* __re
                        const float* __restrict zeros, float* __restrict sums, int64_t count) {
   const int64_t plane = count / 8;
   for (int64_t word = 0; word < plane; word += kLanes) {
-    Floats own[8], zeros_of[8];
+    Floats totals[8], zeros_of[8];
     for (int nibble = 0; nibble < 8; ++nibble) {
-      own[nibble] = read<Floats>(sums + nibble * plane + word);
+      totals[nibble] = read<Floats>(sums + nibble * plane + word);
       zeros_of[nibble] = read<Floats>(zeros + nibble * plane + word);
     }
     for (int column = 0; column < 8; ++column) {
@@ -133,10 +133,10 @@ void add_words_along_n(const std::byte* words, int64_t stride, const float* __re
       const Words codes = read<Words>(words + 4 * word + column * stride);
 #pragma GCC unroll 8
       for (int nibble = 0; nibble < 8; ++nibble) {
-        own[nibble] += nibbles_less(codes >> 4 * nibble, zeros_of[nibble]) * x[column];
+        totals[nibble] += nibbles_less(codes >> 4 * nibble, zeros_of[nibble]) * x[column];
       }
     }
-    for (int nibble = 0; nibble < 8; ++nibble) write(sums + nibble * plane + word, own[nibble]);
+    for (int nibble = 0; nibble < 8; ++nibble) write(sums + nibble * plane + word, totals[nibble]);
   }
 }
 
