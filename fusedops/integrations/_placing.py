@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 import warnings
 from collections.abc import Iterable
@@ -165,6 +166,8 @@ def leave_the_files(model: Any, contents: Contents) -> None:
     def copied(tensor: Tensor) -> Tensor:
         return contents.off_the_files(tensor) if contents.is_mapped(tensor) else tensor.contiguous()
 
+    # Arranging left small holes in the heap, which would stay resident beside the larger copies.
+    ctypes.CDLL(None).malloc_trim(0)
     for held in (*model.parameters(), *model.buffers()):
         tensor = held._local_tensor if sharding.is_distributed(held) else held
         if isinstance(tensor, PackedTensor) and (packing := tensor.as_packing()):

@@ -182,7 +182,7 @@ def test_a_kill_or_a_full_disk(tmp_path):
             folder,
             tmp_path / "out",
         ]
-        ran = subprocess.run(command, capture_output=True, text=True)
+        ran = subprocess.run(command, capture_output=True, text=True, cwd=folder)
         assert ran.returncode and "Traceback" not in ran.stderr
         assert last_line in ran.stderr.splitlines()[-1]
         assert len(os.listdir(tmp_path)) == (1 if last_line else 2)
