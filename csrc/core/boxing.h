@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/tape.h"
 #include "core/tensor.h"
 
 namespace fusedops {
@@ -99,6 +100,7 @@ struct Box<std::vector<T>> {
 // Returns the result's slot, if the op has one. The stable ABI drops the text of an error.
 template <class... Arguments>
 StableIValue call_op(const char* name, const char* overload, const Arguments&... arguments) {
+  Tape::spoil_call();
   StableIValue stack[] = {Box<Arguments>::make(arguments)...};
   if (torch_call_dispatcher(name, overload, stack, TORCH_ABI_VERSION) != AOTI_TORCH_SUCCESS) {
     fail("the call of ", name, " failed or was interrupted");

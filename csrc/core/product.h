@@ -42,4 +42,13 @@ struct RowLookup {
   int64_t count = 0;
 };
 
+// On the host only.
+inline void check_ids(const RowLookup& lookup) {
+  for (int64_t at = 0; at < lookup.count; ++at) {
+    if (const int64_t id = lookup.ids[at]; id < 0 || id >= lookup.weight.N) {
+      fail("ids has the value ", id, ", but the weight has ", lookup.weight.N, " rows");
+    }
+  }
+}
+
 }  // namespace fusedops

@@ -6,6 +6,8 @@
 #include <array>
 #include <numeric>
 
+#include "core/tape.h"
+
 namespace fusedops {
 namespace {
 
@@ -55,17 +57,25 @@ void Tensor::Deleter::operator()(AtenTensorOpaque* handle) const {
 
 Tensor Tensor::allocate(Ints sizes, Ints strides, DType dtype, Device device) {
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_to_torch(dtype),
+  const int64_t numel = std::reduce(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
+  Tape* const tape = numel > 0 ? Tape::current() : nullptr;
+  std::byte* const place = tape ? tape->take_place(numel * width_of(dtype)) : nullptr;
+  if (place) {
+    check_torch(aoti_torch_create_tensor_from_blob(place, sizes.size(), sizes.data(),
+                                                   strides.data(), 0, dtype_to_torch(dtype),
+                                                   device.type, device.index, &handle));
+  } else if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_to_torch(dtype),
                                device.type, device.index, &handle) != AOTI_TORCH_SUCCESS) {
     // The stable ABI hides torch's exception. Callers that retry look for "CUDA out of memory."
     fail(device.is_cpu() ? "CPU" : "CUDA", " out of memory. Could not allocate a ", name_of(dtype),
          " result of shape ", sizes, " on ", device.name());
   }
   Tensor tensor(handle);
+  if (tape && !place) tape->hold(tensor);
   // Everything else is known, and each question to torch adds to the cost of a call.
   tensor.sizes = sizes;
   tensor.strides = {read(aoti_torch_get_strides, handle), sizes.size()};
-  tensor.numel = std::reduce(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
+  tensor.numel = numel;
   tensor.extent = tensor.numel * width_of(dtype);
   tensor.dtype = dtype;
   tensor.device = device;
@@ -83,6 +93,7 @@ Tensor Tensor::viewed(Ints sizes, Ints strides) const {
 }
 
 void Tensor::copy_from(const Tensor& source) {
+  Tape::spoil_call();
   check_torch(aoti_torch_copy_(detached().handle(), source.detached().handle(), 0));
 }
 

@@ -1,65 +1,51 @@
-// Attention in float32. A thread takes a head of keys with all the queries that share it, and goes
-// through the keys in blocks that stay in the cache.
+// Attention in float32. A thread takes a stretch of one head's keys with all the queries that share
+// them. The stretches depend on the length alone, so the bits do not depend on the threads.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "cpu/isa.h"
 #include "cpu/run.h"
-#include "cpu/tiles.h"
+#include "cpu/scratch.h"
+#include "cpu/threads.h"
 
 namespace fusedops::cpu {
 namespace {
 
 constexpr int kFloat32 = code_of(DType::Float32);
-constexpr int64_t kBlock = 32;
 constexpr float kLowest = std::numeric_limits<float>::lowest();
+constexpr int64_t kShortestStretch = 128;
+constexpr int64_t kMostStretches = 16;
+constexpr int64_t kMostPartialSums = 1024;  // more queries than this have work for all threads
 
 int64_t length_of(const Attention& problem, int64_t batch) {
   return std::clamp<int64_t>(problem.lengths[batch * problem.length_stride], 0, kAttendLongest);
 }
 
-// A softmax so far: its largest score, and the sum of the weights relative to that.
-struct Softmax {
-  float top = kLowest, total = 0;
-};
+int64_t most_seen(const Attention& problem, const Ring& ring) {
+  int64_t longest = 0;
+  for (int64_t batch = 0; batch < problem.batch; ++batch) {
+    longest = std::max(longest, length_of(problem, batch));
+  }
+  return std::min({longest + problem.tokens, problem.window + problem.tokens, ring.room});
+}
 
-class HeadAttention {
+int64_t in_vectors(int64_t width) { return ceil_div(width, 16) * 16; }
+
+// One head of keys, in one row of the batch.
+class Head {
  public:
-  HeadAttention(const Attention& problem, const Ring& ring, const Kernels& kernels)
+  Head(const Attention& problem, const Ring& ring, const Kernels& kernels, int64_t number)
       : problem_(problem),
         ring_(ring),
         kernels_(kernels),
         size_(width_of(problem.dtype)),
-        softmaxes_(problem.group * problem.tokens),
-        queries_(softmaxes_.size() * problem.key_width),
-        sums_(softmaxes_.size() * problem.value_width),
-        staged_keys_(kBlock * problem.key_width),
-        staged_values_(kBlock * problem.value_width) {}
-
-  void run(int64_t batch, int64_t key_head) {
-    batch_ = batch, key_head_ = key_head, length_ = length_of(problem_, batch);
-    write_new_tokens();
-    start_queries();
-    const int64_t end = length_ + problem_.tokens;
-    int64_t first = std::max<int64_t>({length_ - problem_.window + 1, end - ring_.room, 0});
-    for (int64_t count; first < end; first += count) {
-      count = std::min({kBlock, end - first, ring_.room - first % ring_.room});
-      add_block(first, count);
-    }
-    finish_queries();
-  }
-
- private:
-  std::byte* slot_of(std::byte* cache, int64_t width, int64_t position) const {
-    const int64_t head = batch_ * problem_.key_heads + key_head_;
-    return cache + (head * ring_.room + position % ring_.room) * width * size_;
-  }
-
-  int64_t head_of(size_t query) const {
-    return key_head_ * problem_.group + query % problem_.group;
-  }
-  int64_t token_of(size_t query) const { return query / problem_.group; }
+        count_(problem.group * problem.tokens),
+        number_(number),
+        batch_(number / problem.key_heads),
+        key_head_(number % problem.key_heads),
+        length_(length_of(problem, batch_)) {}
 
   void write_new_tokens() const {
     for (int64_t token = 0; token < problem_.tokens; ++token) {
@@ -70,77 +56,95 @@ class HeadAttention {
     }
   }
 
-  void start_queries() {
-    std::ranges::fill(sums_, 0);
-    for (size_t query = 0; query < softmaxes_.size(); ++query) {
+  // Fills a Query for each of the head's, and `sums` with what those point to.
+  void attend(int64_t stretch, int64_t stretches, Query* queries, float* sums) const {
+    const int64_t key_width = in_vectors(problem_.key_width);
+    const int64_t value_width = in_vectors(problem_.value_width);
+    const Scratch<float> values(count_ * key_width);
+    std::fill_n(values.data(), count_ * key_width, 0);
+    std::fill_n(sums, count_ * value_width, 0);
+    for (int64_t at = 0; at < count_; ++at) {
       kernels_.convert[code_of(problem_.dtype)][kFloat32](
-          problem_.q.row(batch_, head_of(query), token_of(query)),
-          &queries_[query * problem_.key_width], problem_.key_width);
-      softmaxes_[query] = {};
-      if (problem_.sinks) {
-        const std::byte* sink = problem_.sinks + head_of(query) * width_of(problem_.sinks_dtype);
-        softmaxes_[query] = {
-            std::max<float>(read_scalar(sink, problem_.sinks_dtype, false), kLowest), 1};
+          problem_.q.row(batch_, head_of(at), token_of(at)), &values[at * key_width],
+          problem_.key_width);
+      queries[at] = {&values[at * key_width], sums + at * value_width, kLowest, 0};
+      if (problem_.sinks && stretch == 0) {
+        const std::byte* sink = problem_.sinks + head_of(at) * width_of(problem_.sinks_dtype);
+        queries[at].top = std::max<float>(read_scalar(sink, problem_.sinks_dtype, false), kLowest);
+        queries[at].total = 1;
       }
+    }
+
+    const int64_t last = length_ + problem_.tokens;
+    const int64_t start = std::max<int64_t>({length_ - problem_.window + 1, last - ring_.room, 0});
+    const int64_t end = start + (last - start) * (stretch + 1) / stretches;
+    for (int64_t first = start + (last - start) * stretch / stretches, count; first < end;
+         first += count) {
+      count = std::min({KeyBlock::kMost, end - first, ring_.room - first % ring_.room});
+      add_block(first, count, queries);
     }
   }
 
-  FloatRows as_floats(std::byte* cache, int64_t width, int64_t first, int64_t count,
-                      float* staging) {
-    const std::byte* stored = slot_of(cache, width, first);
-    if (problem_.dtype == DType::Float32)
-      return {reinterpret_cast<const float*>(stored), count, width};
-    kernels_.convert[code_of(problem_.dtype)][kFloat32](stored, staging, count * width);
-    return {staging, count, width};
-  }
-
-  bool sees(size_t query, int64_t position) const {
-    const int64_t age = length_ + token_of(query) - position;
-    const bool is_padding = position < ring_.mask_length &&
-                            ring_.mask[batch_ * ring_.mask_length + position] == std::byte{0};
-    return age >= 0 && age < problem_.window && !is_padding;
-  }
-
-  void add_block(int64_t first, int64_t count) {
-    const FloatRows keys =
-        as_floats(ring_.keys, problem_.key_width, first, count, staged_keys_.data());
-    const FloatRows values =
-        as_floats(ring_.values, problem_.value_width, first, count, staged_values_.data());
-    for (size_t query = 0; query < softmaxes_.size(); ++query) {
-      Softmax& softmax = softmaxes_[query];
-      float scores[kBlock], top = softmax.top;
-      kernels_.products->dot_rows(keys, &queries_[query * problem_.key_width], scores);
-      for (int64_t at = 0; at < count; ++at) {
-        float score = scores[at] * problem_.scale;
-        if (problem_.cap > 0) score = problem_.cap * std::tanh(score / problem_.cap);
-        scores[at] = sees(query, first + at) ? score : -INFINITY;
-        top = std::max(top, scores[at]);
+  // `queries` has those of each stretch in turn.
+  void finish(int64_t stretches, Query* queries) const {
+    const int64_t width = problem_.value_width;
+    for (int64_t at = 0; at < count_; ++at) {
+      Query& whole = queries[at];
+      for (int64_t stretch = 1; stretch < stretches; ++stretch) {
+        const Query& part = queries[stretch * count_ + at];
+        const float top = std::max(whole.top, part.top);
+        const float shrink = std::exp(whole.top - top), weight = std::exp(part.top - top);
+        whole.top = top, whole.total = whole.total * shrink + part.total * weight;
+        for (int64_t i = 0; i < width; ++i) {
+          whole.sums[i] = whole.sums[i] * shrink + part.sums[i] * weight;
+        }
       }
-      const float shrink = std::exp(softmax.top - top);
-      softmax = {top, softmax.total * shrink};
-      for (int64_t at = 0; at < count; ++at)
-        softmax.total += scores[at] = std::exp(scores[at] - top);
-      kernels_.products->add_rows(values, scores, shrink, &sums_[query * problem_.value_width]);
-    }
-  }
-
-  void finish_queries() {
-    for (size_t query = 0; query < softmaxes_.size(); ++query) {
-      const std::span sums(&sums_[query * problem_.value_width], problem_.value_width);
-      const float total = softmaxes_[query].total;
-      for (float& sum : sums) sum /= total == 0 ? 1 : total;
+      const float total = whole.total == 0 ? 1 : whole.total;
+      for (int64_t i = 0; i < width; ++i) whole.sums[i] /= total;
       kernels_.convert[kFloat32][code_of(problem_.dtype)](
-          sums.data(), problem_.result.row(batch_, head_of(query), token_of(query)), sums.size());
+          whole.sums, problem_.result.row(batch_, head_of(at), token_of(at)), width);
     }
+  }
+
+ private:
+  std::byte* slot_of(std::byte* cache, int64_t width, int64_t position) const {
+    return cache + (number_ * ring_.room + position % ring_.room) * width * size_;
+  }
+
+  int64_t head_of(int64_t query) const {
+    return key_head_ * problem_.group + query % problem_.group;
+  }
+  int64_t token_of(int64_t query) const { return query / problem_.group; }
+
+  void add_block(int64_t first, int64_t count, Query* queries) const {
+    const auto before = [&](int64_t position) {  // a bit for each such key
+      const int64_t keys = std::clamp<int64_t>(position - first, 0, count);
+      return keys == 64 ? ~uint64_t{0} : (uint64_t{1} << keys) - 1;
+    };
+    uint64_t padding = 0;
+    for (int64_t at = 0; at < std::min(count, ring_.mask_length - first); ++at) {
+      padding |= uint64_t{ring_.mask[batch_ * ring_.mask_length + first + at] == std::byte{0}} << at;
+    }
+    for (int64_t at = 0; at < count_; ++at) {
+      const int64_t end = length_ + token_of(at) + 1;
+      queries[at].visible = before(end) & ~before(end - problem_.window) & ~padding;
+    }
+    const KeyBlock block{slot_of(ring_.keys, problem_.key_width, first),
+                         slot_of(ring_.values, problem_.value_width, first),
+                         count,
+                         problem_.key_width,
+                         problem_.value_width,
+                         problem_.scale,
+                         problem_.cap};
+    kernels_.products->attend[code_of(problem_.dtype)](block, queries, count_);
   }
 
   const Attention& problem_;
   const Ring& ring_;
   const Kernels& kernels_;
-  const int size_;  // of an element
-  std::vector<Softmax> softmaxes_;
-  std::vector<float> queries_, sums_, staged_keys_, staged_values_;
-  int64_t batch_ = 0, key_head_ = 0, length_ = 0;
+  const int size_;       // of an element
+  const int64_t count_;  // of queries
+  const int64_t number_, batch_, key_head_, length_;
 };
 
 }  // namespace
@@ -149,15 +153,41 @@ void run(const Attention& problem) {
   const Path path = chosen_path();
   record(path, "attend");
   const Ring& ring = problem.place ? *reinterpret_cast<const Ring*>(problem.place) : problem.ring;
-  const int64_t heads = problem.batch * problem.key_heads;
-  const int64_t seen =
-      std::min({length_of(problem, 0) + problem.tokens, problem.window, ring.room});
-  const int64_t per_key =
-      problem.group * problem.tokens * (problem.key_width + problem.value_width);
-  share_among_threads(heads, heads * seen * per_key, [&](int64_t begin, int64_t end) {
-    HeadAttention attention(problem, ring, kernels_of(path));
-    for (int64_t head = begin; head < end; ++head) {
-      attention.run(head / problem.key_heads, head % problem.key_heads);
+  const auto head = [&](int64_t number) { return Head(problem, ring, kernels_of(path), number); };
+  const int64_t heads = problem.batch * problem.key_heads, seen = most_seen(problem, ring);
+  const int64_t per_head = problem.group * problem.tokens, width = in_vectors(problem.value_width);
+  const int64_t work = heads * seen * per_head * (problem.key_width + problem.value_width);
+  const int64_t stretches =
+      std::min({seen / kShortestStretch, kMostStretches, kMostPartialSums / (heads * per_head)});
+
+  if (stretches <= 1) {
+    return share_among_threads(heads, work, [&](int64_t begin, int64_t end) {
+      const Scratch<Query> queries(per_head);
+      const Scratch<float> sums(per_head * width);
+      for (int64_t number = begin; number < end; ++number) {
+        const Head whole = head(number);
+        whole.write_new_tokens();
+        whole.attend(0, 1, queries.data(), sums.data());
+        whole.finish(1, queries.data());
+      }
+    });
+  }
+
+  const Scratch<Query> queries(heads * stretches * per_head);
+  const Scratch<float> sums(heads * stretches * per_head * width);
+  for (int64_t number = 0; number < heads; ++number) head(number).write_new_tokens();
+  share_in_portions(heads * stretches, work, 4, [&](const Portions& portions) {
+    portions.for_each([&](int64_t begin, int64_t end) {
+      for (int64_t at = begin; at < end; ++at) {
+        head(at / stretches)
+            .attend(at % stretches, stretches, &queries[at * per_head],
+                    &sums[at * per_head * width]);
+      }
+    });
+  });
+  share_among_threads(heads, heads * stretches * per_head * width, [&](int64_t begin, int64_t end) {
+    for (int64_t number = begin; number < end; ++number) {
+      head(number).finish(stretches, &queries[number * stretches * per_head]);
     }
   });
 }

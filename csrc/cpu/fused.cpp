@@ -6,6 +6,7 @@
 #include "core/facts.h"
 #include "cpu/isa.h"
 #include "cpu/run.h"
+#include "cpu/scratch.h"
 #include "cpu/tiles.h"
 
 namespace fusedops::cpu {
@@ -94,9 +95,12 @@ class Interpreter {
         problem_(problem),
         kernels_(kernels),
         lines_(ceil_div(loop.capacity * 8, sizeof(Line)) + 1),
-        memory_(new Line[loop.registers * lines_]),
+        memory_(loop.registers * lines_),
         values_(loop.registers),
-        position_(loop.sizes.size()) {
+        positions_(loop.sizes.size()),
+        position_(positions_.data(), loop.sizes.size()) {
+    std::fill_n(values_.data(), loop.registers, nullptr);
+    std::ranges::fill(position_, 0);
     execute(loop_.per_thread, loop_.capacity);
   }
 
@@ -295,19 +299,23 @@ class Interpreter {
   const FusedProblem& problem_;
   const Kernels& kernels_;
   const int64_t lines_;  // per register
-  const std::unique_ptr<Line[]> memory_;
-  std::vector<const std::byte*> values_;  // each in its register, or in place in a tensor
-  std::vector<int64_t> position_;
+  const Scratch<Line> memory_;
+  const Scratch<const std::byte*> values_;  // each in its register, or in place in a tensor
+  const Scratch<int64_t> positions_;
+  const std::span<int64_t> position_;
 };
 
-}  // namespace
+std::vector<Loop> loops_of(const FusedProblem& problem) {
+  std::vector<Loop> loops;
+  WordReader plan = problem.plan;
+  for (int64_t left = plan.word(); left > 0; --left) loops.emplace_back(plan, problem);
+  return loops;
+}
 
-void run(const FusedProblem& problem) {
+void run_loops(const FusedProblem& problem, const std::vector<Loop>& loops) {
   const Path path = chosen_path();
   record(path, "fused-steps");
-  WordReader plan = problem.plan;
-  for (int64_t left = plan.word(); left > 0; --left) {
-    const Loop loop(plan, problem);
+  for (const Loop& loop : loops) {
     const int64_t unit = loop.tiles_per_row;  // so that a row's order does not depend on threads
     share_in_portions(loop.tiles / unit, loop.elements, 8, [&](const Portions& portions) {
       Interpreter interpreter(loop, problem, kernels_of(path));
@@ -315,6 +323,14 @@ void run(const FusedProblem& problem) {
           [&](int64_t begin, int64_t end) { interpreter.run(begin * unit, end * unit); });
     });
   }
+}
+
+}  // namespace
+
+void run(const FusedProblem& problem) { run_loops(problem, loops_of(problem)); }
+
+std::function<void()> for_tape(const FusedProblem& problem) {
+  return [problem, loops = loops_of(problem)] { run_loops(problem, loops); };
 }
 
 int find_operation(std::string_view name) {

@@ -1,9 +1,5 @@
 #include "cpu/isa.h"
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
 #include "core/error.h"
 
 namespace fusedops::cpu {
@@ -39,15 +35,9 @@ Path chosen_path() {
   return forced;
 }
 
-bool multiplies([[maybe_unused]] DType dtype) {
+bool multiplies_bfloat16() {
 #ifdef __x86_64__
-  // g++ 11 has no name for float16's bit. A virtual machine is slow to answer, so it is asked once.
-  static const bool has_float16 = [] {
-    unsigned unused, features = 0;
-    __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
-    return features >> 23 & 1;
-  }();
-  return dtype == DType::Float16 ? has_float16 : __builtin_cpu_supports("avx512bf16");
+  return __builtin_cpu_supports("avx512bf16");
 #else
   return false;
 #endif

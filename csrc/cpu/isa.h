@@ -11,8 +11,8 @@ Path best_path();
 // The forced path, or else the best. Throws if the forced one cannot run here.
 Path chosen_path();
 
-// Whether the processor has AVX-512 instructions that multiply float16 or bfloat16.
-bool multiplies(DType dtype);
+// Whether the processor has AVX-512 instructions that multiply bfloat16.
+bool multiplies_bfloat16();
 
 const Kernels& kernels_of(Path path);
 

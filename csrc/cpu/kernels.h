@@ -77,10 +77,46 @@ struct Token {
   const float* split;  // the same, with the even ones of each 32 before the odd ones
 };
 
-// A contiguous matrix.
-struct FloatRows {
+// Rows of contiguous GGUF blocks. The stride is in bytes, and the length in elements.
+struct BlockRows {
+  const std::byte* data;
+  int64_t stride, count, length;
+};
+
+// See simd/integer_dots.h. `prepare` fills `4 * length` bytes, unless it declines the token.
+struct IntegerDot {
+  bool (*prepare)(const float* x, int64_t length, float tolerance, std::byte* token);
+  void (*add)(const BlockRows& rows, const std::byte* token, float* dots);
+};
+
+// One or two vectors of tokens, and the words of a panel that they are multiplied by.
+struct TokenTile {
+  static constexpr int64_t kRows = 12;
+  static constexpr int64_t kLineStride = 1024 + 16;  // lines fall into other sets of the cache
+
+  const float* weights;
+  bool by_columns;
+  int64_t rows, depth;  // the first is a multiple of kRows
+  const float* x;       // [depth, tokens]
+  int64_t tokens;
+  float* sums;  // [rows, tokens], which are added to
+};
+
+// Neighbouring keys of one head, and their values.
+struct KeyBlock {
+  static constexpr int64_t kMost = 64;
+
+  const std::byte *keys, *values;
+  int64_t count, key_width, value_width;
+  float scale, cap;
+};
+
+// A query and its softmax so far. Its arrays are padded with zeros to a multiple of 16.
+struct Query {
   const float* values;
-  int64_t count, width;
+  float* sums;       // of the values times their weights
+  float top, total;  // the largest score, and the sum of the weights, which are relative to it
+  uint64_t visible;  // a bit for each key of the block
 };
 
 struct NibbleLine {
@@ -130,19 +166,21 @@ struct Kernels {
                        int64_t rows, int64_t columns);
 };
 
-// The loops of a product with float32 activations. simd/products.cpp names their files.
+// The loops of products and of attention. simd/products.cpp names their files.
 struct Products {
   using OfBlocks = float (*)(const void* blocks, const float* x, int64_t count);
   const OfBlocks* dot_blocks;  // by the format's number
+  const IntegerDot* integer_dots;  // likewise
   float (*dot[kDTypeCount])(const void* codes, const float* x, int64_t count, const Parameters&);
   float (*dot_nibbles)(const NibbleLine& line, const Token& token, const Parameters&);
   void (*add_words[2])(const std::byte* words, int64_t stride, const float* x, const float* zeros,
                        float* sums, int64_t count);
   void (*multiply_rows)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);
   void (*multiply_columns)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);
-  void (*dot_rows)(const FloatRows& rows, const float* x, float* dots);
-  // sums = shrink * sums + weights @ rows
-  void (*add_rows)(const FloatRows& rows, const float* weights, float shrink, float* sums);
+  void (*multiply_tile[2])(const TokenTile& tile);  // of float32, and of bfloat16 pairs
+  void (*pair_neighbours)(const float* line, int64_t count, float* words);
+  void (*pair_lines)(const float* first, const float* second, int64_t count, float* words);
+  void (*attend[kDTypeCount])(const KeyBlock& block, Query* queries, int64_t count);
 };
 
 #define DECLARE_TABLES(isa)        \

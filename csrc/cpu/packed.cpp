@@ -4,6 +4,7 @@
 #include "cpu/isa.h"
 #include "cpu/packed_lines.h"
 #include "cpu/run.h"
+#include "cpu/scratch.h"
 #include "cpu/tiles.h"
 
 namespace fusedops::cpu {
@@ -86,6 +87,7 @@ void run(const Weight& given) {
 void run(const RowLookup& lookup) {
   Weight weight = lookup.weight;
   const int64_t rows = weight.N, length = weight.K;
+  check_ids(lookup);  // on a tape they change from run to run
   const Matrix result = weight.parts[kResult];
   const int width = width_of(result.dtype);
   const bool by_columns = has_lines_along_n(weight);
@@ -94,8 +96,8 @@ void run(const RowLookup& lookup) {
   if (is_recording()) record(path, concat("packed-", weight.format->decoder));
 
   share_among_threads(lookup.count, lookup.count * length, [&](int64_t begin, int64_t end) {
-    const auto decoder = std::make_unique<LineDecoder>(weight, kernels_of(path));
-    const auto buffer = std::make_unique<Buffer>();
+    const Scratch<LineDecoder> decoder(std::in_place, weight, kernels_of(path));
+    const Scratch<Buffer> buffer(1);
     decoder->select(0);
     for (int64_t at = begin; at < end; ++at) {
       const int64_t row = lookup.ids[at], top = row / 32 * 32;

@@ -57,6 +57,19 @@ void LineDecoder::select(int64_t matrix) {
   held_ = {-1, -1};
 }
 
+void LineDecoder::prefetch(int64_t line, int64_t first, int64_t count) const {
+  const Matrix& codes = parts_[kCodes];
+  if (by_columns_ && line * weight_.bits % 32 >= weight_.bits) return;  // it shares its words
+  const double per_element = by_columns_ ? codes.row_stride : double(codes.row_stride) / weight_.K;
+  const int64_t offset =
+      by_columns_ ? line * weight_.bits / 32 * codes.column_stride : line * codes.row_stride;
+  const uintptr_t start =
+      reinterpret_cast<uintptr_t>(codes.data) + offset + int64_t(first * per_element);
+  for (int64_t at = 0, bytes = count * std::min(per_element, 4.0); at < bytes + 64; at += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
+  }
+}
+
 // Strides are in bytes.
 const std::byte* LineDecoder::stretch(const std::byte* source, int64_t stride, int width,
                                       int64_t count, int buffer) {

@@ -37,6 +37,9 @@ class LineDecoder {
   // `first` is a multiple of 256; of 32 will do for a column.
   void decode(int64_t line, int64_t first, int64_t count, const Sink& target);
 
+  // A processor does not foresee the jump from one line's stretch to the next. Any line will do.
+  void prefetch(int64_t line, int64_t first, int64_t count) const;
+
   // After a column was decoded: those of each of its elements.
   const float* scales() const { return scales_; }
   const float* zeros() const { return zeros_; }

@@ -7,6 +7,7 @@
 #include "core/encoding.h"
 #include "core/fused.h"
 #include "core/product.h"
+#include "core/tape.h"
 #include "cpu/kernels.h"
 
 namespace fusedops::cpu {
@@ -23,6 +24,26 @@ inline void run(const ProductGroup& group) {
 }
 void run(const Encoding& encoding);
 void run(const Attention& problem);
+
+template <class T, class... Kinds>
+constexpr bool is_one_of = (std::is_same_v<T, Kinds> || ...);
+
+// `run` for a later time. Whatever it needs is worked out now.
+std::function<void()> for_tape(const FusedProblem& problem);
+std::function<void()> for_tape(const auto& problem) {
+  return [problem] { run(problem); };
+}
+
+// Runs the problem, and puts it on the current tape. Other kinds have values of tensors in them.
+template <class Problem>
+void submit(const Problem& problem) {
+  run(problem);
+  if constexpr (is_one_of<Problem, FusedProblem, RowLookup, Product, ProductGroup, Attention>) {
+    if (Tape* tape = Tape::current()) tape->add(for_tape(problem));
+  } else {
+    Tape::spoil_call();
+  }
+}
 
 // Whether `run` takes the problem, and is the quickest way to its result.
 inline bool takes(const RowLookup&) { return true; }

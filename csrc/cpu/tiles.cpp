@@ -1,16 +1,13 @@
 #include "cpu/tiles.h"
 
-#include <torch/csrc/stable/c/shim.h>
-
 #include <algorithm>
 #include <cstring>
+#include <memory>
 
 namespace fusedops::cpu {
 namespace {
 
 constexpr int64_t kShortRow = 64;
-constexpr int64_t kElementsPerThread = 32768;   // fewer do not repay waking a thread
-constexpr int64_t kElementsPerPiece = 1 << 18;  // nor these asking for the next piece
 
 // Scales that change along a row but not between rows are decoded once per panel of rows. Other
 // plans go in memory order.
@@ -142,27 +139,6 @@ void for_each_share(const Plan& plan, const std::function<void(TileWalk&)>& work
   share_among_threads(TileWalk(plan, 0, 0).panels(), plan.count(), [&](int64_t begin, int64_t end) {
     TileWalk walk(plan, begin, end);
     work(walk);
-  });
-}
-
-void share_among_threads(int64_t items, int64_t elements,
-                         const std::function<void(int64_t, int64_t)>& work) {
-  if (elements <= kElementsPerThread) return work(0, items);
-  auto* shared = &work;
-  check_torch(torch_parallel_for(
-      0, items, ceil_div(kElementsPerThread, elements / items),
-      [](int64_t begin, int64_t end, void* context) {
-        (**static_cast<decltype(shared)*>(context))(begin, end);
-      },
-      &shared));
-}
-
-void share_in_portions(int64_t items, int64_t elements, int64_t pieces,
-                       const std::function<void(const Portions&)>& work) {
-  std::atomic<int64_t> taken = 0;
-  pieces = std::min(pieces, elements / kElementsPerPiece + 1);
-  share_among_threads(items, elements, [&](int64_t begin, int64_t end) {
-    work({taken, items, ceil_div(end - begin, pieces)});
   });
 }
 

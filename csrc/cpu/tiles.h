@@ -2,12 +2,12 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <functional>
 
 #include "core/layout.h"
 #include "cpu/kernels.h"
+#include "cpu/threads.h"
 
 namespace fusedops::cpu {
 
@@ -80,27 +80,6 @@ void for_each_share(const Plan& plan, const std::function<void(TileWalk&)>& work
 
 // The same on the calling thread alone.
 void walk_alone(const Plan& plan, const std::function<void(TileWalk&)>& work);
-
-// Calls `work` once per thread with its range of `items`, which hold `elements` in all.
-void share_among_threads(int64_t items, int64_t elements,
-                         const std::function<void(int64_t, int64_t)>& work);
-
-// A thread's way to the next items that no other has taken.
-struct Portions {
-  std::atomic<int64_t>& taken;
-  int64_t items, size;
-
-  void for_each(auto work) const {
-    for (int64_t begin; (begin = taken.fetch_add(size, std::memory_order_relaxed)) < items;) {
-      work(begin, std::min(begin + size, items));
-    }
-  }
-};
-
-// Calls `work` once per thread. Cores differ in speed, as when another program shares one, so each
-// equal share is cut into up to `pieces`, and a quicker core takes more of those.
-void share_in_portions(int64_t items, int64_t elements, int64_t pieces,
-                       const std::function<void(const Portions&)>& work);
 
 // Calls `body` with the width as a compile-time constant, so that each copy is one move.
 template <class Body>

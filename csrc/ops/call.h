@@ -66,7 +66,7 @@ class Call {
     if (path == Path::Reference) {
       needs_reference_ = true;
     } else if (out().device.is_cpu() && path != Path::Interpreter) {
-      cpu::run(problem);
+      cpu::submit(problem);
     } else {
       needs_reference_ = !cuda::run(problem, out().device.index);
     }

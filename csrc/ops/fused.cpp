@@ -62,7 +62,7 @@ std::vector<Tensor> run_plan(Tensor& words, std::vector<Tensor>& inputs, Ints in
   }
   if (all_empty) return results;
   if (!for_triton) {
-    cpu::run(problem);
+    cpu::submit(problem);
   } else if (!cuda::run(problem, device.index)) {
     results.clear();
   }

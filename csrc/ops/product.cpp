@@ -252,13 +252,7 @@ void embedding(Call& call, Tensor& ids, FUSEDOPS_WEIGHT_ARGUMENTS, OptionalDType
   const Rows list = rows_to_read(ids, true);
   lookup.ids = {list.matrix.data, ids.dtype}, lookup.count = ids.numel;
   // A GPU would have to stall for this check, and gives NaN.
-  if (ids.device.is_cpu() && forced_path() != Path::Interpreter) {
-    for (int64_t at = 0; at < lookup.count; ++at) {
-      if (lookup.ids[at] < 0 || lookup.ids[at] >= weight.N) {
-        fail("ids has the value ", lookup.ids[at], ", but the weight has ", weight.N, " rows");
-      }
-    }
-  }
+  if (ids.device.is_cpu() && forced_path() != Path::Interpreter) check_ids(lookup);
   const Shape shape = with_last(ids.sizes, weight.K);
   if (!call.prepare(shape, dtype)) return;
   const bool computes_in_float64 = dtype == DType::Float64 && !weight.format->has_cells();

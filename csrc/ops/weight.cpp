@@ -133,7 +133,8 @@ class Binder {
     if (tensor.numel != needed)
       fail(tensor.name, " has ", tensor.numel, " elements, but needs ", needed);
     if (tensor.rank() != 1 || slot == kCodes) check_contiguous(tensor);
-    if (is_single && tensor.device.is_cpu()) {  // as a constant, it also serves a GPU's weight
+    // As a constant it also serves a GPU's weight. A tape has to read it anew.
+    if (is_single && tensor.device.is_cpu() && !Tape::current()) {
       weight.constant = cpu::read_scalar(tensor.data, tensor.dtype, false);
       return;
     }

@@ -170,10 +170,12 @@ class _Fuser:
         outputs = [self._wholes[buffer] for buffer in changed if buffer in read_later]
         run = needed_for(run, read_later.intersection(changed))
         computing = [call for call in run if not call.is_view]
+        # On a CPU a kernel saves a return to Python, even for one call.
+        least = 1 if self._recording.result.device.type == "cpu" else 2
+        if len(computing) >= least and (fused := self._fused(run, outputs)):
+            return [fused]
         if len(computing) < 2:
             return computing
-        if fused := self._fused(run, outputs):
-            return [fused]
         middle = run.index(computing[len(computing) // 2])
         second = self._kernels_for(_self_contained(run[middle:]), read_later)
         read = {value.buffer for call in second for value in call.operands}

@@ -13,6 +13,7 @@ from torch import Tensor
 from fusedops._runtime.paths import forced_path
 
 from .calls import NotReplayable, Recording
+from .cpu_graph import CpuGraph
 from .cuda_graph import CudaGraph, can_capture
 from .fusing import with_fused_runs
 from .grouping import with_grouped_products
@@ -55,15 +56,15 @@ class Replay:
         recording = with_grouped_products(recording)
         if self.device.type == "cpu" or importlib.util.find_spec("triton"):
             recording = with_fused_runs(recording)
-        self.recording, self._program = recording, Program(recording)
+        self.recording = recording
 
     def bound_to(self, inputs: Sequence[Tensor]) -> Callable[[], Tensor]:
         """A function on what these tensors then hold. Its next run may reuse the result."""
-        run = functools.partial(self._program, *inputs)
-        if not can_capture(self.device):
-            return run
         with restoring(self.recording.written_tensors(inputs)):
-            return CudaGraph(run, self.device)
+            if self.device.type == "cpu":
+                return CpuGraph(self.recording, inputs)
+            run = functools.partial(Program(self.recording), *inputs)
+            return CudaGraph(run, self.device) if can_capture(self.device) else run
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -33,6 +33,13 @@ def _load() -> ctypes.CDLL:
     loaded.fusedops_best_cpu_path.restype = ctypes.c_char_p
     loaded.fusedops_stop_recording.restype = ctypes.c_char_p
     loaded.fusedops_codebooks.restype = ctypes.c_void_p
+    tape, size = ctypes.c_void_p, ctypes.c_size_t
+    loaded.fusedops_prefer_huge_pages.argtypes = ctypes.c_void_p, size
+    loaded.fusedops_new_tape.restype = tape
+    loaded.fusedops_begin_call.argtypes = tape, ctypes.c_void_p, size
+    loaded.fusedops_end_call.argtypes, loaded.fusedops_end_call.restype = (tape, ctypes.c_bool), size
+    loaded.fusedops_play_tape.argtypes = tape, size, size
+    loaded.fusedops_play_tape.restype = ctypes.c_char_p
     return loaded
 
 

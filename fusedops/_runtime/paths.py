@@ -45,10 +45,10 @@ def best_cpu_path() -> str:
 def quickest_dtype(device: torch.device) -> torch.dtype:
     """For a model with packed weights. Never float16, in which some models overflow."""
     if device.type == "cuda":
-        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
-    else:
-        has_bfloat16 = device.type == "cpu" and library.fusedops_multiplies_bfloat16()
-    return torch.bfloat16 if has_bfloat16 else torch.float32
+        is_quick = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:  # only 16-bit activations are multiplied as integers
+        is_quick = device.type == "cpu" and best_cpu_path() != "portable"
+    return torch.bfloat16 if is_quick else torch.float32
 
 
 class force_path:

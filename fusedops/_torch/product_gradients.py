@@ -12,6 +12,10 @@ from fusedops._formats import products
 from fusedops._ops.product import split
 from fusedops._ops.registry import Op
 from fusedops._runtime import private
+from fusedops._runtime.native import library
+
+# torch's product is several times as slow in a dtype that the processor does not multiply.
+_QUICK_ON_CPU = {torch.float32, *[torch.bfloat16] * library.fusedops_multiplies_bfloat16()}
 
 
 def _saved_arguments(ctx: Any) -> dict[str, Any]:
@@ -21,7 +25,7 @@ def _saved_arguments(ctx: Any) -> dict[str, Any]:
 
 def _for_x(ctx: Any, named: dict[str, Any], grad: Tensor) -> Tensor:
     stored, dtype = split([*named.values()])[1], grad.dtype
-    grad = grad.float() if grad.is_cpu and dtype == torch.float16 else grad  # far quicker there
+    grad = grad.float() if grad.is_cpu and dtype not in _QUICK_ON_CPU else grad
     if (ids := named.get("expert_ids")) is None:
         return (grad @ products.dense(stored, dtype).to(grad.dtype)).to(dtype)
     for_each_choice = products.by_expert(grad, products.Chosen(stored, dtype, False), ids).to(dtype)

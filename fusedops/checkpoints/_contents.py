@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fusedops._core.checks import BadArgument
 from fusedops._formats.weight import PackedWeight
+from fusedops._runtime.native import library
 
 from ._mapping import MappedFile
 
@@ -56,6 +57,7 @@ class Contents:
         if not tensor.is_contiguous():
             return tensor.clone(memory_format=torch.contiguous_format)
         copy = torch.empty_like(tensor)
+        library.fusedops_prefer_huge_pages(copy.data_ptr(), copy.nbytes)  # quicker to read
         pieces = (both.view(-1).view(torch.uint8).split(_PIECE) for both in (tensor, copy))
         for source, target in zip(*pieces, strict=True):
             target.copy_(source)

@@ -108,6 +108,7 @@ class BoundKernel:
 
     Attributes:
         layouts: the dtype, sizes and strides of each result.
+        reads_on_host: whether Python reads a 0-dim tensor for it, as a number.
     """
 
     def __init__(self, function: Callable[..., Any], tensors: list[Tensor]) -> None:
@@ -115,7 +116,8 @@ class BoundKernel:
         program = _record(function, tape, tensors, {})
         self._numbers = tape.integers, tape.reals
         graph = to_graph(program, tape.tensors, tape.sizes, *map(len, self._numbers))
-        self._run = Kernel(schedule(graph))._run
+        kernel = Kernel(schedule(graph))
+        self._run, self.reads_on_host = kernel._run, kernel._reads_on_host
         self.layouts = [(node.dtype, node.sizes, output_strides(node)) for node in graph.outputs]
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:

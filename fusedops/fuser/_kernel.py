@@ -75,6 +75,7 @@ class Kernel:
         self._outputs = len(schedule.graph.outputs)  # the plan's other results hold reductions
         numbers = {getattr(step.detail, "argument", None) for loop in loops for step in loop.steps}
         on_host = [at for at in self._given[0] if at in numbers]
+        self._reads_on_host = bool(on_host)
         self._passed = [
             sorted(read),
             self._given[1] + [at for at in on_host if not nodes[at].dtype.is_floating_point],

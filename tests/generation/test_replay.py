@@ -43,7 +43,8 @@ def test_a_router_and_its_weighted_sum_fuse(device):
         )
 
     inputs = torch.empty(3, 16, device=device), torch.empty(3, 4, 32, device=device)
-    assert check(mix, *inputs) == {"_softmax": 1, "topk": 1, "fused": 1}
+    rest = {"fused": 2} if device == "cpu" else {"_softmax": 1, "fused": 1}
+    assert check(mix, *inputs) == {"topk": 1, **rest}
 
 
 def test_products_of_one_input_are_grouped_unless_it_changes(device):

@@ -88,13 +88,13 @@ def test_bad_input_gets_one_line(folder, monkeypatch, capsys, arguments, message
     assert re.match(f"fusedops: .*{message}", capsys.readouterr().err.splitlines()[-1])
 
 
-@pytest.mark.parametrize("has_bfloat16", [False, True])
-def test_a_gguf_file_gets_the_quick_dtype(folder, monkeypatch, has_bfloat16):
+@pytest.mark.parametrize("path", [b"portable", b"avx2", b"avx512"])
+def test_a_gguf_file_gets_the_quick_dtype(folder, monkeypatch, path):
     def dtype_with(**options):
         return load(folder / "packed", gguf_file="model.gguf", **options).dtype
 
-    monkeypatch.setattr(native.library, "fusedops_multiplies_bfloat16", lambda: has_bfloat16)
-    on_cpu = torch.bfloat16 if has_bfloat16 else torch.float32
+    monkeypatch.setattr(native.library, "fusedops_best_cpu_path", lambda: path)
+    on_cpu = torch.float32 if path == b"portable" else torch.bfloat16
     assert dtype_with() == dtype_with(device_map="cpu", dtype="auto") == on_cpu
     assert dtype_with(device_map="auto") == (torch.bfloat16 if HAS_GPU else on_cpu)
     assert [dtype_with(dtype=dtype) for dtype in (torch.float32, torch.half)] == [

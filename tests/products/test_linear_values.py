@@ -383,12 +383,13 @@ def test_many_tokens_may_take_the_dense_weight(backend):
     products.skip_in_interpreter(backend)
     weight = weights.make("Q4_K", 64, 512)
     check_linear(backend, weight, 64, torch.float32, fused=not backend.runs_triton)
-    check_linear(backend, weight, 300, torch.float32, fused=False)
+    check_linear(backend, weight, 300, torch.float32, fused=not backend.runs_triton)
     check_linear(backend, weight, 300, torch.bfloat16, fused=None)
 
 
 @pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
-@pytest.mark.parametrize("dtype, flag", [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
-def test_a_cpu_leaves_16_bits_to_torch_only_if_it_multiplies_them(backend, dtype, flag):
-    is_native = backend.path == "avx512" and f"avx512_{flag}" in Path("/proc/cpuinfo").read_text()
+@pytest.mark.parametrize("dtype", DTYPES, ids=oracle.name)
+def test_a_cpu_leaves_only_bfloat16_to_torch_and_only_if_it_multiplies_it(backend, dtype):
+    is_native = backend.path == "avx512" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    is_native &= dtype == torch.bfloat16
     check_linear(backend, weights.make("Q4_K", 64, 512), 300, dtype, fused=not is_native)

@@ -44,19 +44,29 @@ inline ByteCodes pick(ByteCodes table, ByteCodes places) {
 
 // The low nibbles of 16 bytes, then their high ones.
 inline ByteCodes nibbles_of(Field bytes) {
-  return ByteCodes(UnsignedCodes(both_halves(bytes)) >> UnsignedCodes{0, 0, 0, 0, 4, 4, 4, 4}) & 15;
+  const UnsignedCodes twice = UnsignedCodes(both_halves(bytes));
+#if defined(__AVX2__) && !defined(__AVX512F__)  // some of these are slow to shift lanes unequally
+  const __m128i high = _mm_srli_epi16(_mm256_castsi256_si128(__m256i(twice)), 4);
+  return ByteCodes(_mm256_inserti128_si256(__m256i(twice), high, 1)) & 15;
+#else
+  return ByteCodes(twice >> UnsignedCodes{0, 0, 0, 0, 4, 4, 4, 4}) & 15;
+#endif
 }
 
-// 16 for each set bit of four bytes, and otherwise 0.
-inline ByteCodes fifth_bits(Field bits) {
+// `value` for each clear bit of four bytes, and otherwise 0.
+inline ByteCodes where_clear(Field bits, uint8_t value) {
 #ifdef __AVX512F__
-  return ByteCodes(_mm256_maskz_set1_epi8(read<uint32_t>(bits), 16));
+  return ByteCodes(_mm256_mask_set1_epi8(_mm256_set1_epi8(value), read<uint32_t>(bits), 0));
 #else
   using Longs [[gnu::vector_size(32)]] = uint64_t;
-  const ByteCodes own_byte =
+  const ByteCodes bytes =
       pick(ByteCodes(Codes{} + read<int32_t>(bits)), ByteCodes(kLane / 2 * 0x01010101));
-  const ByteCodes own_bit = own_byte & ByteCodes(Longs{} + 0x8040201008040201);
-  return moved(own_bit + 0x7F, 7, 16);  // any bit carries into the top one
+  const ByteCodes chosen = bytes & ByteCodes(Longs{} + 0x8040201008040201);
+#ifdef __AVX2__
+  return ByteCodes(chosen == 0) & value;
+#else  // comparing would take a step for each byte
+  return (moved(chosen + 0x7F, 7, 1) - 1) & value;  // any bit carries into the top one
+#endif
 #endif
 }
 

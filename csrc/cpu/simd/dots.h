@@ -30,9 +30,7 @@ template <class Block, auto kDecode>
   const Codebooks* books = HasGroups<Block, kDecode> ? nullptr : &codebooks();
   std::conditional_t<HasGroups<Block, kDecode>, Floats, Octet> sums[4] = {};
   for (; count > 0; count -= Block::kElements, ++block, x += Block::kElements) {
-    for (size_t line = 0; line < sizeof(Block); line += 64) {
-      prefetch_ahead(reinterpret_cast<const char*>(block) + line);
-    }
+    prefetch_block(block);
     if constexpr (HasGroups<Block, kDecode>) {
       add_groups<Block::kElements>(kDecode(*block), x, sums);
     } else {

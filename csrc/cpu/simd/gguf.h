@@ -21,12 +21,12 @@ inline auto q4_1(const Q4_1& b) {
 }
 
 inline auto q5_0(const Q5_0& b) {
-  const auto codes = [&](int) { return (nibbles_of(b.low) | fifth_bits(b.high)) - 16; };
+  const auto codes = [&](int) { return nibbles_of(b.low) | where_clear(b.high, -16); };
   return Groups{codes, early_half(b.d)};
 }
 
 inline auto q5_1(const Q5_1& b) {
-  const auto codes = [&](int) { return nibbles_of(b.low) | fifth_bits(b.high); };
+  const auto codes = [&](int) { return nibbles_of(b.low) | (where_clear(b.high, 16) ^ 16); };
   return Groups{codes, early_half(b.d), early_half(b.m)};
 }
 

@@ -55,6 +55,14 @@ struct Groups {
   CodeSource codes;
   Scales scales;
   Offsets offsets = {};
+
+  ByteCodes run(int number) const {
+    if constexpr (kIsField) {
+      return read<ByteCodes>(codes + 32 * number);
+    } else {
+      return codes(number);
+    }
+  }
 };
 
 template <class Block, auto kDecode>

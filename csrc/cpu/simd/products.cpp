@@ -1,8 +1,10 @@
-// The loops of a product, for the instruction set FUSEDOPS_ISA.
+// The loops of products and of attention, for the instruction set FUSEDOPS_ISA.
+#include "cpu/simd/attention.h"
 #include "cpu/simd/dots.h"
+#include "cpu/simd/integer_dots.h"
 #include "cpu/simd/nibble_dots.h"
 #include "cpu/simd/panels.h"
-#include "cpu/simd/rows.h"
+#include "cpu/simd/token_tiles.h"
 
 namespace fusedops::cpu {
 namespace {
@@ -13,18 +15,32 @@ constexpr Products::OfBlocks kBlockDots[] = {FUSEDOPS_FOR_EACH_BLOCK(BLOCK, FLOA
 #undef BLOCK
 #undef FLOAT
 
+#define BLOCK(Type, decode) integer_dot<Type, decode>(),
+#define FLOAT(dtype) {},
+constexpr IntegerDot kIntegerDots[] = {FUSEDOPS_FOR_EACH_BLOCK(BLOCK, FLOAT)};
+#undef BLOCK
+#undef FLOAT
+
 template <DType... kCodes>
 constexpr Products make_table() {
   Products table{};
   table.dot_blocks = kBlockDots;
+  table.integer_dots = kIntegerDots;
   ((table.dot[code_of(kCodes)] = dot<kCodes>), ...);
   table.dot_nibbles = dot_nibbles;
   table.add_words[false] = add_words_along_k;
   table.add_words[true] = add_words_along_n;
   table.multiply_rows = multiply_rows;
   table.multiply_columns = multiply_columns;
-  table.dot_rows = dot_rows;
-  table.add_rows = add_rows;
+  table.multiply_tile[false] = multiply_tile<OfFloats>;
+#ifdef __AVX512F__
+  table.multiply_tile[true] = multiply_tile<OfPairs>;
+  table.pair_neighbours = pair_neighbours;
+  table.pair_lines = pair_lines;
+#endif
+  table.attend[code_of(Float16)] = attend_block<Float16>;
+  table.attend[code_of(BFloat16)] = attend_block<BFloat16>;
+  table.attend[code_of(Float32)] = attend_block<Float32>;
   return table;
 }
 

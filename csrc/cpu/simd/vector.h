@@ -30,6 +30,7 @@ using Floats = Vector<float>;
 using Words = Vector<int32_t>;
 using Bits = Vector<uint32_t>;
 using Shorts = Vector<uint16_t>;
+using Pairs [[gnu::vector_size(sizeof(Words))]] = uint16_t;  // two for each lane
 
 template <class T>
 inline T read(const void* address) {
@@ -46,6 +47,13 @@ inline void write(void* address, T value) {
 // A processor's own prefetcher stops at the end of each page. This hint cannot fault.
 inline void prefetch_ahead(const void* address) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 2048));
+}
+
+template <class Block>
+inline void prefetch_block(const Block* block) {
+  for (size_t line = 0; line < sizeof(Block); line += 64) {
+    prefetch_ahead(reinterpret_cast<const char*>(block) + line);
+  }
 }
 
 inline bool is_amd() {
@@ -74,16 +82,21 @@ struct FloatsIn {
   [[gnu::vector_size(kBytes)]] float values;
 };
 
-// Joins 4, 8 or 16 floats by halves.
-inline float fold(auto v, auto join) {
+// Both join 4, 8 or 16 floats by halves.
+inline auto fold_to_four(auto v, auto join) {
   if constexpr (sizeof v > 16) {
     FloatsIn<sizeof v / 2> halves[2];
     std::memcpy(halves, &v, sizeof v);
-    return fold(join(halves[0].values, halves[1].values), join);
+    return fold_to_four(join(halves[0].values, halves[1].values), join);
   } else {
-    v = join(v, decltype(v){v[2], v[3], v[2], v[3]});
-    return join(v, decltype(v){v[1], v[1], v[1], v[1]})[0];
+    return v;
   }
+}
+
+inline float fold(auto values, auto join) {
+  auto v = fold_to_four(values, join);
+  v = join(v, decltype(v){v[2], v[3], v[2], v[3]});
+  return join(v, decltype(v){v[1], v[1], v[1], v[1]})[0];
 }
 
 inline float sum_of(auto v) {
