@@ -64,8 +64,9 @@ Tensor Tensor::allocate(Ints sizes, Ints strides, DType dtype, Device device) {
     check_torch(aoti_torch_create_tensor_from_blob(place, sizes.size(), sizes.data(),
                                                    strides.data(), 0, dtype_to_torch(dtype),
                                                    device.type, device.index, &handle));
-  } else if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_to_torch(dtype),
-                               device.type, device.index, &handle) != AOTI_TORCH_SUCCESS) {
+  } else if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(),
+                                      dtype_to_torch(dtype), device.type, device.index,
+                                      &handle) != AOTI_TORCH_SUCCESS) {
     // The stable ABI hides torch's exception. Callers that retry look for "CUDA out of memory."
     fail(device.is_cpu() ? "CPU" : "CUDA", " out of memory. Could not allocate a ", name_of(dtype),
          " result of shape ", sizes, " on ", device.name());

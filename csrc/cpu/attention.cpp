@@ -123,7 +123,8 @@ class Head {
     };
     uint64_t padding = 0;
     for (int64_t at = 0; at < std::min(count, ring_.mask_length - first); ++at) {
-      padding |= uint64_t{ring_.mask[batch_ * ring_.mask_length + first + at] == std::byte{0}} << at;
+      padding |= uint64_t{ring_.mask[batch_ * ring_.mask_length + first + at] == std::byte{0}}
+                 << at;
     }
     for (int64_t at = 0; at < count_; ++at) {
       const int64_t end = length_ + token_of(at) + 1;

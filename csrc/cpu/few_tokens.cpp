@@ -3,6 +3,7 @@
 // One token goes straight into the decoder. For more, a small panel is decoded once and serves them
 // all from the cache.
 #include <algorithm>
+#include <numeric>
 
 #include "cpu/packed_lines.h"
 #include "cpu/product.h"
@@ -14,6 +15,7 @@ namespace {
 
 constexpr int kFloat32 = code_of(DType::Float32);
 constexpr int64_t kStrip = Panel::kSumsPerToken;  // the rows whose sums are kept at a time
+constexpr int64_t kRowUnit = 16;                  // rows that no threads divide
 constexpr int64_t kRowPanelLength = 1024;
 constexpr int64_t kColumnPanelLines = 16;
 constexpr int64_t kPadding = 16;  // keeps lines from falling into the same sets of the cache
@@ -92,10 +94,7 @@ class Activations {
     xs_[place] = x, is_counted_[place] = false;
     if (!is_single_[place] || has_lines_along_n(job_.product.weight)) return;
     if (integer_dot) {
-      // Half of the error that a dense product has from rounding its weights.
-      const float tolerance = dtype == DType::BFloat16 ? 0x1p-10f : 0x1p-13f;
-      is_counted_[place] =
-          integer_dot->prepare(x, length_, tolerance, reinterpret_cast<std::byte*>(other));
+      is_counted_[place] = integer_dot->prepare(x, length_, reinterpret_cast<std::byte*>(other));
     } else if (job_.product.weight.format->family != Family::gguf) {
       for (int64_t first = 0; first < length_; first += 32) {
         for (int pair = 0; pair < 16; ++pair) {
@@ -156,16 +155,33 @@ class Multiplier {
   using Tokens = std::span<const float* const>;
 
   void add_dots(int64_t place, int64_t top, int64_t rows) {
+    for (int64_t row = 0; row < rows; row += kRowUnit) {
+      const int64_t count = std::min(kRowUnit, rows - row);
+      if (!is_done_in_integers(place, top + row, count, sums_ + row)) {
+        dot_in_floats(place, top + row, count, sums_ + row);
+      }
+    }
+  }
+
+  // Only if the error is at most half of what rounding these results will add.
+  bool is_done_in_integers(int64_t place, int64_t top, int64_t rows, float* sums) const {
+    const std::byte* const counted = activations_.counted(place);
+    if (!counted) return false;
     const Matrix& codes = decoder_.part(kCodes);
     const BlockRows blocks{codes.data + top * codes.row_stride, codes.row_stride, rows, weight_.K};
-    if (const std::byte* counted = activations_.counted(place)) {
-      return activations_.integer_dot->add(blocks, counted, sums_);
-    }
+    const float squared_error = activations_.integer_dot->multiply(blocks, counted, sums);
+    const float tolerance = job_.product.x.dtype == DType::BFloat16 ? 0x1p-10f : 0x1p-13f;
+    return squared_error <=
+           tolerance * tolerance * std::inner_product(sums, sums + rows, sums, 0.f);
+  }
+
+  void dot_in_floats(int64_t place, int64_t top, int64_t rows, float* sums) {
     const float *x = *activations_.xs(place), *split = activations_.split(place);
+    std::fill_n(sums, rows, 0);
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t first = 0; first < weight_.K; first += kMostLineElements) {
         decoder_.decode(top + row, first, std::min(kMostLineElements, weight_.K - first),
-                        {{x + first, split + first}, sums_ + row});
+                        {{x + first, split + first}, sums + row});
       }
     }
   }
@@ -248,7 +264,7 @@ void multiply_few(const Multiplication& job, std::span<const Batch> batches) {
 
   // Down the columns, a small portion would be read in short stretches.
   const bool by_columns = has_lines_along_n(weight);
-  const int64_t rows = weight.N, unit = by_columns ? kStrip : 16;
+  const int64_t rows = weight.N, unit = by_columns ? kStrip : kRowUnit;
   const int64_t pieces = by_columns ? ceil_div(rows, 2 * kMostLineElements) : 16;
   const auto multiply = [&](const Portions& portions) {
     const Scratch<Multiplier> multiplier(std::in_place, job, activations);

@@ -107,14 +107,19 @@ class Interpreter {
   void run(int64_t begin, int64_t end) {
     for (int64_t tile = begin; tile < end; ++tile) {
       int64_t rest = tile, count = 1, repeats = 1;
+      bool only_repeats = has_run_;  // the last tile, further along the repeated axis
       for (size_t axis = 0; axis < position_.size(); ++axis) {
         const int64_t size = loop_.sizes[axis], extent = loop_.extents[axis];
         const int64_t tiles = extent == size ? 1 : ceil_div(size, extent);
-        position_[axis] = tiles == 1 ? 0 : rest % tiles * extent;
+        const int64_t position = tiles == 1 ? 0 : rest % tiles * extent;
+        only_repeats &= axis == loop_.repeated || position == position_[axis];
+        position_[axis] = position;
         if (tiles != 1) rest /= tiles;
         (axis == loop_.repeated ? repeats : count) *= std::min(extent, size - position_[axis]);
       }
-      execute(loop_.per_tile, count);
+      // A tile that starts the axis also stores what does not depend on it.
+      if (!only_repeats || position_[loop_.repeated] == 0) execute(loop_.per_tile, count);
+      has_run_ = loop_.repeated < position_.size();
       execute(loop_.per_repeat, count);
       while (--repeats > 0) {
         ++position_[loop_.repeated];
@@ -303,6 +308,7 @@ class Interpreter {
   const Scratch<const std::byte*> values_;  // each in its register, or in place in a tensor
   const Scratch<int64_t> positions_;
   const std::span<int64_t> position_;
+  bool has_run_ = false;  // a tile, in a loop that has a repeated axis
 };
 
 std::vector<Loop> loops_of(const FusedProblem& problem) {

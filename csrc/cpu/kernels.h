@@ -85,8 +85,8 @@ struct BlockRows {
 
 // See simd/integer_dots.h. `prepare` fills `4 * length` bytes, unless it declines the token.
 struct IntegerDot {
-  bool (*prepare)(const float* x, int64_t length, float tolerance, std::byte* token);
-  void (*add)(const BlockRows& rows, const std::byte* token, float* dots);
+  bool (*prepare)(const float* x, int64_t length, std::byte* token);
+  float (*multiply)(const BlockRows& rows, const std::byte* token, float* dots);
 };
 
 // One or two vectors of tokens, and the words of a panel that they are multiplied by.
@@ -169,7 +169,7 @@ struct Kernels {
 // The loops of products and of attention. simd/products.cpp names their files.
 struct Products {
   using OfBlocks = float (*)(const void* blocks, const float* x, int64_t count);
-  const OfBlocks* dot_blocks;  // by the format's number
+  const OfBlocks* dot_blocks;      // by the format's number
   const IntegerDot* integer_dots;  // likewise
   float (*dot[kDTypeCount])(const void* codes, const float* x, int64_t count, const Parameters&);
   float (*dot_nibbles)(const NibbleLine& line, const Token& token, const Parameters&);

@@ -14,9 +14,9 @@ namespace {
 constexpr int kFloat32 = code_of(DType::Float32);
 constexpr int64_t kStride = TokenTile::kLineStride;
 constexpr int64_t kPanelRows = 48;
-constexpr int64_t kRowLength = 1024;    // words in a line of a panel of rows
-constexpr int64_t kColumnLines = 64;    // in a panel of columns
-constexpr int64_t kColumnUnit = 96;     // suits both the tiles and the decoders
+constexpr int64_t kRowLength = 1024;  // words in a line of a panel of rows
+constexpr int64_t kColumnLines = 64;  // in a panel of columns
+constexpr int64_t kColumnUnit = 96;   // suits both the tiles and the decoders
 constexpr int64_t kMostColumnRows = 768;
 constexpr int64_t kTileWords = 4096;  // of x: half of the first cache
 
@@ -57,8 +57,9 @@ class Tiles {
     }
     for (int64_t row = 0; row < std::min(width, std::ssize(batch) - token); ++row) {
       const std::byte* source = job.x_of(batch[token + row]) + first * width_of(dtype);
-      job.has_pairs ? void(std::memcpy(&rows[row * kPart], source, 2 * count))
-                    : job.kernels.convert[code_of(dtype)][kFloat32](source, &rows[row * kPart], count);
+      job.has_pairs
+          ? void(std::memcpy(&rows[row * kPart], source, 2 * count))
+          : job.kernels.convert[code_of(dtype)][kFloat32](source, &rows[row * kPart], count);
     }
     job.kernels.transpose[4](rows.data(), 4 * kPart, at(token, word), 4 * width, width,
                              ceil_div(count, per_word));
@@ -121,7 +122,8 @@ class Strips {
   }
 
   void fill_columns(int64_t top, int64_t rows, int64_t word, int64_t depth) const {
-    const int64_t columns = job_.product.weight.K, padded = ceil_div(rows, kColumnUnit) * kColumnUnit;
+    const int64_t columns = job_.product.weight.K,
+                  padded = ceil_div(rows, kColumnUnit) * kColumnUnit;
     for (int64_t at = 0; at < depth; ++at) {
       float* const line = &panel_[at * kStride];
       const int64_t column = (word + at) * tiles_.per_word;
@@ -169,8 +171,8 @@ void multiply_many(const Multiplication& job, const Batch& batch) {
   const Tiles tiles(job, batch);
   // Columns are quicker to decode in long stretches, as long as each thread has two.
   const int64_t units = ceil_div(weight.N, 2 * thread_count() * kColumnUnit);
-  const int64_t strip = has_lines_along_n(weight) ? std::min(units * kColumnUnit, kMostColumnRows)
-                                                  : kPanelRows;
+  const int64_t strip =
+      has_lines_along_n(weight) ? std::min(units * kColumnUnit, kMostColumnRows) : kPanelRows;
   const auto multiply = [&](const Portions& portions) {
     const Strips strips(job, batch, tiles, strip);
     portions.for_each([&](int64_t begin, int64_t end) {

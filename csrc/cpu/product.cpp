@@ -69,7 +69,8 @@ void run(const Product& product) {
   const std::span tokens(order.data(), product.tokens);
   std::iota(tokens.begin(), tokens.end(), 0);
   if (product.ids.data) {
-    std::ranges::sort(tokens, {}, [&](int64_t token) { return std::pair(matrix_of(token), token); });
+    std::ranges::sort(tokens, {},
+                      [&](int64_t token) { return std::pair(matrix_of(token), token); });
   }
 
   // Lanes that no token fills are wasted.

@@ -63,7 +63,7 @@ class Team {
   void take_shares() {
     for (int64_t share; unclaimed_ > 0 && (share = --unclaimed_) >= 0; --unfinished_) {
       try {
-        (*work_)(share * share_, std::min((share + 1) * share_, items_));
+        (*work_)(share* share_, std::min((share + 1) * share_, items_));
       } catch (...) {
         if (!has_failed_.exchange(true)) error_ = std::current_exception();
       }
@@ -113,9 +113,8 @@ void share_in_portions(int64_t items, int64_t elements, int64_t pieces,
   }
   pieces = std::min(pieces, elements / count / kElementsPerPiece + 1);
   const int64_t size = count > 1 ? ceil_div(items, count * pieces) : items;
-  share_among_threads(count, elements, [&](int64_t first, int64_t) {
-    work({shares.data(), count, first, size});
-  });
+  share_among_threads(count, elements,
+                      [&](int64_t first, int64_t) { work({shares.data(), count, first, size}); });
 }
 
 void with_threads_awake(Work<> kernels) {

@@ -43,7 +43,8 @@ struct Portions {
   void for_each(auto work) const {
     for (int64_t at = 0; at < count; ++at) {
       Share& share = shares[(first + at) % count];
-      for (int64_t begin; share.next < share.end && (begin = share.next.fetch_add(size)) < share.end;) {
+      for (int64_t begin;
+           share.next < share.end && (begin = share.next.fetch_add(size)) < share.end;) {
         work(begin, std::min(begin + size, share.end));
       }
     }

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 from attention_oracle import as_ring, attention
-from backends import TRITON, move, needs_gpu
+from backends import CPU_KERNELS, TRITON, cpu_threads, move, needs_gpu
 from oracle import assert_same_bits
 
 import fusedops
@@ -158,3 +158,15 @@ def test_a_cache_past_2_31_elements():
         q, k, v, keys, values, torch.tensor(2**21 - 1, device="cuda"), window=1
     )
     assert_same_bits((result, keys[:, :, -1:]), (v.transpose(1, 2), k))
+
+
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda backend: backend.path)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_cpu_threads_share_a_long_cache(backend, dtype):
+    mask = torch.arange(2500) >= torch.tensor([[900], [0]])
+    options = {"mask": mask, "sinks": torch.arange(14) / 4, "widths": (72, 37), "dtype": dtype}
+    results = []
+    for count in (1, 5):
+        with cpu_threads(count):
+            results.append(check(backend, [2500, 3], 2300, (14, 2), 2, **options).result)
+    assert_same_bits(*results)

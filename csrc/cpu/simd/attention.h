@@ -21,7 +21,8 @@ using Four [[gnu::vector_size(16)]] = float;
 inline Four sums_of(const Floats (&vectors)[4]) {
   Four parts[4];
 #pragma GCC unroll 4
-  for (int at = 0; at < 4; ++at) parts[at] = fold_to_four(vectors[at], [](auto a, auto b) { return a + b; });
+  for (int at = 0; at < 4; ++at)
+    parts[at] = fold_to_four(vectors[at], [](auto a, auto b) { return a + b; });
   const auto joined = [](Four a, Four b) {
     return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]};
   };
@@ -81,7 +82,7 @@ inline float weigh(const KeyBlock& block, Query& query, float* scores) {
   for (int64_t at = 0; at < block.count; at += kLanes) {
     // Subnormal weights would be slow to multiply by.
     const Floats below = read<Floats>(scores + at) - top;
-    const Floats weights = below < -60.f ? 0 : vector_exp(below < -60.f ? 0 : below);
+    const Floats weights = below < -80.f ? 0 : vector_exp(below < -80.f ? 0 : below);
     write(scores + at, weights);
     totals += weights;
   }
@@ -102,7 +103,8 @@ void add_values(const KeyBlock& block, const Query* queries,
       for (int at = 0; at < kVectors; ++at) {
         const Floats part = load_value(values + at * kLanes * width_of(kDType));
 #pragma GCC unroll 4
-        for (int query = 0; query < kQueries; ++query) sums[query][at] += part * weights[query][key];
+        for (int query = 0; query < kQueries; ++query)
+          sums[query][at] += part * weights[query][key];
       }
     }
 #pragma GCC unroll 4
@@ -131,7 +133,8 @@ template <DType kDType>
     alignas(64) float scores[kQueries][KeyBlock::kMost] = {};
     float shrinks[kQueries];
     score<kDType, kQueries>(block, queries + first, scores);
-    for (int at = 0; at < kQueries; ++at) shrinks[at] = weigh(block, queries[first + at], scores[at]);
+    for (int at = 0; at < kQueries; ++at)
+      shrinks[at] = weigh(block, queries[first + at], scores[at]);
     add_values<kDType, kQueries>(block, queries + first, scores, shrinks);
   });
 }

@@ -2,7 +2,8 @@
 // twice as many, and which need no conversion.
 //
 // Each group of x counts in steps that are a power of two, 15 bits below its largest value. That
-// keeps most values exactly. A token whose steps are too coarse for the rest is left to dots.h.
+// keeps most values exactly. The others lose what lies below the step, which matters only if the
+// large ones meet weights of zero. So the loop also estimates its error, for the caller to judge.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -40,6 +41,10 @@ struct BlockTraits {
   // Codes without a sign are quicker to widen. Q6_K's get back what its decoder takes off.
   static constexpr uint8_t kCentre = std::is_same_v<Block, Q6_K> ? 32 : 0;
   static constexpr bool kIsSigned = !Decoded::kHasOffsets && kCentre == 0;
+  // Of codes that are spread evenly. IQ4's nibbles stand for levels of eight bits.
+  static constexpr bool kHasLevels = std::is_same_v<Block, IQ4_NL> || std::is_same_v<Block, IQ4_XS>;
+  static constexpr int kBits = kHasLevels ? 8 : 8 * sizeof(Block) / Block::kElements;
+  static constexpr float kCodeVariance = (1 << 2 * kBits) / 12.f;
   // Q5_0's fifth bits are the upper bytes of its codes, if those may be 16 times too large.
   static constexpr bool kSignIsApart = std::is_same_v<Block, Q5_0> && kChunks == 1;
 };
@@ -63,46 +68,34 @@ inline void write_run(const Codes (&counts)[4], int64_t run, int16_t* target) {
   }
 }
 
-// False if rounding to steps may cost more than `tolerance` of a typical value. That is the
-// geometric mean, which outliers hardly move: the weights may be zero just where they are.
+// False if x is not finite, or so large or small that the squares of its errors would not be.
 template <int kGroup, bool kInPlace, bool kSignIsApart>
-bool count_in_steps(const float* x, int64_t length, float tolerance, std::byte* memory) {
-  constexpr int kOctets = kGroup / 8, kLeastExponent = 127 - 40, kMostExponent = 127 + 40;
+bool count_in_steps(const float* x, int64_t length, std::byte* memory) {
+  constexpr int kOctets = kGroup / 8;
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
   const Counted token(memory, length);
-  Octet logarithms{};  // as the bits of a float are, roughly
-  Codes nonzeros{};
-  float squared_steps = 0;
   for (int64_t run = 0; run < length / 32; ++run) {
     Codes counts[4];
     for (int first = 0; first < 4; first += kOctets, x += kGroup) {
-      Codes largest{}, used{};
-      for (int at = 0; at < kOctets; ++at) {
-        const Codes size = read<Codes>(x + 8 * at) & 0x7FFFFFFF;
-        largest = larger(largest, size), used -= size != 0, logarithms += floats(size);
-      }
-      nonzeros += used;
-      const float size = fold(floats(largest >> 23), larger);
-      const bool is_empty = _mm256_testz_si256(__m256i(largest), __m256i(largest));
-      if (!is_empty && (size < kLeastExponent || size > kMostExponent)) return false;
-      const int exponent = is_empty ? 0 : int(size) - 127 - 14;
-      const float step = is_empty ? 0 : power_of_two(exponent);
+      Codes sizes{};  // the bits of floats, which unlike those put NaN above all else
+      for (int at = 0; at < kOctets; ++at)
+        sizes = larger(sizes, read<Codes>(x + 8 * at) & INT32_MAX);
+      const bool is_empty = _mm256_testz_si256(__m256i(sizes), __m256i(sizes));
+      const int exponent = is_empty ? 0 : int(fold(floats(sizes >> 23), larger)) - 127;
+      if (exponent < -30 || exponent > 40) return false;
       Codes total{};
       for (int at = 0; at < kOctets; ++at) {
-        const Octet scaled = read<Octet>(x + 8 * at) * power_of_two(-exponent);
+        const Octet scaled = read<Octet>(x + 8 * at) * power_of_two(14 - exponent);
         total += counts[first + at] = Codes(_mm256_cvtps_epi32(scaled));
       }
+      const float step = is_empty ? 0 : power_of_two(exponent - 14);
       const int64_t group = (4 * run + first) / kOctets;
       token.steps[group] = kSignIsApart || (kInPlace && run % 2) ? step / 16 : step;
       token.sums[group] = sum_of(floats(total)) * step;
-      squared_steps += step * step * sum_of(floats(used));
     }
     write_run<kInPlace>(counts, run, token.counts);
   }
-  const float count = sum_of(floats(nonzeros));
-  if (count == 0) return true;
-  const float allowed = tolerance * __builtin_bit_cast(float, int32_t(sum_of(logarithms) / count));
-  return squared_steps / 12 <= allowed * allowed * count;  // the variance of a rounding
+  return true;
 }
 
 inline Words dot_pairs(Pairs codes, const int16_t* counts) {
@@ -159,29 +152,42 @@ inline auto times_each(const auto& factors, const float* floats) {
   }
 }
 
-inline void add_to(Octet& total, Octet terms) { total += terms; }
-inline void add_to(Octet& total, TwoOctets terms) { total += terms.first + terms.second; }
-inline void add_to(Octet& total, float term) { total += Octet{term}; }
+inline Octet added_up(TwoOctets terms) { return terms.first + terms.second; }
+inline auto added_up(auto terms) { return terms; }
+inline Octet squared(TwoOctets terms) {
+  return terms.first * terms.first + terms.second * terms.second;
+}
+inline auto squared(auto terms) { return terms * terms; }
 
+inline float total_of(float term) { return term; }
+inline float total_of(Octet terms) { return sum_of(terms); }
+
+// Returns the sum of the squared errors that are to be expected.
 template <class Block, auto kDecode>
-[[gnu::flatten]] void dot_in_integers(const BlockRows& rows, const std::byte* memory, float* dots) {
+[[gnu::flatten]] float dot_in_integers(const BlockRows& rows, const std::byte* memory,
+                                       float* dots) {
   using Traits = BlockTraits<Block, kDecode>;
   constexpr int kGroups = Traits::kGroups;
+  using PerGroup = std::conditional_t<kGroups == 1, float, Octet>;
+  PerGroup scale_errors{}, offset_errors{};
   for (int64_t row = 0; row < rows.count; ++row) {
     const Block* block = reinterpret_cast<const Block*>(rows.data + row * rows.stride);
     const Block* const end = block + rows.length / Block::kElements;
     Floats sums[2] = {};
-    Octet offsets{};
+    PerGroup offsets{};
     for (Counted token(memory, rows.length); block < end; ++block) {
       prefetch_block(block);
       const auto groups = kDecode(*block);
       if constexpr (groups.kHasOffsets) {
-        add_to(offsets, times_each<kGroups>(groups.offsets, token.sums));
+        offsets += added_up(times_each<kGroups>(groups.offsets, token.sums));
+        offset_errors += squared(times_each<kGroups>(groups.offsets, token.steps));
       } else if constexpr (Traits::kCentre != 0) {
-        add_to(offsets, times_each<kGroups>(groups.scales, token.sums));
+        offsets += added_up(times_each<kGroups>(groups.scales, token.sums));
       }
       float scales[kGroups];
-      set_out(scales, times_each<kGroups>(groups.scales, token.steps));
+      const auto stepped = times_each<kGroups>(groups.scales, token.steps);
+      set_out(scales, stepped);
+      scale_errors += squared(stepped);
       const auto add = [&](int which, Words dot, Floats scale) {
         sums[which] += __builtin_convertvector(dot, Floats) * scale;
       };
@@ -206,9 +212,14 @@ template <class Block, auto kDecode>
       }
       token.counts += Block::kElements, token.steps += kGroups, token.sums += kGroups;
     }
-    const float added = sum_of(offsets) * (Traits::kCentre ? -Traits::kCentre : 1);
-    dots[row] += sum_of(sums[0] + sums[1]) + (Traits::kIsSigned ? 0 : added);
+    const float added = total_of(offsets) * (Traits::kCentre ? -Traits::kCentre : 1);
+    dots[row] = sum_of(sums[0] + sums[1]) + (Traits::kIsSigned ? 0 : added);
   }
+  PerGroup errors = scale_errors * Traits::kCodeVariance + offset_errors;
+  // Steps were divided by 16 where codes are too large.
+  if constexpr (Traits::kInPlace) errors *= Octet{1, 256, 1, 256, 1, 256, 1, 256};
+  if constexpr (Traits::kSignIsApart) errors *= 256;
+  return total_of(errors) * Traits::kGroup / 12;  // a twelfth is the variance of a rounding
 }
 #endif
 
@@ -217,7 +228,8 @@ constexpr IntegerDot integer_dot() {
 #ifdef __AVX2__
   if constexpr (HasGroups<Block, kDecode>) {
     using Traits = BlockTraits<Block, kDecode>;
-    return {count_in_steps<Traits::kGroup, Traits::kInPlace, Traits::kSignIsApart>, dot_in_integers<Block, kDecode>};
+    return {count_in_steps<Traits::kGroup, Traits::kInPlace, Traits::kSignIsApart>,
+            dot_in_integers<Block, kDecode>};
   }
 #endif
   return {};

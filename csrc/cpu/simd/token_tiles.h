@@ -35,8 +35,8 @@ void pair_neighbours(const float* line, int64_t count, float* words) {
 }
 
 void pair_lines(const float* first, const float* second, int64_t count, float* words) {
-  const Pairs order = Pairs(Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 +
-                            (16 << 16));
+  const Pairs order =
+      Pairs(Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (16 << 16));
   for (int64_t at = 0; at < count; at += 16) {
     const Pairs both = to_bfloat16(read<Floats>(first + at), read<Floats>(second + at));
     write(words + at, __builtin_shuffle(both, order));

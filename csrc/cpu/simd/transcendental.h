@@ -88,7 +88,8 @@ inline Floats vector_normal_cdf(Floats x) {
   const Floats a = at_most(magnitude(x), 15);
   const Floats leading = Floats(Words(a) & ~0xFFF);  // its square is exact
   const Exponential e(-0.5f * leading * leading, -0.5f * (a - leading) * (a + leading));
-  const Floats ratio = polynomial((a - 3.f) / (a + 3.f), FUSEDOPS_NORMAL_TAIL) / (a + 3.f);
+  const Floats inverse = 1.f / (a + 3.f);
+  const Floats ratio = polynomial((a - 3.f) * inverse, FUSEDOPS_NORMAL_TAIL) * inverse;
   const Floats tail = e.scale(ratio + ratio * e.fraction);
   return x > 0.f ? 1.f - tail : tail;
 }
