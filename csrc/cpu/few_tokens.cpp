@@ -4,6 +4,7 @@
 // all from the cache.
 #include <algorithm>
 #include <numeric>
+#include <optional>
 
 #include "cpu/packed_lines.h"
 #include "cpu/product.h"
@@ -256,28 +257,41 @@ class Multiplier {
 
 }  // namespace
 
-void multiply_few(const Multiplication& job, std::span<const Batch> batches) {
-  const Weight& weight = job.product.weight;
-  int64_t tokens = 0;
+// Threads share the rows of all the weights at once, in units.
+void multiply_few(std::span<const Multiplication> jobs, std::span<const Batch> batches) {
+  int64_t tokens = 0, elements = 0, pieces = 16;
   for (const Batch& batch : batches) tokens += batch.tokens.size();
-  const Activations activations(job, batches, tokens);
+  std::optional<Activations> activations[kLinearMembers];
+  int64_t units[kLinearMembers], starts[kLinearMembers + 1] = {};
+  for (size_t at = 0; at < jobs.size(); ++at) {
+    const Weight& weight = jobs[at].product.weight;
+    activations[at].emplace(jobs[at], batches, tokens);
+    // Down the columns, a small portion would be read in short stretches.
+    units[at] = has_lines_along_n(weight) ? kStrip : kRowUnit;
+    if (units[at] == kStrip) pieces = ceil_div(weight.N, 2 * kMostLineElements);
+    starts[at + 1] = starts[at] + ceil_div(weight.N, units[at]);
+    elements += weight.N * weight.K * std::min(tokens, kMostFewTokens);
+  }
 
-  // Down the columns, a small portion would be read in short stretches.
-  const bool by_columns = has_lines_along_n(weight);
-  const int64_t rows = weight.N, unit = by_columns ? kStrip : kRowUnit;
-  const int64_t pieces = by_columns ? ceil_div(rows, 2 * kMostLineElements) : 16;
-  const auto multiply = [&](const Portions& portions) {
-    const Scratch<Multiplier> multiplier(std::in_place, job, activations);
+  share_in_portions(starts[jobs.size()], elements, pieces, [&](const Portions& portions) {
+    const Scratch<Multiplier> multiplier(1);
+    size_t current = kLinearMembers;
     portions.for_each([&](int64_t begin, int64_t end) {
-      int64_t place = 0;
-      for (const Batch& batch : batches) {
-        multiplier->run(batch, place, begin * unit, std::min(end * unit, rows));
-        place += batch.tokens.size();
+      for (size_t at = 0; at < jobs.size(); ++at) {
+        const int64_t top = std::max<int64_t>(begin - starts[at], 0) * units[at];
+        const int64_t bottom = std::min((end - starts[at]) * units[at], jobs[at].product.weight.N);
+        if (top >= bottom) continue;
+        if (std::exchange(current, at) != at) {
+          new (multiplier.data()) Multiplier(jobs[at], *activations[at]);
+        }
+        int64_t place = 0;
+        for (const Batch& batch : batches) {
+          multiplier->run(batch, place, top, bottom);
+          place += batch.tokens.size();
+        }
       }
     });
-  };
-  share_in_portions(ceil_div(rows, unit), rows * weight.K * std::min(tokens, kMostFewTokens),
-                    pieces, multiply);
+  });
 }
 
 }  // namespace fusedops::cpu

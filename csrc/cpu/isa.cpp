@@ -1,5 +1,11 @@
 #include "cpu/isa.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include "core/error.h"
 
 namespace fusedops::cpu {
@@ -41,6 +47,32 @@ bool multiplies_bfloat16() {
 #else
   return false;
 #endif
+}
+
+static bool has_matrix_registers() {
+#ifdef __x86_64__
+  static const bool is_granted = [] {
+    constexpr int kRequestPermission = 0x1023, kTileData = 18, kAmxBFloat16 = 1 << 22;
+    unsigned unused, features = 0;
+    __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+    return features & kAmxBFloat16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
+  return is_granted;
+#else
+  return false;
+#endif
+}
+
+// Intel's vectors multiply float32 more quickly than pairs.
+TileUnit tile_unit(Path path, DType dtype) {
+  if (path != Path::Avx512 || dtype != DType::BFloat16 || !multiplies_bfloat16()) {
+    return TileUnit::Floats;
+  }
+  if (has_matrix_registers()) return TileUnit::Matrices;
+#ifdef __x86_64__
+  if (__builtin_cpu_is("amd")) return TileUnit::Pairs;
+#endif
+  return TileUnit::Floats;
 }
 
 const Kernels& kernels_of([[maybe_unused]] Path path) {

@@ -14,6 +14,9 @@ Path chosen_path();
 // Whether the processor has AVX-512 instructions that multiply bfloat16.
 bool multiplies_bfloat16();
 
+// The quickest for many tokens of this dtype.
+TileUnit tile_unit(Path path, DType dtype);
+
 const Kernels& kernels_of(Path path);
 
 // Elements that lie `stride` elements apart: in place if they touch, and else copied to `staging`.

@@ -89,14 +89,18 @@ struct IntegerDot {
   float (*multiply)(const BlockRows& rows, const std::byte* token, float* dots);
 };
 
+// What multiplies a TokenTile: vectors of float32 or of bfloat16 pairs, or AMX on such pairs.
+enum class TileUnit { Floats, Pairs, Matrices };
+
 // One or two vectors of tokens, and the words of a panel that they are multiplied by.
 struct TokenTile {
-  static constexpr int64_t kRows = 12;
+  static constexpr int64_t kRows = 48;
+  static constexpr int64_t kMostColumns = 64;        // in a panel of those
   static constexpr int64_t kLineStride = 1024 + 16;  // lines fall into other sets of the cache
 
   const float* weights;
   bool by_columns;
-  int64_t rows, depth;  // the first is a multiple of kRows
+  int64_t rows, depth;  // multiples of kRows and of 16
   const float* x;       // [depth, tokens]
   int64_t tokens;
   float* sums;  // [rows, tokens], which are added to
@@ -156,6 +160,7 @@ struct Kernels {
   void (*unpack_nibbles)(const void* in, float* out, int64_t count, const int32_t* shifts,
                          const float* table);
   void (*scale_nibbles)(const NibbleLine& line, const Parameters& parameters, void* out);
+  void (*scale_awq_words)(const void* in, const Parameters& parameters, void* out, int64_t count);
   void (*look_up_nibbles)(const void* in, void* out, int64_t count, int64_t run, bool high_first,
                           const void* tables);
   void (*unpack_stream)(const void* in, float* out, int64_t count, int bits, int added);
@@ -177,7 +182,7 @@ struct Products {
                        float* sums, int64_t count);
   void (*multiply_rows)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);
   void (*multiply_columns)(const Panel& panel, const float* const* xs, int64_t tokens, float* sums);
-  void (*multiply_tile[2])(const TokenTile& tile);  // of float32, and of bfloat16 pairs
+  void (*multiply_tile[3])(const TokenTile& tile);  // by the TileUnit
   void (*pair_neighbours)(const float* line, int64_t count, float* words);
   void (*pair_lines)(const float* first, const float* second, int64_t count, float* words);
   void (*attend[kDTypeCount])(const KeyBlock& block, Query* queries, int64_t count);

@@ -13,19 +13,18 @@ namespace {
 
 constexpr int kFloat32 = code_of(DType::Float32);
 constexpr int64_t kStride = TokenTile::kLineStride;
-constexpr int64_t kPanelRows = 48;
 constexpr int64_t kRowLength = 1024;  // words in a line of a panel of rows
-constexpr int64_t kColumnLines = 64;  // in a panel of columns
 constexpr int64_t kColumnUnit = 96;   // suits both the tiles and the decoders
 constexpr int64_t kMostColumnRows = 768;
 constexpr int64_t kTileWords = 4096;  // of x: half of the first cache
 
-// x in tiles, each of which is `[depth, its tokens]`. The last may be half as wide as the others.
+// x in tiles, each of which is `[depth, its tokens]`, padded with zeros. The last may be half as
+// wide as the others.
 class Tiles {
  public:
   Tiles(const Multiplication& job, const Batch& batch)
-      : per_word(job.has_pairs ? 2 : 1),
-        depth(ceil_div(job.product.weight.K, per_word)),
+      : per_word(job.has_pairs() ? 2 : 1),
+        depth(ceil_div(job.product.weight.K, 16 * per_word) * 16),
         tokens(ceil_div(batch.tokens.size(), job.kernels.lanes) * job.kernels.lanes),
         widest(2 * job.kernels.lanes),
         words_(tokens * depth) {
@@ -57,12 +56,12 @@ class Tiles {
     }
     for (int64_t row = 0; row < std::min(width, std::ssize(batch) - token); ++row) {
       const std::byte* source = job.x_of(batch[token + row]) + first * width_of(dtype);
-      job.has_pairs
+      job.has_pairs()
           ? void(std::memcpy(&rows[row * kPart], source, 2 * count))
           : job.kernels.convert[code_of(dtype)][kFloat32](source, &rows[row * kPart], count);
     }
     job.kernels.transpose[4](rows.data(), 4 * kPart, at(token, word), 4 * width, width,
-                             ceil_div(count, per_word));
+                             std::min(kPart, depth - word));
   }
 
   const Scratch<float> words_;
@@ -77,7 +76,7 @@ class Strips {
         tiles_(tiles),
         by_columns_(has_lines_along_n(job.product.weight)),
         decoder_(std::in_place, job.by_lines, job.kernels),
-        panel_((by_columns_ ? kColumnLines : most_rows) * kStride),
+        panel_((by_columns_ ? TokenTile::kMostColumns : most_rows) * kStride),
         unpaired_(2 * kRowLength),
         sums_(most_rows * tiles.tokens),
         by_token_(most_rows * tiles.widest) {
@@ -88,7 +87,7 @@ class Strips {
     const int64_t padded = ceil_div(rows, TokenTile::kRows) * TokenTile::kRows;
     std::fill_n(sums_.data(), padded * tiles_.tokens, 0);
     for (int64_t first = 0, depth; first < tiles_.depth; first += depth) {
-      depth = std::min(by_columns_ ? kColumnLines : kRowLength, tiles_.depth - first);
+      depth = std::min(by_columns_ ? TokenTile::kMostColumns : kRowLength, tiles_.depth - first);
       by_columns_ ? fill_columns(top, rows, first, depth) : fill_rows(top, rows, padded, first);
       multiply(padded, first, depth);
     }
@@ -116,8 +115,8 @@ class Strips {
     for (int64_t row = 0; row < padded; ++row) {
       float* const line = &panel_[row * kStride];
       decoder_->prefetch(top + row + 4, first, count);
-      decode(top + row, top + rows, first, count, 32, job_.has_pairs ? unpaired_.data() : line);
-      if (job_.has_pairs) job_.kernels.products->pair_neighbours(unpaired_.data(), count, line);
+      decode(top + row, top + rows, first, count, 32, job_.has_pairs() ? unpaired_.data() : line);
+      if (job_.has_pairs()) job_.kernels.products->pair_neighbours(unpaired_.data(), count, line);
     }
   }
 
@@ -130,26 +129,26 @@ class Strips {
       for (int64_t half = 0; half < tiles_.per_word; ++half) {
         decoder_->prefetch(column + half + 16, top, rows);
         decode(column + half, columns, top, rows, kColumnUnit,
-               job_.has_pairs ? &unpaired_[half * kRowLength] : line);
+               job_.has_pairs() ? &unpaired_[half * kRowLength] : line);
       }
-      if (job_.has_pairs) {
+      if (job_.has_pairs()) {
         job_.kernels.products->pair_lines(&unpaired_[0], &unpaired_[kRowLength], padded, line);
       }
     }
   }
 
   void multiply(int64_t rows, int64_t first, int64_t depth) const {
-    const int64_t most = kTileWords / tiles_.widest;
+    const auto loop = job_.kernels.products->multiply_tile[int(job_.unit)];
+    const int64_t most = job_.unit == TileUnit::Matrices ? depth : kTileWords / tiles_.widest;
     for (int64_t token = 0; token < tiles_.tokens; token += tiles_.widest) {
       for (int64_t at = 0; at < depth; at += most) {
-        job_.kernels.products->multiply_tile[job_.has_pairs](
-            {.weights = &panel_[by_columns_ ? at * kStride : at],
-             .by_columns = by_columns_,
-             .rows = rows,
-             .depth = std::min(most, depth - at),
-             .x = tiles_.at(token, first + at),
-             .tokens = tiles_.width_at(token),
-             .sums = &sums_[token * rows]});
+        loop({.weights = &panel_[by_columns_ ? at * kStride : at],
+              .by_columns = by_columns_,
+              .rows = rows,
+              .depth = std::min(most, depth - at),
+              .x = tiles_.at(token, first + at),
+              .tokens = tiles_.width_at(token),
+              .sums = &sums_[token * rows]});
       }
     }
   }
@@ -172,7 +171,7 @@ void multiply_many(const Multiplication& job, const Batch& batch) {
   // Columns are quicker to decode in long stretches, as long as each thread has two.
   const int64_t units = ceil_div(weight.N, 2 * thread_count() * kColumnUnit);
   const int64_t strip =
-      has_lines_along_n(weight) ? std::min(units * kColumnUnit, kMostColumnRows) : kPanelRows;
+      has_lines_along_n(weight) ? std::min(units * kColumnUnit, kMostColumnRows) : TokenTile::kRows;
   const auto multiply = [&](const Portions& portions) {
     const Strips strips(job, batch, tiles, strip);
     portions.for_each([&](int64_t begin, int64_t end) {

@@ -209,8 +209,6 @@ void LineDecoder::decode_nvfp4(int64_t row, int64_t first, int64_t count, const 
 }
 
 void LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count, const Sink& target) {
-  kernels_.unpack_nibbles(row_of(kCodes, row, first / 8, count / 8), codes_, count, kAwqOrder,
-                          kCounting);
   const int64_t group = row / weight_.group;
   if (!holds_group(group, first)) {
     kernels_.convert[code_of(parts_[kScales].dtype)][kFloat32](row_of(kScales, group, first, count),
@@ -220,7 +218,13 @@ void LineDecoder::decode_awq(int64_t row, int64_t first, int64_t count, const Si
                               kCounting);
     }
   }
-  scale(codes_, count, {scales_, zeros_, 1, 1}, target);
+  const std::byte* words = row_of(kCodes, row, first / 8, count / 8);
+  const Parameters parameters{scales_, zeros_, 1, 1};
+  if (target.memory && parts_[kResult].dtype == DType::Float32 && count % 16 == 0) {
+    return kernels_.scale_awq_words(words, parameters, target.memory, count);
+  }
+  kernels_.unpack_nibbles(words, codes_, count, kAwqOrder, kCounting);
+  scale(codes_, count, parameters, target);
 }
 
 void LineDecoder::decode_stream(int64_t line, int64_t first, int64_t count, const Sink& target) {

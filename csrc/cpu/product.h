@@ -17,8 +17,9 @@ struct Multiplication {
   const Product& product;
   const Weight& by_lines;  // the weight as a LineDecoder takes it
   const Kernels& kernels;
-  bool has_pairs;  // whether the processor multiplies pairs of x's dtype
+  TileUnit unit;
 
+  bool has_pairs() const { return unit != TileUnit::Floats; }
   const std::byte* x_of(int64_t token) const {
     return product.x.data + token / product.per_row * product.x.row_stride;
   }
@@ -30,8 +31,9 @@ struct Multiplication {
 
 inline constexpr int64_t kMostFewTokens = 64, kMostManyTokens = 512;  // in a batch
 
-// With `batch_invariant`, a token's bits do not depend on the others.
-void multiply_few(const Multiplication& job, std::span<const Batch> batches);
+// The jobs are those of a group. With `batch_invariant`, a token's bits do not depend on the
+// others.
+void multiply_few(std::span<const Multiplication> jobs, std::span<const Batch> batches);
 void multiply_many(const Multiplication& job, const Batch& batch);
 
 }  // namespace fusedops::cpu

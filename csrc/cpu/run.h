@@ -19,9 +19,7 @@ void run(const FusedProblem& problem);
 void run(const Weight& weight);  // dequantizes it
 void run(const RowLookup& lookup);
 void run(const Product& product);
-inline void run(const ProductGroup& group) {
-  for (const Product& product : group) run(product);
-}
+void run(const ProductGroup& group);
 void run(const Encoding& encoding);
 void run(const Attention& problem);
 

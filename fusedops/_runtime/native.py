@@ -37,10 +37,8 @@ def _load() -> ctypes.CDLL:
     loaded.fusedops_prefer_huge_pages.argtypes = ctypes.c_void_p, size
     loaded.fusedops_new_tape.restype = tape
     loaded.fusedops_begin_call.argtypes = tape, ctypes.c_void_p, size
-    loaded.fusedops_end_call.argtypes, loaded.fusedops_end_call.restype = (
-        (tape, ctypes.c_bool),
-        size,
-    )
+    loaded.fusedops_end_call.argtypes = tape, ctypes.c_bool
+    loaded.fusedops_end_call.restype = size
     loaded.fusedops_play_tape.argtypes = tape, size, size
     loaded.fusedops_play_tape.restype = ctypes.c_char_p
     return loaded

@@ -267,7 +267,7 @@ def test_a_fault_while_getting_ready_leaves_no_trace(model, ask, monkeypatch, st
         "checking": (stepping, "check_against_plain", fail),
     }
     if stage == "capturing" and model.device.type == "cpu":
-        runs.append(None)
+        where[stage] = replay.CpuGraph, "_run_on_tape", fail
     with monkeypatch.context() as patch:
         patch.setattr(*where[stage])
         if isinstance(fault, KeyboardInterrupt):

@@ -389,7 +389,8 @@ def test_many_tokens_may_take_the_dense_weight(backend):
 
 @pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
 @pytest.mark.parametrize("dtype", DTYPES, ids=oracle.name)
-def test_a_cpu_leaves_only_bfloat16_to_torch_and_only_if_it_multiplies_it(backend, dtype):
-    is_native = backend.path == "avx512" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+def test_a_cpu_leaves_only_bfloat16_to_torch_and_only_on_amd_with_its_instructions(backend, dtype):
+    cpu = Path("/proc/cpuinfo").read_text()
+    is_native = backend.path == "avx512" and "avx512_bf16" in cpu and "AuthenticAMD" in cpu
     is_native &= dtype == torch.bfloat16
     check_linear(backend, weights.make("Q4_K", 64, 512), 300, dtype, fused=not is_native)

@@ -75,6 +75,7 @@ constexpr Kernels make_table(std::integer_sequence<int, kPair...>) {
   table.decode_blocks = kBlockDecoders;
   table.unpack_nibbles = unpack_nibbles;
   table.scale_nibbles = scale_nibbles;
+  table.scale_awq_words = scale_awq_words;
   table.look_up_nibbles = look_up_nibbles;
   table.unpack_stream = unpack_stream;
   table.scale_and_add = scale_and_add;

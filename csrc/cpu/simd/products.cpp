@@ -1,4 +1,5 @@
 // The loops of products and of attention, for the instruction set FUSEDOPS_ISA.
+#include "cpu/simd/amx.h"
 #include "cpu/simd/attention.h"
 #include "cpu/simd/dots.h"
 #include "cpu/simd/integer_dots.h"
@@ -32,9 +33,10 @@ constexpr Products make_table() {
   table.add_words[true] = add_words_along_n;
   table.multiply_rows = multiply_rows;
   table.multiply_columns = multiply_columns;
-  table.multiply_tile[false] = multiply_tile<OfFloats>;
+  table.multiply_tile[int(TileUnit::Floats)] = multiply_tile<OfFloats>;
 #ifdef __AVX512F__
-  table.multiply_tile[true] = multiply_tile<OfPairs>;
+  table.multiply_tile[int(TileUnit::Pairs)] = multiply_tile<OfPairs>;
+  table.multiply_tile[int(TileUnit::Matrices)] = multiply_matrices;
   table.pair_neighbours = pair_neighbours;
   table.pair_lines = pair_lines;
 #endif

@@ -31,6 +31,29 @@ void unpack_nibbles(const void* in, float* out, int64_t count, const int32_t* sh
                  [&](uint64_t word) { return look_up(entries, shifted(word, amounts) & 15); });
 }
 
+// Float32 results straight from AWQ's words, with a scale and a zero for each. The count is a
+// multiple of 16.
+void scale_awq_words(const void* source, const Parameters& parameters, void* target,
+                     int64_t count) {
+#ifdef __AVX2__
+  constexpr uint32_t kShifts[] = {0, 16, 4, 20, 8, 24, 12, 28, 0, 16, 4, 20, 8, 24, 12, 28};
+#else
+  constexpr uint32_t kShifts[] = {0, 16, 4, 20};  // the second half of a word is 8 further
+#endif
+  const char* in = static_cast<const char*>(source);
+  const float *scales = static_cast<const float*>(parameters.scales),
+              *zeros = static_cast<const float*>(parameters.zeros);
+  for (int64_t at = 0; at < count; at += kLanes) {
+    Bits words = Bits{} + (read<uint32_t>(in + at / 8 * 4) >> (kLanes == 4 ? at % 8 * 2 : 0));
+#ifdef __AVX512F__
+    words = Bits(_mm512_mask_set1_epi32(__m512i(words), 0xFF00, read<int>(in + at / 2 + 4)));
+#endif
+    const Floats codes = __builtin_convertvector(Words(words >> read<Bits>(kShifts) & 15), Floats);
+    write(static_cast<char*>(target) + 4 * at,
+          (codes - read<Floats>(zeros + at)) * read<Floats>(scales + at));
+  }
+}
+
 // Float32 results straight from nibbles. The count and the runs are multiples of 16.
 void scale_nibbles(const NibbleLine& line, const Parameters& parameters, void* target) {
   const float *scale = static_cast<const float*>(parameters.scales),
