@@ -38,9 +38,8 @@ def _load(model: str, format: str | None) -> tuple[Any, Any]:
         raise ValueError(f"--format is for a dense model, but {model} is a GGUF file")
     if format:
         options["quantization_config"] = integrations.quantization_config(format, embeddings=True)
-        options["dtype"] = quickest_dtype(
-            torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        )
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        options["dtype"] = quickest_dtype(device, has_no_dense_products=lambda: True)
     with integrations.enable("transformers", packed=True):
         from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -34,13 +34,16 @@ class _Layer:
     keys: Tensor  # the placeholders
     values: Tensor
     place: Tensor
+    tokens: int  # that a step adds
     new: tuple[Tensor, Tensor] | None = None  # the step's key and value
     is_attended: bool = False
 
     def update(self, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        shapes = [(*states.shape[:2], 1, states.shape[3]) for states in (self.keys, self.values)]
+        shapes = [
+            (*states.shape[:2], self.tokens, states.shape[3]) for states in (self.keys, self.values)
+        ]
         if self.new or [k.shape, v.shape] != shapes:
-            raise NotReplayable("a step does not add one token to each layer of its cache")
+            raise NotReplayable("a step does not add its tokens to each layer of its cache")
         self.new = k, v
         return self.keys, self.values
 
@@ -74,11 +77,11 @@ def _scoring_of(host: str, options: dict[str, Any], window: int | None) -> tuple
 
 
 class Placeholders:
-    """For one recorded step. `width` is the number of tokens that they claim, with the new one."""
+    """For one recorded step. `width` is the number of tokens that they claim, with its own."""
 
-    def __init__(self, length: Tensor, batch: int, width: int) -> None:
+    def __init__(self, length: Tensor, batch: int, tokens: int, width: int) -> None:
         self.memory = torch.zeros(8, dtype=torch.bool, device=length.device)  # of them all
-        self._length, self._batch, self._width = length, batch, width
+        self._length, self._batch, self._tokens, self._width = length, batch, tokens, width
         self.padding = self.of(torch.bool, batch, width)
         self._layers: dict[int, _Layer] = {}  # by the id of its keys
         self._windows: list[tuple[Tensor, int | None]] = []  # of each mask
@@ -95,7 +98,8 @@ class Placeholders:
         attending = [(ring, layer) for ring, layer in pairs if isinstance(ring, RingLayer)]
         for place, (ring, hosts) in zip(places, attending, strict=True):
             hosts.keys, hosts.values = map(self._states_like, ring.rings)
-            layer = self._layers[id(hosts.keys)] = _Layer(hosts.keys, hosts.values, place)
+            layer = _Layer(hosts.keys, hosts.values, place, self._tokens)
+            self._layers[id(hosts.keys)] = layer
             hosts.cumulative_length = self._length
             hosts.update = layer.update
             hosts.get_seq_length = functools.partial(self._length_of, layer)
@@ -106,7 +110,7 @@ class Placeholders:
         return self.of(ring.dtype, *ring.shape[:2], self._width, ring.shape[3])
 
     def _length_of(self, layer: _Layer) -> Tensor:
-        return self._length + 1 if layer.new else self._length
+        return self._length + self._tokens if layer.new else self._length
 
     def mask(
         self, kv_length: int, mask_function: Any, attention_mask: Any, **options: Any
@@ -115,7 +119,7 @@ class Placeholders:
         usual = masking_utils.causal_mask_function
         usual = masking_utils.sliding_window_causal_mask_function(window) if window else usual
         is_usual = _are_alike(mask_function, usual) and self._is_padding(attention_mask)
-        mask = self.of(torch.bool, self._batch, 1, 1, kv_length)
+        mask = self.of(torch.bool, self._batch, 1, self._tokens, kv_length)
         if is_usual and kv_length == self._width:
             self._windows.append((mask, window))
         return mask

@@ -30,6 +30,10 @@ def holds_keys(layer: Any) -> bool:
     return isinstance(layer, DynamicLayer) and layer.is_initialized and layer.keys.numel() > 0
 
 
+def count_attending(cache: Any) -> int:
+    return sum(isinstance(layer, RingLayer) or holds_keys(layer) for layer in cache.layers)
+
+
 def window_of(layer: Any) -> int | None:
     return layer.sliding_window if isinstance(layer, DynamicSlidingWindowLayer) else None
 
@@ -128,12 +132,14 @@ class RingLayer(cache_utils.CacheLayerMixin):
 
     is_croppable = is_initialized = True
 
-    def __init__(self, layer: Any, room: int, dtype: torch.dtype | None) -> None:
+    def __init__(self, layer: Any, room: int, dtype: torch.dtype | None, most_new: int) -> None:
+        """`most_new` tokens of one step must not overwrite the window of its first."""
         self.layer, self.length, self.window = layer, layer.get_seq_length(), window_of(layer)
         self.is_sliding = self.window is not None
         self.record_past = getattr(layer, "record_past", False)  # the loop sets and clears it
         self._dtypes = layer.keys.dtype, layer.values.dtype
-        room = min(room, self.window or room)
+        self._most_room = self.window and self.window + most_new - 1
+        room = min(room, self._most_room or room)
         self.rings = [
             _as_ring(states, self.length, room, dtype or states.dtype)
             for states in (layer.keys, layer.values)
@@ -141,8 +147,8 @@ class RingLayer(cache_utils.CacheLayerMixin):
         layer.keys = layer.values = None
 
     def grow(self, room: int) -> None:
-        """Up to the window's size. A smaller ring has not wrapped yet."""
-        room = min(room, self.window or room)
+        """Up to what its window needs. A smaller ring has not wrapped yet."""
+        room = min(room, self._most_room or room)
         if room > self.rings[0].shape[2]:
             self.rings = [
                 _as_ring(ring[:, :, : self.length], self.length, room, ring.dtype)
@@ -163,7 +169,7 @@ class RingLayer(cache_utils.CacheLayerMixin):
             layer.cumulative_length, layer.record_past = self.length, self.record_past
 
     def crop(self, tokens: int) -> None:
-        """The loop takes back the one step that it ran ahead, as `crop(-1)`."""
+        """The loop takes back a step that it ran ahead, or a draft's end, as `crop(-count)`."""
         self.length += tokens
 
     def get_seq_length(self) -> int:
@@ -179,14 +185,15 @@ class RingLayer(cache_utils.CacheLayerMixin):
 
 
 class HeldCache:
-    """The host's cache, from `take` to `give_back`. `places` tells the step where it lies."""
+    """The host's cache, from `take` to `give_back`."""
 
-    def __init__(self, cache: Any, mask: Tensor | None, places: Tensor) -> None:
-        self.cache, self._places, self._room = cache, places, 0
-        self._mask = None if mask is None else mask.to(places.device, torch.bool).contiguous()
+    def __init__(self, cache: Any, mask: Tensor | None, device: torch.device) -> None:
+        self.cache, self.layout, self._room = cache, layout_of(cache), 0
+        self._mask = None if mask is None else mask.to(device, torch.bool).contiguous()
         self._layers: dict[int, RingLayer] = {}
+        self._places: list[Tensor] = []
 
-    def take(self, dtype: torch.dtype | None) -> None:
+    def take(self, dtype: torch.dtype | None, most_new: int) -> None:
         """`dtype` is that of attention, if autocast makes it differ from the cache's."""
         attending = {at: layer for at, layer in enumerate(self.cache.layers) if holds_keys(layer)}
         per_token = sum(
@@ -197,32 +204,34 @@ class HeldCache:
         self._spare = min(max(_SPARE_BYTES // max(per_token, 1), _FEWEST_SPARE), _MOST_SPARE)
         self._room = (length_of(self.cache) or 0) + self._spare
         for at, layer in attending.items():
-            self._layers[at] = self.cache.layers[at] = RingLayer(layer, self._room, dtype)
-        self._publish()
+            self._layers[at] = self.cache.layers[at] = RingLayer(layer, self._room, dtype, most_new)
 
     @property
     def length(self) -> int | None:
         return next((layer.length for layer in self._layers.values()), None)
 
-    def _publish(self) -> None:
-        if self._layers:
-            places = [
-                place_of(layer.rings[0], layer.rings[1], self._mask)
-                for layer in self._layers.values()
-            ]
-            self._places.copy_(torch.tensor(places, device="cpu"))
+    def show_in(self, places: Tensor) -> None:
+        """From now on `places` tells a step where the cache lies."""
+        self._places.append(places)
+        self._publish()
 
-    def make_room(self) -> None:
-        """For one more token."""
-        if self.length == self._room:
-            self._room += self._spare
+    def _publish(self) -> None:
+        words = [
+            place_of(layer.rings[0], layer.rings[1], self._mask) for layer in self._layers.values()
+        ]
+        for places in self._places if words else ():
+            places.copy_(torch.tensor(words, device="cpu"))
+
+    def make_room(self, tokens: int) -> None:
+        if (needed := (self.length or 0) + tokens) > self._room:
+            self._room = max(self._room + self._spare, needed)
             for layer in self._layers.values():
                 layer.grow(self._room)
             self._publish()
 
-    def advance(self) -> None:
+    def advance(self, tokens: int) -> None:
         for layer in self._layers.values():
-            layer.length += 1
+            layer.length += tokens
 
     def copy(self) -> Any:
         """As the host's cache would be now."""

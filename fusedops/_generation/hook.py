@@ -19,6 +19,7 @@ from fusedops._runtime.paths import note_step
 from fusedops.nn._pretrained import has_packed_part
 
 from .obstacles import obstacle_to
+from .sampling import without_sorting
 from .stepping import Stepper
 
 _may_run_ahead = contextvars.ContextVar("may_run_ahead", default=False)
@@ -27,13 +28,16 @@ _may_run_ahead = contextvars.ContextVar("may_run_ahead", default=False)
 class _Proxy:
     """The model, as the loop sees it. The prompt's pass goes to the model itself."""
 
-    def __init__(self, model: Any, stepper: Stepper) -> None:
-        self._model, self._stepper = model, stepper
+    def __init__(self, model: Any, stepper: Stepper, is_called_for_prompt: bool = False) -> None:
+        self._model, self._stepper, self._awaits_prompt = model, stepper, is_called_for_prompt
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
     def __call__(self, **inputs: Any) -> Any:
+        if self._awaits_prompt:
+            self._awaits_prompt = False
+            return self._model(**inputs)
         return self._stepper.step(inputs)
 
     def _valid_auto_compile_criteria(self, *args: Any) -> bool:
@@ -53,7 +57,7 @@ def _call_no_user_code(callbacks: Iterable[Any]) -> bool:
     )
 
 
-def _replaying(loop: Any) -> Any:
+def _replaying(loop: Any, checks_drafts: bool) -> Any:
     @functools.wraps(loop)
     def sample(model: Any, *args: Any, **options: Any) -> Any:
         if not has_packed_part(model):
@@ -62,10 +66,13 @@ def _replaying(loop: Any) -> Any:
             note_step(reason)
             return loop(model, *args, **options)
         callbacks = [*options["logits_processor"], *options["stopping_criteria"]]
-        may_run_ahead = _call_no_user_code(callbacks)
-        with Stepper(model, options["generation_config"].return_dict_in_generate) as stepper:
+        may_run_ahead = not checks_drafts and _call_no_user_code(callbacks)
+        if not checks_drafts:  # a drafter looks for the host's processors
+            options["logits_processor"] = without_sorting(options["logits_processor"])
+        returns_cache = options["generation_config"].return_dict_in_generate
+        with Stepper(model, returns_cache, checks_drafts) as stepper:
             stepper.callback(_may_run_ahead.reset, _may_run_ahead.set(may_run_ahead))
-            return loop(_Proxy(model, stepper), *args, **options)
+            return loop(_Proxy(model, stepper, checks_drafts), *args, **options)
 
     return sample
 
@@ -94,8 +101,8 @@ def _also_on_cuda(is_supported: Any) -> Any:
 
 if "is_compiled" not in inspect.signature(DeferredStopCheck.is_supported).parameters:
     DeferredStopCheck.is_supported = _also_on_cuda(DeferredStopCheck.is_supported)
-GenerationMixin._sample = _replaying(GenerationMixin._sample)
+GenerationMixin._sample = _replaying(GenerationMixin._sample, checks_drafts=False)
 GenerationMixin._beam_search = _explained(GenerationMixin._beam_search, "beams reorder the cache")
-GenerationMixin._assisted_decoding = _explained(
-    GenerationMixin._assisted_decoding, "drafts are checked several tokens at a time"
+GenerationMixin._assisted_decoding = _replaying(
+    GenerationMixin._assisted_decoding, checks_drafts=True
 )

@@ -13,7 +13,7 @@ from fusedops._replay.snapshot import Snapshot
 
 from .step import ReadyStep
 
-_MOST_KEPT = 8  # for each model. Each batch size takes one
+_MOST_KEPT = 16  # for each model. Each batch size takes one, and drafts up to seven
 _IGNORED = ("generation_config", "hf_quantizer")  # attributes that no forward reads
 
 

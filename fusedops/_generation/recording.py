@@ -31,8 +31,9 @@ class _Forward:
 
     def __init__(self, shadow: Any, arguments: Arguments, tensors: StepTensors, width: int) -> None:
         self._shadow, self._tensors, self._cache_name = shadow, tensors, arguments.cache_name
-        batch = len(arguments.tensors["input_ids"])
-        self.placeholders = Placeholders(tensors.length, batch, width)
+        batch, self._tokens = arguments.tensors["input_ids"].shape
+        self._checks_drafts = arguments.checks_drafts
+        self.placeholders = Placeholders(tensors.length, batch, self._tokens, width)
         self.cache = self.placeholders.cache_like(arguments.cache, tensors.places, tensors.state)
         self._given = arguments._replace(
             cache=self.cache,
@@ -50,9 +51,10 @@ class _Forward:
         if outputs.get(self._cache_name) is not self.cache:
             raise NotReplayable("a step returns another cache than it was given")
         update = type(self._shadow)._update_model_kwargs_for_generation
-        if len(outputs) > 2 and update is not GenerationMixin._update_model_kwargs_for_generation:
+        is_usual = update is GenerationMixin._update_model_kwargs_for_generation
+        if len(outputs) > 2 and (self._checks_drafts or not is_usual):
             raise NotReplayable("its next step may need more of its outputs than the logits")
-        self._tensors.length.add_(1)
+        self._tensors.length.add_(self._tokens)
         return outputs.logits
 
     @property
@@ -61,8 +63,8 @@ class _Forward:
 
 
 def record_step(model: Any, arguments: Arguments, held: HeldCache, tensors: StepTensors) -> Replay:
-    """`tensors` hold this step's values. The cache's slot for the new token is overwritten."""
-    shadow, width = shadow_of(model), (held.length or 1) + 1
+    """`tensors` hold this step's values. The cache's slots for the new tokens are overwritten."""
+    shadow, width = shadow_of(model), (held.length or 1) + arguments.tokens
     other_tensors = tensors._replace(arguments=[*map(torch.zeros_like, tensors.arguments)])
     first = _Forward(shadow, arguments, other_tensors, width + 1)
     second = _Forward(shadow, arguments, tensors, width)

@@ -13,7 +13,13 @@ from fusedops._ops.attention import PLACE_WORDS
 from fusedops._replay.calls import NotReplayable
 from fusedops._replay.snapshot import PLAIN
 
-from .cache import holds_keys, state_tensors
+from .cache import count_attending, state_tensors
+
+MOST_TOKENS = 64  # in a step that checks a draft
+
+
+def _lengthened(tensor: Tensor, count: int) -> Tensor:
+    return torch.cat([tensor, tensor[..., -1:].expand(*tensor.shape[:-1], count)], -1)
 
 
 class Arguments(NamedTuple):
@@ -25,9 +31,10 @@ class Arguments(NamedTuple):
     growing: dict[str, Tensor]  # others with a column for each token so far, which it must not read
     tensors: dict[str, Tensor]
     plain: dict[str, Any]
+    checks_drafts: bool  # so the loop takes tokens back, and a drafter may read any output
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> Arguments:
+    def of(cls, given: dict[str, Any], checks_drafts: bool) -> Arguments:
         caches, tensors, plain = [], {}, {}
         for name, value in given.items():
             if isinstance(value, Tensor):
@@ -41,11 +48,37 @@ class Arguments(NamedTuple):
         mask = tensors.pop("attention_mask", None)
         if len(caches) != 1 or (mask is not None and mask.dim() != 2):
             raise NotReplayable("a step does not take one cache, and a mask for padding or none")
-        wide = [name for name, value in tensors.items() if value.dim() == 2 and value.shape[1] > 1]
+        if "input_ids" not in tensors or tensors["input_ids"].dim() != 2:
+            raise NotReplayable("a step does not take a row of tokens for each sequence")
+        count = tensors["input_ids"].shape[1]
+        wide = [
+            name for name, value in tensors.items() if value.dim() == 2 and value.shape[1] > count
+        ]
         growing = {name: tensors.pop(name) for name in wide}
-        if "input_ids" not in tensors:
-            raise NotReplayable("a step does not take one token for each row")
-        return cls(*caches[0], mask, growing, tensors, plain)
+        return cls(*caches[0], mask, growing, tensors, plain, checks_drafts)
+
+    @property
+    def tokens(self) -> int:
+        return self.tensors["input_ids"].shape[1]
+
+    def padded(self) -> Arguments:
+        """Drafts of similar lengths share a recording. No real token sees those after it."""
+        count = self.tokens
+        # A GPU's products take as long for two tokens as for eight.
+        least = 8 if count > 1 and self.tensors["input_ids"].is_cuda else 1
+        more = max(least, 1 << (count - 1).bit_length()) - count
+        if not more:
+            return self
+        kept = {"logits_to_keep": count + more} if "logits_to_keep" in self.plain else {}
+        return self._replace(
+            mask=None if self.mask is None else _lengthened(self.mask, more),
+            growing={name: _lengthened(value, more) for name, value in self.growing.items()},
+            tensors={
+                name: _lengthened(value, more) if value.shape[-1:] == (count,) else value
+                for name, value in self.tensors.items()
+            },
+            plain=self.plain | kept,
+        )
 
     @property
     def by_name(self) -> dict[str, Any]:
@@ -57,7 +90,7 @@ class Arguments(NamedTuple):
         tensors = [
             (name, value.shape, value.dtype, value.device) for name, value in self.tensors.items()
         ]
-        return *self.growing, *tensors, *self.plain.items()
+        return self.checks_drafts, *self.growing, *tensors, *self.plain.items()
 
 
 class StepTensors(NamedTuple):
@@ -73,7 +106,7 @@ class StepTensors(NamedTuple):
         def zeros(tensor: Tensor) -> Tensor:
             return torch.zeros_like(tensor, memory_format=torch.contiguous_format)
 
-        layers = sum(map(holds_keys, arguments.cache.layers))
+        layers = count_attending(arguments.cache)
         with torch.inference_mode(False):  # so that calls in either mode may write to them
             return cls(
                 torch.zeros((), dtype=torch.int64, device=device),

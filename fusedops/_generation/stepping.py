@@ -14,10 +14,10 @@ from fusedops._replay.calls import NotReplayable
 from fusedops._replay.replay import autocast_dtype, modes
 from fusedops._runtime.paths import note_step
 
-from .cache import HeldCache, layout_of, length_of, state_tensors
+from .cache import HeldCache, length_of, state_tensors
 from .memory import Memory, Outcome, memory_of
 from .recording import check_against_plain, record_step
-from .step import Arguments, ReadyStep, StepTensors, copy_all
+from .step import MOST_TOKENS, Arguments, ReadyStep, StepTensors, copy_all
 
 _RETRIES = 2  # later calls that try again, after a failure that may have been chance
 
@@ -41,89 +41,113 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class Stepper(contextlib.ExitStack):
-    """On leaving, the cache is the host's again, and the recorded step is free for another call."""
+def _check_first(arguments: Arguments) -> None:
+    length, mask = length_of(arguments.cache), arguments.mask
+    if length and mask is not None and mask.shape[1] != length + arguments.tokens:
+        raise NotReplayable("its attention mask is not as long as its cache")
+    if arguments.checks_drafts and (not length or state_tensors(arguments.cache)):
+        raise NotReplayable("a draft would have to be taken back out of a recurrent state")
 
-    def __init__(self, model: Any, returns_cache: bool) -> None:
+
+class Stepper(contextlib.ExitStack):
+    """On leaving, the cache is the host's again, and its recorded steps are free for others."""
+
+    _held: HeldCache  # from the first step on
+
+    def __init__(self, model: Any, returns_cache: bool, checks_drafts: bool = False) -> None:
         super().__init__()
-        self._model, self._returns_cache = model, returns_cache
-        self._ready: ReadyStep | None = None
+        self._model, self._returns_cache, self._checks_drafts = model, returns_cache, checks_drafts
+        self._most_tokens = MOST_TOKENS if checks_drafts else 1
+        self._steps: dict[Any, ReadyStep] = {}  # by the layout of their arguments
         self._refusal: str | None = None
 
     def step(self, given: dict[str, Any]) -> Any:
         if not self._refusal:
             try:
-                arguments = Arguments.of(given)
-                if not self._ready:
-                    self._start(arguments)
-                elif arguments.cache is not self._held.cache or arguments.layout != self._layout:
-                    raise NotReplayable("its arguments change from step to step")
+                exact = Arguments.of(given, self._checks_drafts)
+                ready = self._ready_for(arguments := exact.padded())
             except Exception as error:  # if the fault is the model's, the plain step raises it anew
                 self._refusal = _reason_for(error)
                 self.close()
         note_step(self._refusal)
         if self._refusal:
             return self._model(**given)
-        assert self._ready
-        self._held.make_room()
-        copy_all(self._ready.tensors.arguments, [*arguments.tensors.values()])
-        logits = self._ready.run()
-        self._held.advance()
+        self._held.make_room(arguments.tokens)
+        copy_all(ready.tensors.arguments, [*arguments.tensors.values()])
+        if self._checks_drafts:  # else the step has counted
+            ready.tensors.length.fill_(self._held.length or 0)
+        logits = ready.run()
+        self._held.advance(exact.tokens)
+        if self._checks_drafts:  # that loop changes them and keeps them
+            logits = logits[:, : exact.tokens].clone()
         return ModelOutput(logits=logits, **{arguments.cache_name: arguments.cache})
 
-    def _start(self, arguments: Arguments) -> None:
-        model, self._layout, length = self._model, arguments.layout, length_of(arguments.cache)
-        if length and arguments.mask is not None and arguments.mask.shape[1] != length + 1:
-            raise NotReplayable("its attention mask is not as long as its cache")
-        key = self._layout, layout_of(arguments.cache), modes(model.device)
-        memory = memory_of(model)
+    def _ready_for(self, arguments: Arguments) -> ReadyStep:
+        layout = arguments.layout
+        is_expected = layout in self._steps or self._checks_drafts
+        if self._steps and not (is_expected and arguments.cache is self._held.cache):
+            raise NotReplayable("its arguments change from step to step")
+        if arguments.tokens > self._most_tokens:
+            raise NotReplayable(f"a step has more tokens than {self._most_tokens}")
+        if not self._steps:
+            self._held = HeldCache(arguments.cache, arguments.mask, self._model.device)
+            _check_first(arguments)
+        if layout not in self._steps:
+            self._steps[layout] = self._start(arguments)
+        return self._steps[layout]
+
+    def _start(self, arguments: Arguments) -> ReadyStep:
+        model, memory = self._model, memory_of(self._model)
+        key = arguments.layout, self._held.layout, modes(model.device)
         with memory.lock:
             outcome = memory.recall(model, key)
             if outcome is None or outcome.retries:
                 with _collector_paused():
-                    outcome = self._record(arguments, memory, key, outcome)
+                    outcome, ready = self._record(arguments, memory, key, outcome)
             elif not outcome.replay:
                 raise NotReplayable(outcome.refusal)
             elif outcome.idle:
-                self._ready = outcome.idle.pop()
-                self._load(arguments, self._ready.tensors)
+                ready = outcome.idle.pop()
+                self._load(arguments, ready.tensors)
             else:
                 tensors = self._load(arguments, StepTensors.like(arguments, model.device))
-                self._ready = ReadyStep(tensors, outcome.replay.bound_to(tensors.flat))
-        self.callback(self._finish, outcome)
+                ready = ReadyStep(tensors, outcome.replay.bound_to(tensors.flat))
+        self.callback(self._finish, outcome, ready)
+        return ready
 
     def _record(
         self, arguments: Arguments, memory: Memory, key: Any, last: Outcome | None
-    ) -> Outcome:
+    ) -> tuple[Outcome, ReadyStep]:
         model = self._model
         try:
             tensors = self._load(arguments, StepTensors.like(arguments, model.device))
             replay = record_step(model, arguments, self._held, tensors)
-            self._ready = ReadyStep(tensors, replay.bound_to(tensors.flat))
-            check_against_plain(model, arguments, self._held, replay, self._ready)
+            ready = ReadyStep(tensors, replay.bound_to(tensors.flat))
+            check_against_plain(model, arguments, self._held, replay, ready)
         except Exception as error:
             if "out of memory" not in str(error):  # that may pass
                 is_certain = type(error) is NotReplayable
                 retries = 0 if is_certain else last.retries - 1 if last else _RETRIES
                 memory.keep(model, key, None, refusal=_reason_for(error), retries=retries)
             raise
-        return memory.keep(model, key, replay)
+        return memory.keep(model, key, replay), ready
 
     def _load(self, arguments: Arguments, tensors: StepTensors) -> StepTensors:
-        """Takes the cache, and gives the tensors this call's values."""
-        self._held = HeldCache(arguments.cache, arguments.mask, tensors.places)
-        is_kept = self._returns_cache or getattr(arguments.cache, "_is_user_defined", False)
-        self.callback(self._held.give_back, is_kept)
-        self._held.take(autocast_dtype(tensors.length.device))
+        """Gives the tensors this call's values. The first step also takes the cache."""
+        if not self._steps:
+            is_kept = self._returns_cache or getattr(arguments.cache, "_is_user_defined", False)
+            self.callback(self._held.give_back, is_kept)
+            self._held.take(autocast_dtype(tensors.length.device), self._most_tokens)
+        self._held.make_room(arguments.tokens)
+        self._held.show_in(tensors.places)
         tensors.length.fill_(self._held.length or 0)
         copy_all(tensors.arguments, [*arguments.tensors.values()])
         copy_all(tensors.state, state_tensors(arguments.cache))
         return tensors
 
-    def _finish(self, outcome: Outcome) -> None:
-        assert self._ready
+    def _finish(self, outcome: Outcome, ready: ReadyStep) -> None:
         with torch.inference_mode():  # in which any tensor may be written
-            copy_all(state_tensors(self._held.cache), self._ready.tensors.state)
-        if self._ready.tensors.length.is_cuda:  # the next call may be on another stream
-            torch.cuda.current_stream(self._ready.tensors.length.device).synchronize()
-        outcome.idle.append(self._ready)
+            copy_all(state_tensors(self._held.cache), ready.tensors.state)
+        if ready.tensors.length.is_cuda:  # the next call may be on another stream
+            torch.cuda.current_stream(ready.tensors.length.device).synchronize()
+        outcome.idle.append(ready)

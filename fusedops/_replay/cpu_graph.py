@@ -117,7 +117,7 @@ class CpuGraph:
         """Also runs it once."""
         self._tape, self._length = ctypes.c_void_p(library.fusedops_new_tape()), 0
         weakref.finalize(self, library.fusedops_delete_tape, self._tape).atexit = False
-        self._steps: list[Callable[[], None]] = []
+        self._steps: list[_BoundCall | _Stretch] = []
         self._recording = recording  # with `_tensors`, it keeps alive what the tape reads
         calls, result = _filled_once(recording)
         calls.sort(key=_reads_values)  # the others come first, where they do not cut the tape
@@ -160,9 +160,9 @@ class CpuGraph:
             for target in bound.targets
             if target is not None and target.numel()
         ]
-        words, is_in_place = (ctypes.c_uint64 * 2 * len(places))(*places), False
+        words, is_in_place = torch.tensor(places, dtype=torch.int64), False
         try:
-            library.fusedops_begin_call(self._tape, words, len(places))
+            library.fusedops_begin_call(self._tape, words.data_ptr(), len(places))
             made = bound.made()
             is_in_place = all(_lies_in(*pair) for pair in made)
         finally:

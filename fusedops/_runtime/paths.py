@@ -42,12 +42,17 @@ def best_cpu_path() -> str:
     return library.fusedops_best_cpu_path().decode()
 
 
-def quickest_dtype(device: torch.device) -> torch.dtype:
-    """For a model with packed weights. Never float16, in which some models overflow."""
+def quickest_dtype(device: torch.device, has_no_dense_products: Callable[[], bool]) -> torch.dtype:
+    """For a model with packed weights. Never float16, in which some models overflow.
+
+    With AVX2 alone our products are twice as quick in bfloat16, and torch's 20 times as slow.
+    """
     if device.type == "cuda":
         is_quick = torch.cuda.get_device_capability(device) >= (8, 0)
-    else:  # only 16-bit activations are multiplied as integers
-        is_quick = device.type == "cpu" and best_cpu_path() != "portable"
+    elif device.type == "cpu" and best_cpu_path() != "portable":
+        is_quick = library.fusedops_multiplies_bfloat16() or has_no_dense_products()
+    else:
+        is_quick = False
     return torch.bfloat16 if is_quick else torch.float32
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from transformers import MODEL_MAPPING
 from transformers.integrations.accelerate import get_device, offload_weight
 from transformers.modeling_utils import load_state_dict
 
@@ -54,6 +55,7 @@ class Loader(Saver):
         recipe: how to quantize a dense checkpoint.
         keeps_packed: else the model is dense.
         options: those of `from_pretrained`.
+        config: the model's.
     """
 
     def __init__(
@@ -63,10 +65,13 @@ class Loader(Saver):
         keeps_packed: bool,
         device_map: Any,
         options: dict[str, Any],
+        config: Any,
     ) -> None:
         super().__init__(SavedConfig(), pre_quantized=True)
         self._stated, self._recipe, self._keeps_packed = stated, recipe, keeps_packed
-        self._device, self._is_gguf = _main_device(device_map), False
+        self._device, self._gguf_file = _main_device(device_map), ""
+        self._config = config
+        self._is_eager = options.get("attn_implementation", config._attn_implementation) == "eager"
         self._may_mismatch = bool(options.get("ignore_mismatched_sizes"))
         self._state: dict[str, Any] | None = None
         self._packed: dict[str, Any] = {}
@@ -75,19 +80,29 @@ class Loader(Saver):
         self._model: Any = None
 
     def read_header(self, gguf_file: str) -> None:
-        self._is_gguf = True
+        self._gguf_file = gguf_file
 
     def update_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
         """None means that neither the user nor the file states one."""
-        is_ours_to_choose = self._is_gguf and self._keeps_packed
-        usual = quickest_dtype(self._device) if is_ours_to_choose else torch.get_default_dtype()
-        return dtype or usual
+        if not dtype and self._gguf_file and self._keeps_packed:
+            return quickest_dtype(self._device, self._has_no_dense_products)
+        return dtype or torch.get_default_dtype()
+
+    def _has_no_dense_products(self) -> bool:
+        """Next to none: a mixture's routers are dense."""
+        kind = MODEL_MAPPING.get(type(self._config), None)
+        if self._is_eager or not getattr(kind, "_supports_sdpa", False):
+            return False
+        entries = _locating.read(self._gguf_file).entries.values()
+        matrices = [entry for entry in entries if len(entry.shape) > 1]
+        dense = sum(matrix.shape.numel() for matrix in matrices if torch.is_tensor(matrix))
+        return dense < 0.01 * sum(matrix.shape.numel() for matrix in matrices)
 
     def preprocess_model(self, model: Any, dtype: Any = None, **options: Any) -> None:
         if not (files := options.get("checkpoint_files")):
             raise ValueError("fusedops loads packed weights from files, and not from a state_dict")
         self._model = model
-        if not (self._stated or self._recipe or self._is_gguf or looks_packed(model, files)):
+        if not (self._stated or self._recipe or self._gguf_file or looks_packed(model, files)):
             self._keeps_packed = False  # a side file has outlived its quantized weights
             return
         super().preprocess_model(model, dtype, **options)

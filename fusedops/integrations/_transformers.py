@@ -193,7 +193,7 @@ def _choose(
         request.fetch_side_files()
     if not recipe and _asks_for_dense(asked, method):
         packed = False
-    loader = Loader(stated, recipe, packed, device_map, request.options)
+    loader = Loader(stated, recipe, packed, device_map, request.options, config)
     return loader, _without_quantization(config), device_map
 
 
@@ -213,7 +213,8 @@ def _load(
         return theirs(model, state_dict, checkpoint_files, load_config, *rest, **options)
     # The tensors describe themselves, or the config names a method that the host passed over.
     _, asked, packed = _request.get(_Request(None, {}))
-    loader = Loader(_safetensors.stated_in(vars(model.config)), None, packed, None, asked)
+    stated = _safetensors.stated_in(vars(model.config))
+    loader = Loader(stated, None, packed, None, asked, model.config)
     loader.preprocess_model(model, load_config.dtype, checkpoint_files=checkpoint_files)
     loader.update_weight_conversions(load_config.weight_mapping)
     result = loader.load(theirs, model, load_config)

@@ -177,7 +177,6 @@ def test_streamers_processors_and_criteria(model, ask):
         ({"use_cache": False}, "without transformers' cache"),
         ({"output_hidden_states": True}, "hidden states are asked for"),
         ({"num_beams": 2}, "beams reorder the cache"),
-        ({"prompt_lookup_num_tokens": 2}, "drafts"),
     ],
 )
 def test_explain_says_why_not(model, ask, options, reason):

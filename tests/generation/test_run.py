@@ -3,6 +3,7 @@
 import io
 import re
 
+import gguf_files
 import pytest
 import torch
 import written
@@ -88,12 +89,24 @@ def test_bad_input_gets_one_line(folder, monkeypatch, capsys, arguments, message
     assert re.match(f"fusedops: .*{message}", capsys.readouterr().err.splitlines()[-1])
 
 
-@pytest.mark.parametrize("path", [b"portable", b"avx2", b"avx512"])
-def test_a_gguf_file_gets_the_quick_dtype(folder, monkeypatch, path):
-    def dtype_with(**options):
-        return load(folder / "packed", gguf_file="model.gguf", **options).dtype
+@pytest.mark.parametrize(
+    ("path", "has_bfloat16"), [(b"portable", False), (b"avx2", False), (b"avx512", True)]
+)
+def test_a_gguf_file_gets_the_quick_dtype(folder, tmp_path, monkeypatch, path, has_bfloat16):
+    def dtype_with(folder=folder / "packed", gguf_file="model.gguf", **options):
+        return load(folder, gguf_file=gguf_file, **options).dtype
 
+    keys, tensors = gguf_files.read("qwen3")
+    head = torch.ones(len(tensors["token_embd.weight"][0]), keys["qwen3.embedding_length"])
+    gguf_files.write(tmp_path / "dense_head.gguf", keys, tensors | {"output.weight": head})
     monkeypatch.setattr(native.library, "fusedops_best_cpu_path", lambda: path)
+    monkeypatch.setattr(native.library, "fusedops_multiplies_bfloat16", lambda: has_bfloat16)
+    with_dense_products = {
+        dtype_with(attn_implementation="eager"),
+        dtype_with(gguf_files.FOLDER, "gpt_oss.gguf"),  # it has no other attention
+        dtype_with(tmp_path, "dense_head.gguf"),
+    }
+    assert with_dense_products == {torch.bfloat16 if has_bfloat16 else torch.float32}
     on_cpu = torch.float32 if path == b"portable" else torch.bfloat16
     assert dtype_with() == dtype_with(device_map="cpu", dtype="auto") == on_cpu
     assert dtype_with(device_map="auto") == (torch.bfloat16 if HAS_GPU else on_cpu)

@@ -17,6 +17,7 @@ from torch import nn
 
 import fusedops
 from fusedops._formats import samples
+from fusedops._runtime.native import library
 from fusedops.nn import QuantizedLinear, quantize_model
 
 FORMATS = [name for name in OPS if name.startswith("dequantize")]
@@ -61,7 +62,10 @@ def test_it_equals_a_dense_layer_without_saving_one(device, name, dtype):
     assert is_fused(ran) == (device == "cpu" or dtype != torch.float32)
     grad = random_values(result.shape, dtype).to(device)
     ran = fusedops.explain(torch.autograd.grad, result, (x, layer.bias), grad)
-    assert_same_bits(ran.result, torch.autograd.grad(expected, (x, layer.bias), grad))
+    for_x, for_bias = torch.autograd.grad(expected, (x, layer.bias), grad)
+    if device == "cpu" and not (dtype == torch.bfloat16 and library.fusedops_multiplies_bfloat16()):
+        for_x = (grad.float() @ weight.to(dtype).float()).to(dtype)  # torch's would be very slow
+    assert_same_bits(ran.result, (for_x, for_bias))
     assert device == "cuda" or len(ran.kernels) == 1  # a GPU's backward runs on another thread
 
 
