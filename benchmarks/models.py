@@ -3,6 +3,7 @@
 python benchmarks/random_gguf.py llama-3-8b model.gguf  # a file of a real shape, without a download
 python benchmarks/models.py model.gguf                  # packed and replayed
 python benchmarks/models.py model.gguf --cases 1x4096   # one row, after a prompt of 4096 tokens
+python benchmarks/models.py model.gguf --drafts 8       # each step checks 8 tokens, all wrong
 python benchmarks/models.py model.gguf --plain          # packed, with disable_compile=True
 python benchmarks/models.py model.gguf --stock          # as transformers does it alone
 python benchmarks/models.py --random=nf4 --lora         # a training step; --stock is bitsandbytes
@@ -67,17 +68,25 @@ def best_seconds(step: Callable[[], object]) -> float:
 
 
 class Generating:
-    """Plain greedy `generate` on random prompts."""
+    """Plain `generate` on random prompts."""
 
     def __init__(self, model: Any, options: argparse.Namespace) -> None:
-        self._model, self._plain = model, options.plain
+        self._model = model
+        self._settings = {"disable_compile": options.plain, "do_sample": options.sample}
+        if options.sample:
+            self._settings |= {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
+        if options.drafts:
+            self._settings["prompt_lookup_num_tokens"] = options.drafts
+            blank = torch.zeros(1, options.drafts, dtype=torch.int64, device=model.device)
+            drafter: Any = transformers.generation.PromptLookupCandidateGenerator
+            drafter.get_candidates = lambda _, ids: (torch.cat([ids, blank], -1), None)
         self._tokens = options.tokens or (128 if model.device.type == "cuda" else 64)
         self._replays = not (options.plain or options.stock)
 
     def seconds(self, batch: int, length: int, steps: int) -> float:
         """For the prompt's pass and that many steps."""
         prompt = torch.randint(3, 1000, (batch, length), device=self._model.device)
-        settings = {"max_new_tokens": steps + 1, "do_sample": False, "disable_compile": self._plain}
+        settings = self._settings | {"max_new_tokens": steps + 1}
         # The loop looks for the end of the text as always, but for a token that cannot come.
         settings |= {"eos_token_id": self._model.config.vocab_size, "pad_token_id": 0}
         start = time.perf_counter()
@@ -163,6 +172,8 @@ def main() -> None:
     parser.add_argument("--checkpointing", action="store_true", help="for --lora")
     parser.add_argument("--stock", action="store_true")
     parser.add_argument("--plain", action="store_true")
+    parser.add_argument("--sample", action="store_true", help="with top-k, top-p and a penalty")
+    parser.add_argument("--drafts", type=int, metavar="TOKENS")
     parser.add_argument("--cases", nargs="+", default=["1x8"], metavar="ROWSxPROMPT")
     parser.add_argument(
         "--tokens", type=int, help="default: 128 on a GPU, 64 on a CPU, 512 for --lora"

@@ -95,5 +95,4 @@ def test_every_causal_language_model(monkeypatch):
         ran = run(model, text)
         assert error_between(ran.result.logits, plain.logits) < 1e-4, architecture
         replayed += bool(ran.replayed and not ran.not_replayed)
-    print(replayed)
     assert replayed > 100
