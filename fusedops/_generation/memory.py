@@ -36,7 +36,8 @@ class Memory:
 
     def recall(self, model: Any, key: Any) -> Outcome | None:
         outcome = self._outcomes.pop(key, None)
-        if outcome and outcome.snapshot.matches(model):
+        is_stale = outcome and outcome.replay and outcome.replay.is_stale()
+        if outcome and not is_stale and outcome.snapshot.matches(model):
             self._outcomes[key] = outcome
             return outcome
         if outcome:

@@ -221,3 +221,13 @@ def test_plain_code_is_recorded_in_place_of_kernels_from_the_hub(model, inputs, 
     assert len(launches) == 2 * 2  # for the prompt, and for the plain step that checks the replay
     check(model, inputs)
     assert len({len(replay.recording.calls) for replay in recordings}) == 1
+
+
+def test_weights_whose_storage_moves_are_found_again(recordings):
+    """`share_memory` frees the memory that a tape names, and keeps the tensors."""
+    model, inputs = model_of(num_hidden_layers=1), prompts(4)
+    check(model, inputs)
+    for tensor in model.model.layers[0].mlp.up_proj.packed_weight.tensors.values():
+        tensor.share_memory_()
+    check(model, inputs)
+    assert len(recordings) == 2
