@@ -8,6 +8,7 @@ import argparse
 import json
 import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -68,18 +69,16 @@ def _theirs(program: Path, file: Path, case: str) -> float:
     return max(json.loads(output)[0]["samples_ts"])
 
 
-def model_figures(options: argparse.Namespace) -> results.Figures:
-    file, figures = options.file, {}
+def model_figures(options: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    file = options.file
     with fusedops.integrations.enable("transformers", packed=True):
         model = transformers.AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name)
     for case in options.cases:
         speeds = {"fusedops": _ours(model, case)}
         if options.llama_bench:
             speeds["llama.cpp"] = _theirs(options.llama_bench, file, case)
-        figures[f"model {file.stem} {case}"] = {
-            name: {"tokens a second": float(f"{speed:.3g}")} for name, speed in speeds.items()
-        }
-    return figures
+        figures = {name: {"tokens a second": float(f"{speeds[name]:.3g}")} for name in speeds}
+        yield f"model {file.stem} {case}", figures
 
 
 def _error(contender: str, name: str) -> float | None:
@@ -123,11 +122,10 @@ def main() -> None:
     parser.add_argument("--record", metavar="NAME", help="write to results.json, as this machine's")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    figures = model_figures(options) if options.file else product_figures()
-    for group, contenders in figures.items():
+    for group, contenders in model_figures(options) if options.file else product_figures().items():
         print(group, contenders, flush=True)
-    if options.record:
-        results.record(f"cpu {options.record}", figures)
+        if options.record:
+            results.record(f"cpu {options.record}", {group: contenders})
 
 
 if __name__ == "__main__":

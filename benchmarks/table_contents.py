@@ -97,8 +97,38 @@ TABLES = {
             "dense `torch._grouped_mm`": Column("cuda", "experts Q4_K, {} tokens", "grouped_mm"),
         },
     ),
-    "CPU layer": Table("Format", {**_COMMON, **_GGUF}, _layer("cpu", 1, 16, 512)),
-    "CPU dense layer": _dense("cpu", 1, 16, 512),
+    "CPU products": Table(
+        "Format",
+        {"dense bfloat16": "dense", "int4": "packed4", "AWQ": "awq", "NF4": "nf4"}
+        | {name: name for name in ("Q4_K", "Q6_K", "Q8_0")},
+        {
+            title: Column(device, "product {}", contender, figure)
+            for title, device, contender, figure in [
+                ("EPYC, 1 token", "cpu avx2", "fusedops", "ms for 1"),
+                ("EPYC, 16", "cpu avx2", "fusedops", "ms for 16"),
+                ("AMX, 1", "cpu xeon", "fusedops", "ms for 1"),
+                ("AMX, 16", "cpu xeon", "fusedops", "ms for 16"),
+                ("Error, %", "cpu avx2", "fusedops", "% error"),
+                ("llama.cpp's", "cpu avx2", "llama.cpp", "% error"),
+            ]
+        },
+    ),
+    "CPU beside llama.cpp": Table(
+        "Tokens a second",
+        {
+            f"{model}, {label}": f"{name} {case}"
+            for model, name in [("SmolLM2-135M, Q4_K_M", "SmolLM2"), ("Qwen3-1.7B, Q4_K", "Qwen3")]
+            for label, case in [
+                ("generating", "generating"),
+                ("after 2048 tokens", "long"),
+                ("a prompt of 512", "prompt"),
+            ]
+        },
+        {
+            name: Column("cpu avx2", "model {}", name, "tokens a second")
+            for name in ("fusedops", "llama.cpp")
+        },
+    ),
     "H100 ops": Table(
         "Workload",
         _WORKLOADS,
@@ -299,7 +329,6 @@ TABLES = {
                 ("Tokens a second", "fusedops", "tokens a second"),
                 ("`disable_compile=True`", "plain", "tokens a second"),
                 ("Stock", "stock", "tokens a second"),
-                ("llama.cpp", "llama.cpp", "tokens a second"),
                 ("Loading s", "fusedops", "s to load"),
                 ("Loading s, stock", "stock", "s to load"),
                 ("Peak GB", "fusedops", "GB at the peak"),

@@ -50,10 +50,8 @@ def _behind_compile(stored: dict[str, Any]) -> list[list[str]]:
 
 def _lines(stored: dict[str, Any], name: str) -> list[list[str]]:
     if name == "machines":
-        return [
-            ["Device", "Versions"],
-            *([own["device"], own["versions"]] for own in stored.values()),
-        ]
+        machines = {machine["device"]: machine["versions"] for machine in stored.values()}
+        return [["Device", "Versions"], *map(list, machines.items())]
     if name == "H100 behind":
         return _behind_compile(stored)
     subject, rows, columns = TABLES[name]

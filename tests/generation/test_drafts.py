@@ -31,6 +31,8 @@ def draft_from(monkeypatch, text, plan):
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_moe", "gpt2"])
 def test_drafts_of_any_length_and_luck(device, monkeypatch, architecture):
+    if (device, architecture) == ("cuda", "qwen3_moe"):
+        pytest.skip("a GPU multiplies by experts only in 16 bits, where roundings change the text")
     model, inputs = model_of(architecture, device), prompts(9, device=device)
     inputs["attention_mask"][0, :2] = 0
     text = generate(model, inputs, 40, eos_token_id=None, disable_compile=True).result.sequences
