@@ -47,7 +47,7 @@ class Team {
     unclaimed_ = ceil_div(items, share_);
     take_shares();
     spin_until([&] { return unfinished_ == 0; });
-    if (has_failed_.exchange(false)) std::rethrow_exception(error_);
+    if (has_failed_.exchange(false)) fail(error_);
   }
 
   void help() {
@@ -64,8 +64,8 @@ class Team {
     for (int64_t share; unclaimed_ > 0 && (share = --unclaimed_) >= 0; --unfinished_) {
       try {
         (*work_)(share* share_, std::min((share + 1) * share_, items_));
-      } catch (...) {
-        if (!has_failed_.exchange(true)) error_ = std::current_exception();
+      } catch (const std::exception& error) {
+        if (!has_failed_.exchange(true)) error_ = error.what();
       }
     }
   }
@@ -73,7 +73,7 @@ class Team {
   const int64_t size_;
   const RangeWork* work_ = nullptr;
   int64_t items_ = 0, share_ = 0;
-  std::exception_ptr error_;
+  std::string error_;  // an exception_ptr would need a newer libstdc++ than torch does
   std::atomic<bool> has_failed_ = false, is_dismissed_ = false;
   alignas(64) std::atomic<int64_t> unclaimed_ = 0;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
@@ -120,18 +120,18 @@ void share_in_portions(int64_t items, int64_t elements, int64_t pieces,
 void with_threads_awake(Work<> kernels) {
   const int64_t size = thread_count();
   Team team(size);
-  std::exception_ptr error;  // torch would drop its text
+  std::string error;  // torch would drop its text
   in_torch_threads(size, 1, [&](int64_t begin, int64_t) {
     if (begin > 0) return team.help();
     try {
       const Leading leading(&team);
       kernels();
-    } catch (...) {
-      error = std::current_exception();
+    } catch (const std::exception& thrown) {
+      error = thrown.what();
     }
     team.dismiss();
   });
-  if (error) std::rethrow_exception(error);
+  if (!error.empty()) fail(error);
 }
 
 }  // namespace fusedops::cpu
