@@ -209,7 +209,7 @@ TABLES = {
         },
     ),
     "H100 model functions": Table("Function", _FUNCTIONS, _beside_torch("cuda", "fuse model {}")),
-    "CPU fuse": Table("Function", _FUNCTIONS, _beside_torch("cpu", "fuse model {}")),
+    "CPU fuse": Table("Function", _FUNCTIONS, _beside_torch("cpu avx2", "fuse model {}")),
     "H100 quantize": Table(
         "Scales",
         {

@@ -33,7 +33,7 @@ def _cell(stored: dict[str, Any], column: Column, row: str) -> str:
         return f"{value:.0%}"
     if column.figure != "us":
         return f"{value:g}"
-    value /= 1000 if column.device == "cpu" else 1
+    value /= 1000 if column.device.startswith("cpu") else 1
     text = f"{value:.1f}" if value < 10 else f"{value:.0f}"
     return f"{text} {NAMES.get(name, name)}" if len(names) > 1 else text
 

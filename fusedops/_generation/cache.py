@@ -94,8 +94,12 @@ def layout_of(cache: Any) -> str:
     return repr(([(type(layer), holds_keys(layer)) for layer in cache.layers], heads, state))
 
 
+def _tokens_in(layer: Any) -> int:
+    return int(layer.get_seq_length())  # transformers 5.17 crops a draft by a tensor
+
+
 def _is_whole(layer: Any) -> bool:
-    length, window = layer.get_seq_length(), window_of(layer)
+    length, window = _tokens_in(layer), window_of(layer)
     kept = min(length, window - 1) if window else length
     return all(
         states.dim() == 4 and states.shape[2] == kept for states in (layer.keys, layer.values)
@@ -105,7 +109,7 @@ def _is_whole(layer: Any) -> bool:
 def length_of(cache: Any) -> int | None:
     """None if no layer attends."""
     layers = [*filter(holds_keys, cache.layers)]
-    lengths = {layer.get_seq_length() for layer in layers}
+    lengths = {_tokens_in(layer) for layer in layers}
     if len(lengths) > 1 or not all(map(_is_whole, layers)):
         raise NotReplayable("tokens were taken out of its cache, or it is not laid out by heads")
     return lengths.pop() if lengths else None
@@ -134,7 +138,7 @@ class RingLayer(cache_utils.CacheLayerMixin):
 
     def __init__(self, layer: Any, room: int, dtype: torch.dtype | None, most_new: int) -> None:
         """`most_new` tokens of one step must not overwrite the window of its first."""
-        self.layer, self.length, self.window = layer, layer.get_seq_length(), window_of(layer)
+        self.layer, self.length, self.window = layer, _tokens_in(layer), window_of(layer)
         self.is_sliding = self.window is not None
         self.record_past = getattr(layer, "record_past", False)  # the loop sets and clears it
         self._dtypes = layer.keys.dtype, layer.values.dtype
@@ -170,7 +174,7 @@ class RingLayer(cache_utils.CacheLayerMixin):
 
     def crop(self, tokens: int) -> None:
         """The loop takes back a step that it ran ahead, or a draft's end, as `crop(-count)`."""
-        self.length += tokens
+        self.length += int(tokens)
 
     def get_seq_length(self) -> int:
         return self.length
