@@ -47,7 +47,7 @@ def report_sum(report, device, contender, name, shapes, tokens, title):
 
 def shapes_for(device, tokens):
     if device == "cpu" and tokens in (128, 256):
-        pytest.skip("a CPU has no kernel of its own for these")
+        pytest.skip("a CPU takes the same kernel as for 512")
     return LAYER if device == "cuda" else LAYER[1:2]
 
 

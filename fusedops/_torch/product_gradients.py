@@ -14,8 +14,7 @@ from fusedops._ops.registry import Op
 from fusedops._runtime import private
 from fusedops._runtime.native import library
 
-# torch's product is several times as slow in a dtype that the processor does not multiply.
-_QUICK_ON_CPU = {torch.float32, *[torch.bfloat16] * library.fusedops_multiplies_bfloat16()}
+_CPU_HAS_BFLOAT16 = library.fusedops_multiplies_bfloat16()
 
 
 def _saved_arguments(ctx: Any) -> dict[str, Any]:
@@ -25,7 +24,8 @@ def _saved_arguments(ctx: Any) -> dict[str, Any]:
 
 def _for_x(ctx: Any, named: dict[str, Any], grad: Tensor) -> Tensor:
     stored, dtype = split([*named.values()])[1], grad.dtype
-    grad = grad.float() if grad.is_cpu and dtype not in _QUICK_ON_CPU else grad
+    if grad.is_cpu and not (dtype == torch.bfloat16 and _CPU_HAS_BFLOAT16):
+        grad = grad.float()  # torch's product is far slower in a dtype that the processor lacks
     if (ids := named.get("expert_ids")) is None:
         return (grad @ products.dense(stored, dtype).to(grad.dtype)).to(dtype)
     for_each_choice = products.by_expert(grad, products.Chosen(stored, dtype, False), ids).to(dtype)

@@ -8,14 +8,6 @@
 namespace fusedops::cpu {
 namespace {
 
-// The last, partial vector of a row, and zeros.
-template <DType kDType>
-inline Floats load_rest(const std::byte* address, int64_t count) {
-  char padded[sizeof(Floats)] = {};
-  std::memcpy(padded, address, count * width_of(kDType));
-  return load<kDType>(padded);
-}
-
 using Four [[gnu::vector_size(16)]] = float;
 
 inline Four sums_of(const Floats (&vectors)[4]) {

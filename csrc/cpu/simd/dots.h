@@ -60,9 +60,7 @@ inline Floats centred_dot(const char* codes, const float* x, int64_t count, floa
   }
   for (; done + kLanes <= count; done += kLanes) sums[0] += term(done);
   if (done < count) {
-    char padded[sizeof(Floats)] = {};
-    std::memcpy(padded, codes + done * kWidth, (count - done) * kWidth);
-    const Floats last = load<kCodes>(padded) - zero;
+    const Floats last = load_rest<kCodes>(codes + done * kWidth, count - done) - zero;
     for (int lane = 0; done + lane < count; ++lane) sums[1][0] += last[lane] * x[done + lane];
   }
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);

@@ -105,6 +105,14 @@ inline Floats load(const void* address) {
   }
 }
 
+// The last, partial vector of an array, and zeros. Nothing after the array is touched.
+template <DType kDType>
+inline Floats load_rest(const void* address, int64_t count) {
+  char padded[sizeof(Floats)] = {};
+  std::memcpy(padded, address, count * width_of(kDType));
+  return load<kDType>(padded);
+}
+
 // An integer is given as its sum with kRounder.
 template <DType kDType>
 inline void store(void* address, Floats values) {

@@ -30,9 +30,7 @@ template <DType kFirst, DType kSecond, DType kOut, class Function>
   }
   transform<kFirst, kOut>(a, out, count, [=](Floats own, int64_t at, int64_t lanes) {
     if (lanes == kLanes) return Function()(own, load<kSecond>(b + at * width_of(kSecond)));
-    char padded[sizeof(Floats)] = {};
-    std::memcpy(padded, b + at * width_of(kSecond), lanes * width_of(kSecond));
-    return Function()(own, load<kSecond>(padded));
+    return Function()(own, load_rest<kSecond>(b + at * width_of(kSecond), lanes));
   });
 }
 
