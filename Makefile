@@ -117,8 +117,8 @@ memcheck: .venv/tools $(INSTALLED)
 
 # The kernels whose threads exchange data. Checking those of torch too would be far slower.
 racecheck: .venv/tools $(INSTALLED)
-	compute-sanitizer --tool racecheck --kernel-name 'regex=^(attend|linear|linear_batch|route|pack|fused)$$' --error-exitcode 1 \
-		$(BIN)/pytest -q tests/products/test_warps_values.py tests/generation/test_attend_values.py tests/formats/test_pack.py \
+	compute-sanitizer --tool racecheck --kernel-name 'regex=^(attend|linear|linear_batch|linear_single|route|choose_experts|truncate|pack|fused)$$' --error-exitcode 1 \
+		$(BIN)/pytest -q tests/products/test_warps_values.py tests/products/test_single_values.py tests/generation/test_attend_values.py tests/formats/test_pack.py \
 		tests/fuser/test_fuse_rows.py -k 'not (cpu or reference)' $(ARGS)
 
 # A CUDA build of torch brings its own Triton. Otherwise take the one that the tiles were tuned with.

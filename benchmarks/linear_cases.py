@@ -100,6 +100,7 @@ def _llama_cpp(name: str, weight: PackedWeight) -> tuple[Call, int] | None:
 CONTENDERS: dict[str, Contender] = {
     "fusedops": _fusedops,
     "batch invariant": partial(_fusedops, batch_invariant=True),
+    "FP8 activations": partial(_fusedops, activations=torch.float8_e4m3fn),
     "dense": _dense,
     "dequantize first": _dequantized,
     "humming": _humming,

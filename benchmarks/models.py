@@ -4,8 +4,10 @@ python benchmarks/random_gguf.py llama-3-8b model.gguf  # a file of a real shape
 python benchmarks/models.py model.gguf                  # packed and replayed
 python benchmarks/models.py model.gguf --cases 1x4096   # one row, after a prompt of 4096 tokens
 python benchmarks/models.py model.gguf --drafts 8       # each step checks 8 tokens, all wrong
+python benchmarks/models.py model.gguf --budget 7       # a mixture on a GPU of 7 GB
 python benchmarks/models.py model.gguf --plain          # packed, with disable_compile=True
 python benchmarks/models.py model.gguf --stock          # as transformers does it alone
+python benchmarks/models.py --random=Q4_K --shape=gemma-3-12b
 python benchmarks/models.py --random=nf4 --lora         # a training step; --stock is bitsandbytes
 """
 
@@ -18,49 +20,24 @@ import time
 import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import results
 import torch
 import transformers
+from random_models import SHAPES, random_model
 
 import fusedops
-from fusedops._formats import samples
-
-_LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_key_value_heads": 8,
-}
 
 
 def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024e-6
 
 
-def random_layer(format: str, dense: torch.nn.Linear, stock: bool) -> torch.nn.Module:
-    if not stock:
-        weight = samples.WEIGHTS[format](dense.weight.shape, str(dense.weight.device))
-        return fusedops.nn.QuantizedLinear.from_weight(weight, dtype=dense.weight.dtype)
-    from bitsandbytes.nn import LinearNF4, Params4bit
-
-    layer = LinearNF4(
-        dense.in_features, dense.out_features, False, dense.weight.dtype, device="meta"
-    )
-    layer.weight = Params4bit(dense.weight.data, False, quant_type="nf4", module=layer)
-    return layer.to(dense.weight.device)
-
-
-def random_model(options: argparse.Namespace, dtype: torch.dtype, device: str) -> Any:
-    with torch.device(device):
-        config = transformers.LlamaConfig(**_LLAMA_3_8B, num_hidden_layers=options.layers)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    for name, layer in [*model.model.named_modules()] if options.random != "dense" else ():
-        if isinstance(layer, torch.nn.Linear):
-            model.model.set_submodule(name, random_layer(options.random, layer, options.stock))
-    model.is_loaded_in_4bit = options.stock  # by which PEFT knows bitsandbytes' layers
-    return model
+def held_to(budget: int) -> dict[str, Any]:
+    torch.cuda.set_per_process_memory_fraction(budget / torch.cuda.mem_get_info()[1])
+    return {"device_map": "auto", "max_memory": {0: budget, "cpu": 2**40}}
 
 
 def best_seconds(step: Callable[[], object]) -> float:
@@ -94,6 +71,18 @@ class Generating:
         assert ran.replayed == steps * self._replays, str(ran)
         return time.perf_counter() - start
 
+    def _first_token(self, length: int) -> float:
+        """From the call until a streamer has it."""
+        times, prompt = [], torch.randint(3, 1000, (1, length), device=self._model.device)
+        streamer = SimpleNamespace(
+            put=lambda _: times.append(time.perf_counter()), end=lambda: None
+        )
+        start = time.perf_counter()
+        self._model.generate(
+            prompt, streamer=streamer, max_new_tokens=1, pad_token_id=0, **self._settings
+        )
+        return times[1] - start
+
     def _best(self, *call: int) -> float:
         return min(self.seconds(*call) for _ in range(3))
 
@@ -105,11 +94,21 @@ class Generating:
 
     def figures(self, batch: int, length: int) -> dict[str, float]:
         """The prompt's pass is taken off, as llama-bench leaves it out."""
-        self.seconds(batch, length, 0)
+        with torch.no_grad():  # loads the kernels that a plain pass needs too
+            self._model(
+                torch.randint(3, 1000, (batch, length), device=self._model.device), logits_to_keep=1
+            )
         first = self.seconds(batch, length, 1)
         prompt = self._best(batch, length, 0)
         step = (self._best(batch, length, self._tokens) - prompt) / self._tokens
-        figures = {"tokens a second": batch / step}
+        figures = {
+            "tokens a second": batch / step,
+            "prompt tokens a second": batch * length / prompt,
+        }
+        if batch == 1:
+            figures["ms to the first token"] = 1e3 * min(
+                self._first_token(length) for _ in range(7)
+            )
         if self._replays:
             figures["s to get ready"] = first - prompt - step
             extras = [
@@ -166,8 +165,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("path", type=Path, nargs="?")
-    parser.add_argument("--random", choices=["dense", *samples.WEIGHTS], metavar="FORMAT")
-    parser.add_argument("--layers", type=int, default=32, help="of a random model")
+    parser.add_argument("--random", metavar="FORMAT", help="dense, awq, or a format of pack")
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b", help="of a random model")
+    parser.add_argument("--layers", type=int, help="of a random model")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--checkpointing", action="store_true", help="for --lora")
     parser.add_argument("--stock", action="store_true")
@@ -179,13 +179,12 @@ def main() -> None:
         "--tokens", type=int, help="default: 128 on a GPU, 64 on a CPU, 512 for --lora"
     )
     parser.add_argument("--many-calls", action="store_true", help="watch a GPU's memory")
+    parser.add_argument("--budget", type=float, metavar="GB", help="of a GPU's memory")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--record", metavar="NAME", help="write to results.json, as this model's")
     options = parser.parse_args()
     if options.stock and options.random not in (None, "nf4"):
         parser.error("the only random format for --stock is nf4")
-    if options.random and not options.lora:
-        parser.error("--random is for --lora; random_gguf.py writes a model to generate with")
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     if not options.stock:
@@ -198,12 +197,13 @@ def main() -> None:
         importlib.import_module(module)  # so that they do not count
     before, start = megabytes("VmRSS"), time.perf_counter()
     if options.random:
-        model = random_model(options, torch.bfloat16, device)
+        model = random_model(options.shape, options.random, options.layers, options.stock, device)
     else:
         path = options.path
-        place = {"gguf_file": path.name} if path.is_file() else {}
+        folder, file = (path.parent, {"gguf_file": path.name}) if path.is_file() else (path, {})
+        placing = held_to(int(options.budget * 1e9)) if options.budget else {"device_map": device}
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            path.parent if place else path, dtype=options.dtype, device_map=device, **place
+            folder, dtype=options.dtype, **file, **placing
         )
     figures = {"s to load": time.perf_counter() - start}
     figures["GB to load"] = (megabytes("VmHWM") - before) / 1e3

@@ -1,6 +1,7 @@
 """diffusers' FLUX blocks at full width: dense, and with Q4_K weights with and without fusedops."""
 
 import contextlib
+import copy
 import functools
 
 import pytest
@@ -43,13 +44,13 @@ def flux_blocks(device, quantized):
         return [with_q4_k_weights(block, device) for block in blocks] if quantized else blocks
 
 
-@pytest.mark.parametrize("contender", ["fusedops", "diffusers", "dense"])
+@pytest.mark.parametrize("contender", ["fusedops", "FP8 activations", "diffusers", "dense"])
 @pytest.mark.parametrize("tokens", [512, 4096])
 def test_flux(report, device, tokens, contender):
     """`tokens` counts the text's and the image's."""
     if device != "cuda":
         pytest.skip("a GPU benchmark")
-    blocks = flux_blocks(device, contender != "dense")
+    blocks = flux_blocks(device, contender in ("fusedops", "diffusers"))
     text, image, time = (
         torch.randn(1, *size, WIDTH, dtype=torch.bfloat16, device=device)
         for size in ([TEXT_TOKENS], [tokens - TEXT_TOKENS], [])
@@ -64,9 +65,13 @@ def test_flux(report, device, tokens, contender):
         return states[1]
 
     expected, is_ours = forward(), contender == "fusedops"
+    if contender == "FP8 activations":
+        blocks = fusedops.nn.quantize_model(torch.nn.ModuleList(copy.deepcopy(blocks)), "Q4_K")
+        fusedops.nn.set_activations(blocks, torch.float8_e4m3fn)
     with fusedops.integrations.enable("diffusers") if is_ours else contextlib.nullcontext():
         ran = fusedops.explain(forward)
-        assert {path for path, _ in ran.kernels} == ({"precompiled"} if is_ours else set())
+        paths = {"fusedops": {"precompiled"}, "FP8 activations": {"precompiled", "jit"}}
+        assert {path for path, _ in ran.kernels} == paths.get(contender, set())
         assert (ran.result - expected).float().norm() <= expected.float().norm() / 20
         weights = sum(weight.nbytes for block in blocks for weight in block.parameters())
         report(f"FLUX, {tokens} tokens", contender, timing.wall_time(forward, device, 5), weights)

@@ -15,12 +15,15 @@ from fusedops._formats import samples
 
 COMMON = ["packed4", "gptq4", "awq", "Q4_K", "nf4", "mxfp4", "int8", "fp8"]
 # Relative errors. The first two quantize the weight anew, and llama.cpp the activations.
-COARSER = {"humming": 0.3, "bitsandbytes": 0.3, "llama.cpp": 0.03}
+COARSER = {"humming": 0.3, "bitsandbytes": 0.3, "llama.cpp": 0.03, "FP8 activations": 0.06}
 
 
 def timed(contender, name, shape, tokens, device):
     """The measure and the weight's bytes. It is checked first, so that a wrong call cannot win."""
-    weight = samples.WEIGHTS[name](shape, device)
+    if name == "fp8_rows":
+        weight = fusedops.pack(torch.randn(shape, device=device), "fp8")
+    else:
+        weight = samples.WEIGHTS[name](shape, device)
     prepare = partial(linear_cases.cold_calls, contender, name)
     calls, x = call_or_skip({contender: prepare}, contender, weight), activations(tokens, weight)
     if device == "cpu" and tokens > 64:
@@ -58,11 +61,20 @@ def test_other_formats(report, device, name, tokens, contender):
     report_sum(report, device, contender, name, shapes_for(device, tokens), tokens, "layer")
 
 
-@pytest.mark.parametrize("contender", CONTENDERS)
+@pytest.mark.parametrize("contender", [name for name in CONTENDERS if "FP8" not in name])
 @pytest.mark.parametrize("tokens", [1, 16, 64, 128, 256, 512])
 @pytest.mark.parametrize("name", COMMON)
 def test_common_formats(report, device, name, tokens, contender):
     report_sum(report, device, contender, name, shapes_for(device, tokens), tokens, "layer")
+
+
+@pytest.mark.parametrize("contender", ["fusedops", "FP8 activations", "dense"])
+@pytest.mark.parametrize("tokens", [512, 1024, 2048])
+@pytest.mark.parametrize("name", ["packed4", "Q4_K", "fp8_rows"])
+def test_prompts(report, device, name, tokens, contender):
+    if device != "cuda":
+        pytest.skip("a GPU benchmark")
+    report_sum(report, device, contender, name, LAYER, tokens, "layer")
 
 
 @pytest.mark.parametrize("name", ["packed4", "Q4_K"])

@@ -57,9 +57,10 @@ def signatures():
 
 
 def grew_from(line, earlier):
-    """By arguments with defaults, at its end."""
-    added = line.removeprefix(earlier.removesuffix(")"))
-    return earlier.endswith(")") and bool(re.fullmatch(r"(, \*|, \w+=[^,]+)+\)", added))
+    """By arguments with defaults, at the end; in a schema, that is before its `out` tensors."""
+    parts = re.fullmatch(r"(.*?)((?:, \*, Tensor\(a!\).*)?\) -> .*|\))", earlier)
+    added = r"(, \*|, (\S+ )?\w+=[^,]+)+"
+    return bool(parts and re.fullmatch(re.escape(parts[1]) + added + re.escape(parts[2]), line))
 
 
 def test_every_schema_and_signature_is_pinned():

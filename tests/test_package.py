@@ -68,7 +68,7 @@ def variants_for(folder):
     lacking = (
         [] if folder.name == "sm_90" else [variants.LinearBatch, variants.Arrange, variants.Total]
     )
-    lacking += [variants.Linear, variants.Attend] * (folder.name == "sm_75")
+    lacking += [variants.Linear, variants.LinearSingle, variants.Attend] * (folder.name == "sm_75")
     return [own for own in variants.PRECOMPILED if type(own) not in lacking]
 
 

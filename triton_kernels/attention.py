@@ -8,14 +8,16 @@ adds the parts, in a fixed order.
 import triton
 import triton.language as tl
 
+from . import ptx, rotary
 from .conversions import code_of, decode, encode, from_bits, widened
 from .facts import codes
-from .facts.arguments import Heads, Ring, Scoring
+from .facts.arguments import Heads, Norm, Ring, Rotation, Scoring
 
 _QUERIES = tl.constexpr(codes.ATTEND_QUERIES)
 _LEAST_SPAN = tl.constexpr(128)  # of a part's keys: adding parts up costs more than these
 _NEW_AT_ONCE = tl.constexpr(4)
 _PARTS_AT_ONCE = tl.constexpr(16)
+_PREFETCHED = tl.constexpr(256)  # positions of a part
 _LONGEST = tl.constexpr(codes.ATTEND_LONGEST)
 _LOWEST = tl.constexpr(-3e38)  # unlike an infinity, it can be subtracted from itself
 
@@ -127,6 +129,36 @@ def _fields_of(ring: Ring) -> tl.tuple:
 
 
 @triton.jit
+def _part_of(
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    room: tl.tensor,
+    scoring: Scoring,
+    part: tl.tensor,
+    most_parts: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """The length; the position in slot 0; a part's first and end position; the number of parts."""
+    length = tl.minimum(tl.maximum(tl.load(lengths), 0), _LONGEST).to(tl.int32)
+    end = length + tokens
+    oldest = tl.maximum(tl.maximum(length - scoring.window + 1, end - room), 0)
+    span = tl.maximum(tl.cdiv(end - oldest, most_parts * BLOCK) * BLOCK, _LEAST_SPAN)
+    first = oldest + part * span
+    stop = first + tl.minimum(span, end - first)
+    return length, oldest // room * room, first, stop, tl.cdiv(end - oldest, span)
+
+
+@triton.jit
+def _prefetch(
+    cache: tl.tensor, first: tl.tensor, stop: tl.tensor, room: tl.tensor, row_bytes: tl.tensor
+) -> None:
+    counts = first + tl.arange(0, _PREFETCHED)
+    rows = _slots(cache, counts, room, row_bytes)
+    for offset in range(0, row_bytes, 128):
+        ptx.prefetch(rows + offset, counts < stop)
+
+
+@triton.jit
 def attend(
     result: Heads,
     q: Heads,
@@ -134,6 +166,9 @@ def attend(
     v: Heads,
     ring: Ring,
     scoring: Scoring,
+    rotation: Rotation,
+    query_norm: Norm,
+    key_norm: Norm,
     lengths: tl.tensor,
     length_stride: tl.tensor,
     tokens: tl.tensor,
@@ -156,37 +191,59 @@ def attend(
     HELD: tl.constexpr = _held_as(X, ARCH)
     all_tiles = tl.num_programs(0) // most_parts
     tile, part = tl.program_id(0) % all_tiles, tl.program_id(0) // all_tiles
-    keys, values, room, mask, mask_length = _fields_of(ring)
-    tiles = tl.cdiv(group * tokens, _QUERIES)
+    SIZE: tl.constexpr = 4 if X == "float32" else 2
+    key_bytes, value_bytes, tiles = (
+        SIZE * key_width,
+        SIZE * value_width,
+        tl.cdiv(group * tokens, _QUERIES),
+    )
     batch, key_head = tile // tiles // key_heads, tile // tiles % key_heads
-    length = tl.load(lengths + batch * length_stride)
-    length = tl.minimum(tl.maximum(length, 0), _LONGEST).to(tl.int32)
+    lengths, first_head = lengths + batch * length_stride, (tile // tiles).to(tl.int64)
+    if ring.place.to(tl.int64) != 0:  # in a replay the cache is older than the kernel before
+        keys, values, room, _, _ = _fields_of(ring)
+        _, lap, first, stop, _ = _part_of(lengths, tokens, room, scoring, part, most_parts, BLOCK)
+        _prefetch(keys + first_head * room * key_bytes, first - lap, stop - lap, room, key_bytes)
+        _prefetch(
+            values + first_head * room * value_bytes, first - lap, stop - lap, room, value_bytes
+        )
+    ptx.await_inputs()
 
+    keys, values, room, mask, mask_length = _fields_of(ring)
     first_query = tile % tiles * _QUERIES
     query = first_query + tl.arange(0, _QUERIES)
     head, token, is_query = key_head * group + query % group, query // group, query < group * tokens
-    queries = _load(_row(q, batch, head, token), is_query, key_width, HELD, WIDTH)
-
-    end = length + tokens
-    oldest = tl.maximum(tl.maximum(length - scoring.window + 1, end - room), 0)
-    span = tl.maximum(tl.cdiv(end - oldest, most_parts * BLOCK) * BLOCK, _LEAST_SPAN)
-    first, parts = oldest + part * span, tl.cdiv(end - oldest, span)
+    rows = _row(q, batch, head, token)
+    if X == "float32":
+        queries = _load(rows, is_query, key_width, HELD, WIDTH)
+    else:
+        operands = rotary.load_operands(
+            rows, batch, token, is_query, key_width, rotation, query_norm, X, WIDTH, ARCH
+        )
+    length, lap, first, stop, parts = _part_of(
+        lengths, tokens, room, scoring, part, most_parts, BLOCK
+    )
     if part >= parts:
         return
-    stop, lap = first + tl.minimum(span, end - first), oldest // room * room
-    SIZE: tl.constexpr = 4 if X == "float32" else 2
-    key_bytes, value_bytes = SIZE * key_width, SIZE * value_width
-    first_slot = (tile // tiles).to(tl.int64) * room
-    keys, values = keys + first_slot * key_bytes, values + first_slot * value_bytes
+    end = length + tokens
+    keys, values = keys + first_head * room * key_bytes, values + first_head * room * value_bytes
 
     # Each program writes the new tokens that it will read, so none waits for another.
     for written in range(tl.maximum(first, length), stop, _NEW_AT_ONCE):
         fresh = written + tl.arange(0, _NEW_AT_ONCE)
         new, is_new = fresh - length, fresh < stop
-        new_keys = _load(_row(k, batch, key_head, new), is_new, key_width, HELD, WIDTH)
         new_values = _load(_row(v, batch, key_head, new), is_new, value_width, HELD, WIDTH)
+        new_rows = _row(k, batch, key_head, new)
+        if X == "float32":
+            new_keys = _load(new_rows, is_new, key_width, HELD, WIDTH)
+        else:
+            of_keys = rotary.load_operands(
+                new_rows, batch, new, is_new, key_width, rotation, key_norm, X, WIDTH, ARCH
+            )
+            new_keys = rotary.rotated(of_keys, key_width, rotation, key_norm, X, ARCH)
         _store(_slots(keys, fresh - lap, room, key_bytes), is_new, key_width, new_keys)
         _store(_slots(values, fresh - lap, room, value_bytes), is_new, value_width, new_values)
+    if X != "float32":
+        queries = rotary.rotated(operands, key_width, rotation, query_norm, X, ARCH)
     tl.debug_barrier()
 
     mask = mask.to(tl.pointer_type(tl.uint8)) + batch.to(tl.int64) * mask_length

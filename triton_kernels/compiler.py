@@ -24,7 +24,7 @@ class Compiled(NamedTuple):
 
 
 _INTERNALS_MOVED = (ImportError, AttributeError, KeyError, TypeError)
-_WAIT = "griddepcontrol.wait;"
+_WAIT, _MARK = "griddepcontrol.wait;", "/* await inputs */"
 
 
 def _settings(tile: Tile) -> dict[str, Any]:
@@ -38,11 +38,14 @@ def _settings(tile: Tile) -> dict[str, Any]:
     }
 
 
-def _wait_first(ptx: str) -> str:
+def _with_wait(ptx: str) -> str:
     """Makes a kernel wait for the one before it, so that the driver may start it early.
 
-    It never lets the next kernel start early: that one may assume that its weights are ready.
+    It waits at its start, or where it calls `ptx.await_inputs`. Only then does it let the next one
+    start early too. So a kernel that may write a weight must not call that.
     """
+    if _MARK in ptx:
+        return ptx.replace(_MARK, f"{_WAIT} griddepcontrol.launch_dependents;")
     body = ptx.index("{", ptx.index(".entry")) + 1
     return f"{ptx[:body]}\n\t{_WAIT}{ptx[body:]}"
 
@@ -64,7 +67,7 @@ def _run_stages(source: ASTSource, target: GPUTarget, settings: dict[str, Any]) 
     for name, stage in stages.items():
         module = stage(module, compiled.metadata)
         if name == "ptx" and target.arch >= 90:
-            module = _wait_first(module)
+            module = _with_wait(module)
         if isinstance(module, str | bytes):
             compiled.asm[name] = module
     return compiled
@@ -106,7 +109,7 @@ def reassemble(kernel: Compiled, architecture: int, ptxas: str) -> Compiled:
     """
     ptx = re.sub(r"(\.target sm_\d+)a", r"\1", kernel.asm["ptx"])
     if architecture >= 90 and _WAIT not in ptx:
-        ptx = _wait_first(re.sub(r"\.target sm_\d+", ".target sm_90", ptx))
+        ptx = _with_wait(re.sub(r"\.target sm_\d+", ".target sm_90", ptx))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         flags = ["--fmad=false", f"--gpu-name=sm_{architecture}", "-o", "kernel.cubin"]

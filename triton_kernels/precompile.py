@@ -12,7 +12,15 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from .facts.variants import ARCHITECTURES, PRECOMPILED, Linear, Variant, name_of, runs_on
+from .facts.variants import (
+    ARCHITECTURES,
+    PRECOMPILED,
+    Linear,
+    LinearSingle,
+    Variant,
+    name_of,
+    runs_on,
+)
 from .tiles import tile_of
 
 # Triton's own ptxas may be CUDA 13's, whose binaries a CUDA 12 driver refuses.
@@ -36,7 +44,7 @@ def _write_images(folder: Path, cache: Path, variant: Variant, architectures: li
 
     tile, shared = tile_of(variant), None
     tools = (compiler, triton.__version__, importlib.metadata.version(_ASSEMBLER))
-    newest = 80 if isinstance(variant, Linear) else 90  # later GPUs get the same PTX
+    newest = 80 if isinstance(variant, Linear | LinearSingle) else 90  # later GPUs get the same PTX
     for architecture in sorted(own for own in architectures if runs_on(variant, own)):
         source = min(architecture, newest)
         signature = signature_of(variant, tile, source)

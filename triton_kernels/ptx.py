@@ -222,10 +222,15 @@ def end_batch(address: tl.tensor) -> None:
     _after("cp.async.commit_group;", address)
 
 
+@triton.constexpr_function
+def _wait_for_copies(left: int) -> str:
+    return f"cp.async.wait_group {left}; bar.warp.sync -1;"
+
+
 @triton.jit
-def after_copies(address: tl.tensor) -> tl.tensor:
-    """The address, once all but the warp's last batch of copies have arrived."""
-    return _after("cp.async.wait_group 1; bar.warp.sync -1;", address)
+def after_copies(address: tl.tensor, LEFT: tl.constexpr = 1) -> tl.tensor:
+    """The address, once all but the warp's last LEFT batches of copies have arrived."""
+    return _after(_wait_for_copies(LEFT), address)
 
 
 @triton.jit
@@ -251,3 +256,20 @@ def leave_if(is_done: tl.tensor) -> None:
     """Ends whole warps early. It only saves time: what follows must still mask them."""
     TEXT: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $1, 0; @p exit; }"
     tl.inline_asm_elementwise(TEXT, "=r,r", [is_done.to(tl.uint32)], tl.uint32, False, 1)
+
+
+@triton.jit
+def prefetch(address: tl.tensor, wanted: tl.tensor) -> None:
+    """Starts to bring a line of 128 bytes into L2. It changes no result, whatever the address."""
+    TEXT: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; }"
+    operands = [address.to(tl.uint64), wanted.to(tl.uint32)]
+    tl.inline_asm_elementwise(TEXT, "=r,l,r", operands, tl.uint32, False, 1)
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Waits for the kernel before this one, and then lets the next one start. See compiler.py.
+
+    Until here, a kernel may write nothing, and rely only on what no recent kernel has written.
+    """
+    tl.inline_asm_elementwise("/* await inputs */", "=r,~{memory}", [], tl.uint32, False, 1)

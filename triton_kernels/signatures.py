@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import product
 from typing import Any, NamedTuple
 
-from . import attention
-from .decode import forms, kernel
+from . import attention, router, truncation
+from .decode import forms, kernel, requantizing
 from .elementwise import affine, chain, dynamic
 from .encode import kernel as encode_kernel
 from .facts import dtypes
@@ -17,27 +17,38 @@ from .facts.variants import (
     Arrange,
     Attend,
     Chain,
+    ChooseExperts,
     Columns,
     Decode,
     Encode,
+    Fetch,
     Linear,
     LinearBatch,
+    LinearSingle,
     Looping,
     Paired,
+    Requantize,
     Resident,
     Route,
     Runs,
     Settle,
     Total,
+    Truncate,
     Variant,
 )
-from .linear import batch, routing, workspace
+from .linear import batch, fetching, routing, single, workspace
 from .linear import kernel as product_kernel
 from .linear.layout import layout_of
 from .tiles import Tile
 
 _SMALL_FLOATS = ("float16", "bfloat16", *dtypes.FLOAT8)
 _PRODUCT_TYPES = {"index": "u32", "offset": "i64"}
+_PRODUCTS = {
+    Linear: product_kernel.linear,
+    LinearBatch: batch.linear_batch,
+    LinearSingle: single.linear_single,
+}
+_ALIGNED = {Attend: ["workspace"], ChooseExperts: ["tokens", "weight"], Fetch: ["target", "source"]}
 _REGISTERS = {
     "int32": ("int32",),
     "int64": ("int32", "int64"),
@@ -120,12 +131,17 @@ def _decode(variant: Decode, tile: Tile) -> Parts:
     )
 
 
-def _linear(variant: Linear | LinearBatch, tile: Tile) -> Parts:
+def _requantize(variant: Requantize, tile: Tile) -> Parts:
+    fields = {name: value for name, value in variant._asdict().items() if name != "parts"}
+    constants = forms.constants_of(Decode(**fields, looks_up=True)) | {"PARTS": variant.parts}
+    return requantizing.requantize, constants, {"index": "u32", "offset": "u32"}
+
+
+def _linear(variant: Linear | LinearBatch | LinearSingle, tile: Tile) -> Parts:
     constants = forms.terms_of(variant) | {
         "FORM": layout_of(variant, tile.warps, tile.depth, tile.repeats)
     }
-    function = product_kernel.linear if isinstance(variant, Linear) else batch.linear_batch
-    return function, constants, _PRODUCT_TYPES
+    return _PRODUCTS[type(variant)], constants, _PRODUCT_TYPES
 
 
 def _encode(variant: Encode, tile: Tile) -> Parts:
@@ -147,12 +163,15 @@ _PARTS: dict[type, Any] = {
     Looping: _dynamic,
     Settle: lambda variant, tile: (dynamic.settle, {}, {}),
     Decode: _decode,
-    Linear: _linear,
-    LinearBatch: _linear,
+    Requantize: _requantize,
+    Fetch: lambda variant, tile: (fetching.fetch, {}, {}),
+    **dict.fromkeys(_PRODUCTS, _linear),
     Arrange: lambda variant, tile: (workspace.arrange, {}, _PRODUCT_TYPES),
     Total: lambda variant, tile: (workspace.total, {"X": variant.dtype}, _PRODUCT_TYPES),
     Encode: _encode,
     Attend: _attend,
+    ChooseExperts: lambda variant, tile: (router.choose_experts, {"X": variant.dtype}, {}),
+    Truncate: lambda variant, tile: (truncation.truncate, {}, {}),
     Route: lambda variant, tile: (routing.route, {}, {}),
 }
 
@@ -175,8 +194,7 @@ def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
         alignments["x"] = widths["x"]
 
     choices = {"index": "i32", **{name: f"u{8 * own}" for name, own in widths.items()}, **choices}
-    if isinstance(variant, Attend):
-        alignments["workspace"] = 16
+    alignments |= dict.fromkeys(_ALIGNED.get(type(variant), ()), 16)
     repeats = {
         "dims": fields.get("rank", 3),
         "program": fields.get("slots", 0),

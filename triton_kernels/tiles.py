@@ -7,21 +7,25 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from .facts.codes import LINEAR_WARPS
+from .facts.codes import LINEAR_WARPS, REQUANTIZED_AT_ONCE
 from .facts.dtypes import WIDTHS
 from .facts.formats import row_with
 from .facts.variants import (
     Attend,
     Chain,
+    ChooseExperts,
     Columns,
     Decode,
     Encode,
     Linear,
     LinearBatch,
+    LinearSingle,
     Looping,
     Paired,
+    Requantize,
     Resident,
     Runs,
+    Truncate,
     Variant,
     name_of,
 )
@@ -32,7 +36,8 @@ class Tile(NamedTuple):
     """The share of one GPU program."""
 
     warps: int
-    # Vectors that a thread has in flight. Linear: quarters of a step's x. Attend: stages of loads.
+    # Vectors that a thread has in flight. Linear: quarters of a step's x. LinearBatch: the chunks
+    # in which a step's x comes. LinearSingle and Attend: stages of loads.
     depth: int
     # Columns: the most rows that share one load of scales. Decode: a patch's height. Resident and
     # Looping: the parts of a block that are handled one after another. Linear: the sixteens of rows
@@ -113,7 +118,17 @@ def _untuned(variant: Variant) -> Tile:
     if isinstance(variant, LinearBatch):  # 128 rows. With 64 tokens, two programs may share a core
         if row_with(variant.decoder).packs_rows:
             return Tile(4, 1, 2, 255)
-        return Tile(8, 1, 1, 128 if variant.tokens == 64 else 255)
+        return Tile(8, 4 if variant.tokens > 128 else 1, 1, 128 if variant.tokens == 64 else 255)
+    if isinstance(variant, LinearSingle):  # a third program on a core would leave others idle
+        if row_with(variant.decoder).packs_rows:
+            return Tile(LINEAR_WARPS, 2, 2, 255)
+        return Tile(LINEAR_WARPS, 2, 1, 128)
+    if isinstance(variant, Requantize):
+        return Tile(REQUANTIZED_AT_ONCE // 8 // 32, 1)
+    if isinstance(variant, ChooseExperts):
+        return Tile(1, 1)
+    if isinstance(variant, Truncate):
+        return Tile(8, 4)
     if isinstance(variant, Attend):
         row_bytes = variant.width * WIDTHS[variant.dtype]
         return Tile(8, 3 if row_bytes <= 1024 else 1, max(16, min(64, 16384 // row_bytes)))

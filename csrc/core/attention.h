@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/facts.h"
+#include "core/norm.h"
 #include "core/tensor.h"
 
 namespace fusedops {
@@ -26,6 +27,14 @@ struct Ring {
   int64_t mask_length = 0;
 };
 
+// RoPE on a head's first `2 * half` columns: column c turns with column `c + half`.
+struct Rotation {
+  const std::byte *cosines = nullptr, *sines = nullptr;  // [batch, tokens, angles]
+  int64_t batch_stride = 0, token_stride = 0;            // in bytes
+  int64_t half = 0;
+  int64_t angles = 0;  // `2 * half`, or `half` if both columns read the same one
+};
+
 // Nothing is empty.
 struct Attention {
   DType dtype;
@@ -42,6 +51,10 @@ struct Attention {
   int64_t window;
   const std::byte* sinks = nullptr;
   DType sinks_dtype = DType::Float32;
+
+  // For a GPU in a replay: what comes first, to q and to k. Norms only come with a rotation.
+  Norm query_norm, key_norm;
+  Rotation rotation;
 
   // If given, an int32 zero for each query. A GPU counts in them, and leaves zeros again.
   std::byte* arrivals = nullptr;

@@ -1,6 +1,7 @@
 // What `linear`, `linear_experts` and `embedding` ask of a back end.
 #pragma once
 
+#include "core/norm.h"
 #include "core/weight.h"
 
 namespace fusedops {
@@ -17,6 +18,12 @@ struct Ids {
   }
 };
 
+// Turns x into `activation(x) * up`. The activation is `x * sigmoid(linear * x + cubic * x^3)`.
+struct Gate {
+  Matrix up;  // like x. Without it there is no gate
+  double linear = 0, cubic = 0;
+};
+
 // A token is a row of `out`. Nothing is empty, and x, out and the bias have one dtype.
 struct Product {
   Weight weight;  // with ids, a stack of one axis; else one matrix
@@ -28,12 +35,26 @@ struct Product {
   Ids ids;              // each token's matrix
   bool batch_invariant = false;
 
+  // In a replay. Only a GPU's kernel for one token takes a norm, a gate or a residual.
+  bool is_settled = false;  // no recent kernel has written the weight or the bias
+  Norm norm;
+  Gate gate;
+  const std::byte* residual = nullptr;  // contiguous. It is added to the rounded result
+
+  bool has_neighbours() const { return norm.weight || gate.up.data || residual; }
+
   // Without one of these, many tokens may as well be multiplied by a dense copy of the weight.
   bool needs_fusion() const { return ids.data || batch_invariant; }
 };
 
 // Products that differ only in their weights, biases and results. At most kLinearMembers.
 using ProductGroup = std::vector<Product>;
+
+// One matrix, to the weight's result as FP8 with a float32 scale for each row.
+struct Requantization {
+  Weight weight;
+  std::byte* scales;
+};
 
 // The rows that `ids` name, to the rows of the weight's result.
 struct RowLookup {

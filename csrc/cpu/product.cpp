@@ -100,6 +100,7 @@ void Multiplication::store(const Batch& batch, int64_t top, int64_t rows, float*
 }
 
 bool takes(const Product& product) {
+  if (product.has_neighbours()) return false;
   return product.tokens <= kMostPairedTokens || product.needs_fusion() ||
          tile_unit(chosen_path(), product.x.dtype) != TileUnit::Pairs;
 }

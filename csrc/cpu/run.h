@@ -4,6 +4,7 @@
 #include "core/affine.h"
 #include "core/attention.h"
 #include "core/chain.h"
+#include "core/choice.h"
 #include "core/encoding.h"
 #include "core/fused.h"
 #include "core/product.h"
@@ -22,6 +23,7 @@ void run(const Product& product);
 void run(const ProductGroup& group);
 void run(const Encoding& encoding);
 void run(const Attention& problem);
+void run(const Truncation& problem);
 
 template <class T, class... Kinds>
 constexpr bool is_one_of = (std::is_same_v<T, Kinds> || ...);
@@ -45,7 +47,7 @@ void submit(const Problem& problem) {
 
 // Whether `run` takes the problem, and is the quickest way to its result.
 inline bool takes(const RowLookup&) { return true; }
-inline bool takes(const Attention&) { return true; }
+inline bool takes(const Attention& problem) { return !problem.rotation.half; }
 bool takes(const Product& product);
 
 // The number by which a fused plan names an operation, or -1.

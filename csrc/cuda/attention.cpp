@@ -23,11 +23,21 @@ Heads argument_of(const fusedops::Heads& heads) {
           .token_stride = heads.token_stride};
 }
 
+Rotation argument_of(const fusedops::Rotation& rotation) {
+  return {.cosines = rotation.cosines,
+          .sines = rotation.sines,
+          .batch_stride = rotation.batch_stride,
+          .token_stride = rotation.token_stride,
+          .half = rotation.half,
+          .angles = rotation.angles};
+}
+
 }  // namespace
 
 bool takes(const Attention& problem, int) {
   const intptr_t addresses = reinterpret_cast<intptr_t>(problem.ring.keys) |
                              reinterpret_cast<intptr_t>(problem.ring.values);
+  if (problem.rotation.half && problem.dtype == DType::Float32) return false;
   return addresses % 16 == 0 && (problem.key_width | problem.value_width) % 8 == 0 &&
          std::max(problem.key_width, problem.value_width) <= kAttendWidest &&
          tiles_of(problem) < kAttendLongest / kAttendQueries;
@@ -69,6 +79,9 @@ bool run(const Attention& problem, int device) {
                                           .window = problem.window,
                                           .sinks = problem.sinks,
                                           .sinks_dtype = code_of(problem.sinks_dtype)},
+                              .rotation = argument_of(problem.rotation),
+                              .query_norm = argument_of(problem.query_norm),
+                              .key_norm = argument_of(problem.key_norm),
                               .lengths = problem.lengths,
                               .length_stride = problem.length_stride,
                               .tokens = problem.tokens,

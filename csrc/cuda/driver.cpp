@@ -18,6 +18,7 @@ constexpr int kMajorAttribute = 75;
 constexpr int kMinorAttribute = 76;
 constexpr int kMaxDynamicSharedAttribute = 8;
 constexpr int kDefaultSharedLimit = 48 * 1024;
+constexpr int kMemoryTypeAttribute = 2, kHostMemory = 1;
 constexpr int kRelaxedCapture = 2;
 constexpr int kFirstToCaptureEarlyStarts = 12030;  // CUDA 12.3
 constexpr int kOutOfMemory = 2;
@@ -72,6 +73,7 @@ struct Driver {
          void**>
       launch{cuda, "cuLaunchKernel"};
   Symbol<const LaunchSettings*, void*, void**, void**> launch_with{cuda, "cuLaunchKernelEx"};
+  Symbol<void*, int, const void*> pointer_attribute{cuda, "cuPointerGetAttribute"};
   Symbol<int*> get_version{cuda, "cuDriverGetVersion"};
 };
 
@@ -183,6 +185,13 @@ int multiprocessors_of(int device) {
   int count = 0;
   check(driver().device_attribute(&count, kMultiprocessorsAttribute, handle_of(device)));
   return count;
+}
+
+bool is_on_host(const void* address, int device) {
+  if (device < 0) return true;
+  unsigned type = 0;
+  return driver().pointer_attribute(&type, kMemoryTypeAttribute, address) == 0 &&
+         type == kHostMemory;
 }
 
 bool allows_early_start(int device) {

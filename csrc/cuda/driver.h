@@ -13,6 +13,9 @@ int architecture_of(int device);
 // The interpreter, whose device is negative, has an H100's.
 int multiprocessors_of(int device);
 
+// Whether a GPU's tensor lies in the host's pinned memory. For the interpreter, all do.
+bool is_on_host(const void* address, int device);
+
 // Whether a kernel that waits for the one before it may start early (programmatic dependent
 // launch).
 bool allows_early_start(int device);

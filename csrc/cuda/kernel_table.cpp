@@ -1,5 +1,6 @@
 #include "cuda/kernel_table.h"
 
+#include <algorithm>
 #include <deque>
 #include <fstream>
 #include <mutex>
@@ -59,8 +60,14 @@ std::optional<Kernel> load_image(const std::string& image, const std::string& va
   }
   if (path == Path::Interpreter) return kernel;
   kernel.starts_early &= allows_early_start(device);
+  // Started early, programs go to the first cores that fall free, and two may share one while
+  // others stay idle. Asking for over half of sm_90's shared memory keeps the large kernels apart.
+  if (kernel.starts_early && kernel.shared_bytes >= 16 * 1024) {
+    kernel.lone_shared_bytes = std::max(kernel.shared_bytes, 114 * 1024);
+  }
   const std::string cubin = image.substr(line_end + 1);  // a copy is aligned
-  kernel.function = load_function(device, cubin.data(), entry, kernel.shared_bytes, reason);
+  kernel.function = load_function(device, cubin.data(), entry,
+                                  std::max(kernel.shared_bytes, kernel.lone_shared_bytes), reason);
   return kernel.function ? std::optional(kernel) : std::nullopt;
 }
 

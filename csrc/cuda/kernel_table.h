@@ -16,6 +16,7 @@ struct Kernel {
   int shared_bytes;
   int64_t tile_elements;
   int64_t repeats;
+  int lone_shared_bytes = 0;  // with which a core has room for only one program, if that matters
   bool starts_early;
   std::string parameter_widths;  // one digit each, in bytes
   size_t parameter_bytes;

@@ -19,8 +19,10 @@ void Launch::start(int device) {
     call_python("interpret", kernel.variant, programs,
                 std::vector<int64_t>(buffer_.begin(), buffer_.end()));
   } else {
-    launch_function(device, kernel.function, programs, kernel.threads, kernel.shared_bytes,
-                    kernel.starts_early, buffer_);
+    const bool is_lone = kernel.lone_shared_bytes && programs <= multiprocessors_of(device);
+    launch_function(device, kernel.function, programs, kernel.threads,
+                    is_lone ? kernel.lone_shared_bytes : kernel.shared_bytes, kernel.starts_early,
+                    buffer_);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/divider.h"
+#include "core/norm.h"
 #include "core/tensor.h"
 #include "cuda/kernel_table.h"
 
@@ -26,6 +27,13 @@ using Real = Argument<double>;
 inline Divisor divisor(int64_t value) {
   const Divider<uint32_t> divider(value);
   return {.value = value, .multiplier = divider.multiplier, .shift = divider.shift};
+}
+
+inline Norm argument_of(const fusedops::Norm& norm) {
+  return {.weight = norm.weight,
+          .epsilon = norm.epsilon,
+          .added = norm.added,
+          .rounds_first = norm.rounds_first};
 }
 
 class Launch {

@@ -151,6 +151,27 @@ bool run(const Weight& weight, int device) {
   return run_with(unaligned_variant(weight), weight, {weight.N}, device);
 }
 
+bool takes(const Requantization& problem, int) {
+  const Weight& weight = problem.weight;
+  return has_aligned_rows({weight}) && weight.K <= kRequantizedWidest && weight.N <= kMostCells;
+}
+
+bool run(const Requantization& problem, int device) {
+  const Weight& weight = problem.weight;
+  const Decode decode = aligned_by_row(weight);
+  Launches launches(device);
+  const auto launch = launches.add(Requantize{.decoder = decode.decoder,
+                                              .parts = ceil_div(weight.K, kRequantizedAtOnce),
+                                              .bits = decode.bits,
+                                              .indexed = decode.indexed,
+                                              .nested = decode.nested});
+  if (!launch) return false;
+  launch.fill(weight.N, {.codes = weight.parts[kResult].data,
+                         .scales = problem.scales,
+                         .weight = argument_of(weight, weight.parts, {}, 8, device)});
+  return launches.start();
+}
+
 bool takes(const RowLookup& lookup, int) {
   const Weight& weight = lookup.weight;
   return weight.N <= kMostCells && lookup.count <= kMostCells / ceil_div(weight.K, 8) &&

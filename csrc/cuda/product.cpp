@@ -1,10 +1,12 @@
 // Chooses a product of triton_kernels/linear/, and shares the work among its programs.
 #include <algorithm>
 #include <bit>
+#include <numbers>
 
 #include "core/layout.h"
 #include "core/path.h"
 #include "cuda/driver.h"
+#include "cuda/host_experts.h"
 #include "cuda/product_form.h"
 #include "cuda/run.h"
 #include "cuda/weight.h"
@@ -16,12 +18,13 @@ namespace {
 constexpr int64_t kMostSlots = 2;
 // With few tokens, warps split K until the GPU has about this many rows to work on.
 constexpr int64_t kRowsInFlight = 1 << 15;
-// The largest slot of the kernel for few tokens. That for a batch has twice or four times as many.
+// The largest slot of the kernel for few tokens. That for a batch has up to eight times as many.
 constexpr int64_t kFewTokens = 32;
 
 // How the tokens are cut into slots, which each share a matrix.
 struct Plan {
   bool is_batch() const { return slot_size > kFewTokens; }
+  bool is_single() const { return slot_size == 1 && !form->indexed; }
   bool operator==(const Plan&) const = default;
 
   const Format::Product* form;
@@ -59,6 +62,7 @@ Plan plan_of(const Product& product, int device) {
   const Format::Product* form = form_of(product.weight, false);
   const int64_t tokens = product.tokens, matrices = product.weight.matrices();
   const bool is_routed = product.ids.data;
+  if (tokens == 1 && !product.batch_invariant) return {form, 1, 1};
   if (is_routed && (tokens == product.per_row || 4 * tokens <= matrices)) {
     return {form, 1, tokens};  // hardly any share an expert
   }
@@ -67,7 +71,8 @@ Plan plan_of(const Product& product, int device) {
   if (wanted > (is_routed ? kFewTokens : size) && may_batch(product, device) &&
       batch_is_quicker(product)) {
     if (const Format::Product* own = form_of(product.weight, true)) {
-      form = own, size = wanted <= 64 ? 64 : 128;
+      const bool has_256 = own->is_common && !product.weight.format->packs_rows && !is_routed;
+      form = own, size = wanted <= 64 ? 64 : wanted <= 128 || !has_256 ? 128 : 256;
     }
   }
   return {form, size, is_routed ? tokens / size + matrices + 1 : ceil_div(tokens, size), is_routed};
@@ -107,8 +112,15 @@ class ProductLaunches {
         experts_(product_.ids) {}
 
   bool start() {
+    for (size_t at = 0; at < members_.size(); ++at) {
+      parts_[at] = members_[at]->weight.parts;
+      if (!add_fetches(*members_[at], parts_[at], launches_, workspace_, device_)) return false;
+    }
     if (plan_.is_routed && !add_routing()) return false;
-    return (plan_.is_batch() ? add_batch() : add_few_tokens()) && launches_.start();
+    const bool is_complete = plan_.is_batch()    ? add_batch()
+                             : plan_.is_single() ? add_single()
+                                                 : add_few_tokens();
+    return is_complete && launches_.start();
   }
 
  private:
@@ -127,29 +139,56 @@ class ProductLaunches {
     return true;
   }
 
-  bool add_few_tokens() {
-    Linear variant = variant_as<Linear>();
-    variant.indexed = plan_.form->indexed;
-    const LaunchOf<Linear> launch = launches_.add(variant);
-    if (!launch) return false;
-    const int halvings = halvings_of(members_, plan_);
+  // The members as a kernel takes them, and the programs that each slot needs.
+  std::pair<std::vector<Member>, int64_t> share_out(int64_t rows_per_program) const {
     int64_t per_slot = 0;
     std::vector<Member> members;
     members.reserve(kLinearMembers);
     for (const Product* member : members_) {
       members.push_back({.out = out_of(*member),
                          .bias = bias_of(*member),
-                         .weight = weight_of(*member),
+                         .weight = weight_of(members.size()),
                          .first_program = per_slot});
-      per_slot += ceil_div(member->weight.N, rows_of(launch.kernel()) >> halvings);
+      per_slot += ceil_div(member->weight.N, rows_per_program);
     }
     while (members.size() < kLinearMembers) {
       members.emplace_back(members[0]).first_program = per_slot;  // which no program reaches
     }
+    return {std::move(members), per_slot};
+  }
+
+  bool add_single() {
+    const LaunchOf<LinearSingle> launch = launches_.add(variant_as<LinearSingle>());
+    if (!launch) return false;
+    const int halvings = halvings_of(members_, plan_);
+    auto [members, per_slot] = share_out(rows_of(launch.kernel()) >> halvings);
+    const fusedops::Gate& gate = product_.gate;
     launch.fill(plan_.slots * per_slot, {.tokens = tokens(),
                                          .members = std::move(members),
                                          .programs_per_slot = divisor(per_slot),
-                                         .halvings = halvings});
+                                         .halvings = halvings,
+                                         .is_settled = product_.is_settled,
+                                         .norm = argument_of(product_.norm),
+                                         .gate = {.up = gate.up.data,
+                                                  .up_stride = gate.up.row_stride,
+                                                  .linear = -std::numbers::log2e * gate.linear,
+                                                  .cubic = -std::numbers::log2e * gate.cubic},
+                                         .residual = product_.residual});
+    return true;
+  }
+
+  bool add_few_tokens() {
+    Linear variant = variant_as<Linear>();
+    variant.tokens = std::max<int64_t>(plan_.slot_size, 8), variant.indexed = plan_.form->indexed;
+    const LaunchOf<Linear> launch = launches_.add(variant);
+    if (!launch) return false;
+    const int halvings = halvings_of(members_, plan_);
+    auto [members, per_slot] = share_out(rows_of(launch.kernel()) >> halvings);
+    launch.fill(plan_.slots * per_slot, {.tokens = tokens(),
+                                         .members = std::move(members),
+                                         .programs_per_slot = divisor(per_slot),
+                                         .halvings = halvings,
+                                         .is_settled = product_.is_settled});
     return true;
   }
 
@@ -175,9 +214,10 @@ class ProductLaunches {
                  .bias = bias_of(product_),
                  .tokens = tokens(),
                  .arranged = arranged,
-                 .weight = weight_of(product_),
+                 .weight = weight_of(0),
                  .programs_per_slot = divisor(tiles * parts),
-                 .parts = divisor(parts)});
+                 .parts = divisor(parts),
+                 .is_settled = product_.is_settled});
     return !sums || add_total(sums, parts, count);
   }
 
@@ -205,7 +245,7 @@ class ProductLaunches {
   Kind variant_as() const {
     return {.decoder = weight_.format->decoder,
             .x = name_of(product_.x.dtype),
-            .tokens = std::max<int64_t>(plan_.slot_size, 8),
+            .tokens = plan_.slot_size,
             .group = plan_.form->group,
             .bits = plan_.form->bits,
             .down = plan_.form->down,
@@ -244,11 +284,11 @@ class ProductLaunches {
             .matrices = weight_.matrices()};
   }
 
-  PackedWeight weight_of(const Product& product) const {
-    const Weight& weight = product.weight;
+  PackedWeight weight_of(size_t member) const {
+    const Weight& weight = members_[member]->weight;
     const StackAxis stack = weight.stack.empty() ? StackAxis{} : weight.stack[0];
     const int64_t unit = plan_.form->indexed ? weight.group : plan_.form->group;
-    return argument_of(weight, weight.parts, stack, unit, device_);
+    return argument_of(weight, parts_[member], stack, unit, device_);
   }
 
   const std::byte* allocate(int64_t size, DType dtype) {
@@ -262,7 +302,8 @@ class ProductLaunches {
   const int device_;
   Launches launches_;
   std::vector<Tensor> workspace_;
-  Ids experts_;  // of each slot
+  std::array<Parts, kLinearMembers> parts_;  // of each member, once it is on the GPU
+  Ids experts_;                              // of each slot
   const std::byte* order_ = nullptr;
 };
 
@@ -274,9 +315,15 @@ bool takes(const Product& product, int device) {
     return false;
   }
   const Plan plan = plan_of(product, device);
+  if (product.has_neighbours() && !plan.is_single()) return false;
   const int64_t most =
       kMostCount / kLinearMembers / std::max(plan.slot_size, ceil_div(product.weight.N, 16));
   return plan.slots <= (product.needs_fusion() ? most : kMostSlots);
+}
+
+bool is_quicker_in_fp8(const Product& product, int device) {
+  return architecture_or_hopper(device) >= 89 && product.x.dtype != DType::Float32 &&
+         product.tokens >= kFp8FewestTokens && (product.weight.N | product.weight.K) % 16 == 0;
 }
 
 bool run(const Product& product, int device) {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <deque>
 
-#include "ops/call.h"
+#include "ops/norm.h"
 
 namespace fusedops {
 namespace {
@@ -79,6 +79,24 @@ class Operands {
     problem.scale = scale.value_or(1 / std::sqrt(problem.key_width));
     problem.cap = softcap.value_or(0);
     problem.window = std::min(window.value_or(kAttendLongest), kAttendLongest);
+  }
+
+  // The angles are [batch or 1, tokens, half or twice that].
+  void set_rotation(Tensor& cosines, Tensor& sines, int64_t half) {
+    cosines.inspect("cosines");
+    check_rank(cosines, 3, "[batch, tokens, angles]");
+    if (half <= 0 || half % 8 != 0 || half > problem.key_width / 2) {
+      fail("half is ", half, ", but must be a multiple of 8 within half a head");
+    }
+    const int64_t angles = cosines.sizes[2] == half ? half : 2 * half;
+    const int64_t shape[] = {cosines.sizes[0] == 1 ? 1 : problem.batch, problem.tokens, angles};
+    const int64_t row_bytes = angles * width_of(problem.dtype);
+    problem.rotation = {.cosines = checked_operand(call_, cosines, "cosines", q_, shape),
+                        .sines = checked_operand(call_, sines, "sines", q_, shape),
+                        .batch_stride = shape[0] == 1 ? 0 : problem.tokens * row_bytes,
+                        .token_stride = row_bytes,
+                        .half = half,
+                        .angles = angles};
   }
 
   // Allocates the result. False if it is empty.
@@ -158,12 +176,22 @@ void attend(Call& call, Tensor& q, Tensor& k, Tensor& v, Tensor& keys, Tensor& v
 }
 
 // The cache is named by a `place`, so a CUDA graph of this call follows it when it grows or is
-// exchanged. The caller answers for the addresses in it.
+// exchanged. The caller answers for the addresses in it. On a GPU it can also put q and k through
+// a norm and RoPE.
 void attend_at(Call& call, Tensor& q, Tensor& k, Tensor& v, Tensor& place, Tensor& arrivals,
                Tensor& length, OptionalTensor& sinks, OptionalReal& scale, OptionalInt& window,
-               OptionalReal& softcap) {
+               OptionalReal& softcap, OptionalTensor& cosines, OptionalTensor& sines, int64_t& half,
+               OptionalTensor& query_weight, OptionalTensor& key_weight, double& epsilon,
+               double& added, bool& rounds_first) {
   Operands operands(call, q, k, v, length, sinks);
   Attention& problem = operands.problem;
+  if (cosines && sines) {
+    operands.set_rotation(*cosines, *sines, half);
+    problem.query_norm = checked_norm(call, q, query_weight, epsilon, added, rounds_first);
+    problem.key_norm = checked_norm(call, k, key_weight, epsilon, added, rounds_first);
+  } else if (cosines || sines || query_weight || key_weight) {
+    fail("a rotation needs both cosines and sines, and a norm needs a rotation");
+  }
   call.input(place, "place", DTypeSet(DType::Int64));
   call.input(arrivals, "arrivals", DTypeSet(DType::Int32));
   check_shape(place, {sizeof(Ring) / sizeof(int64_t)});

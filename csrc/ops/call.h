@@ -81,8 +81,25 @@ class Call {
                : cuda::takes(problem, out().device.index);
   }
 
+  bool runs_triton() {
+    const Path path = forced_path();
+    return out().device.is_cpu() ? path == Path::Interpreter : path != Path::Reference;
+  }
+
+  // For a problem that the CPU has no kernel for.
+  void dispatch_to_triton(const auto& problem) {
+    const int device = out().device.index;
+    needs_reference_ =
+        !(runs_triton() && cuda::takes(problem, device) && cuda::run(problem, device));
+  }
+
   // Leaves the result to the op's Python side.
   void use_reference() { needs_reference_ = true; }
+
+  // Ends a private op, which has no reference. Its caller has other ways.
+  void require_kernel() const {
+    if (needs_reference_) fail("no kernel takes this call here");
+  }
 
   void inspect_outs(const OutNames& names);
   bool needs_reference() const { return needs_reference_; }
@@ -94,7 +111,7 @@ class Call {
 
   std::array<std::optional<Tensor>, 3> outs_;
   size_t prepared_ = 0;
-  std::array<const Tensor*, kLinearMembers*(kSlotCount + 1) + 2> inputs_{};
+  std::array<const Tensor*, kLinearMembers*(kSlotCount + 1) + 5> inputs_{};
   size_t input_count_ = 0;
   bool needs_reference_ = false;
 };

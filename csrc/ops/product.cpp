@@ -1,8 +1,9 @@
-// linear, linear_experts, linear_group and embedding.
+// linear, linear_experts, linear_group with the form that a replay calls, and embedding.
 #include "core/product.h"
 
 #include <algorithm>
 
+#include "ops/norm.h"
 #include "ops/weight.h"
 
 namespace fusedops {
@@ -129,8 +130,9 @@ void set_tokens(Product& product, const Rows& x, const Rows* ids) {
 }
 
 void linear(Call& call, Tensor& x, FUSEDOPS_WEIGHT_ARGUMENTS, OptionalTensor& bias,
-            bool& batch_invariant) {
+            bool& batch_invariant, bool& in_fp8) {
   Product product = checked_product(call, x, FUSEDOPS_BIND_WEIGHT(call), bias, false);
+  if (batch_invariant && in_fp8) fail("FP8 activations are not batch invariant");
   const Shape shape = with_last(leading(x), product.weight.N);
   if (!call.prepare(shape, x.dtype)) return;
   if (!find_rows(product.weight)) return call.use_reference();
@@ -138,6 +140,14 @@ void linear(Call& call, Tensor& x, FUSEDOPS_WEIGHT_ARGUMENTS, OptionalTensor& bi
   const Rows rows = rows_to_read(x, false);
   set_tokens(product, rows, nullptr);
   product.batch_invariant = batch_invariant;
+  const auto added = [&] { return bias ? OptionalTensor(bias->detached()) : std::nullopt; };
+  if (in_fp8 && call.runs_triton() && cuda::is_quicker_in_fp8(product, x.device.index)) {
+    const Rows out(call.out(), !call.has_out());
+    call_python("multiply_in_fp8", rows.as_matrix(), codes, scales, zeros, table, outer_scales,
+                scale_table, format, options, added(), out.as_matrix());
+    if (out.spare) out.given.copy_from(*out.spare);
+    return;
+  }
   write_rows(call, [&](const Rows& out) {
     product.out = out.matrix;
     if (call.has_kernel_for(product)) return call.dispatch(product);
@@ -146,9 +156,8 @@ void linear(Call& call, Tensor& x, FUSEDOPS_WEIGHT_ARGUMENTS, OptionalTensor& bi
     const Tensor dense = Tensor::allocate(sizes, strides, x.dtype, x.device);
     Box<Tensor>::take(call_op("fusedops::dequantize_weight", "out", codes, scales, zeros, table,
                               outer_scales, scale_table, format, options, OptionalDType(), dense));
-    const OptionalTensor added = bias ? OptionalTensor(bias->detached()) : std::nullopt;
     Box<Tensor>::take(
-        call_op("aten::linear", "out", rows.as_matrix(), dense, added, out.as_matrix()));
+        call_op("aten::linear", "out", rows.as_matrix(), dense, added(), out.as_matrix()));
   });
 }
 
@@ -188,11 +197,13 @@ struct Member {
       Box<Tensor>::take(call_op(op, "out", x, *codes, scales, zeros, table, outer_scales,
                                 scale_table, format, options, rest..., out));
     };
-    ids ? call("fusedops::linear_experts", *ids, bias) : call("fusedops::linear", bias, false);
+    ids ? call("fusedops::linear_experts", *ids, bias)
+        : call("fusedops::linear", bias, false, false);
   }
 };
 
-void multiply_group(Call& call, Tensor& x, OptionalTensor& ids, std::span<const Member> members) {
+ProductGroup checked_group(Call& call, Tensor& x, OptionalTensor& ids,
+                           std::span<const Member> members) {
   call.input(x, "x", dtypes::kFloats);
   ProductGroup group;
   for (const Member& member : members) {
@@ -203,7 +214,11 @@ void multiply_group(Call& call, Tensor& x, OptionalTensor& ids, std::span<const 
     }
   }
   if (ids) check_ids(call, *ids, x);
+  return group;
+}
 
+void multiply_group(Call& call, Tensor& x, OptionalTensor& ids, std::span<const Member> members,
+                    ProductGroup group) {
   std::array<Shape, kLinearMembers> shapes;
   bool has_kernels = true;
   for (size_t at = 0; at < shapes.size(); ++at) {
@@ -223,6 +238,7 @@ void multiply_group(Call& call, Tensor& x, OptionalTensor& ids, std::span<const 
     }
     if (has_kernels) return call.dispatch(group);
   }
+  if (group[0].has_neighbours()) return call.use_reference();
   for (size_t at = 0; at < group.size(); ++at) members[at].multiply_alone(x, ids, call.out(at));
 }
 
@@ -238,7 +254,51 @@ void multiply_group(Call& call, Tensor& x, OptionalTensor& ids, std::span<const 
 void linear_group(Call& call, Tensor& x, OptionalTensor& expert_ids, MEMBER_ARGUMENTS(1),
                   MEMBER_ARGUMENTS(2), MEMBER_ARGUMENTS(3)) {
   const Member members[] = {MEMBER(1), MEMBER(2), MEMBER(3)};
-  multiply_group(call, x, expert_ids, std::span(members).first(codes3 ? 3 : 2));
+  const auto given = std::span(members).first(codes3 ? 3 : 2);
+  multiply_group(call, x, expert_ids, given, checked_group(call, x, expert_ids, given));
+}
+
+// One to three products, whose weights and biases no recent kernel has written. x may first go
+// through a norm or a gate, and a residual may be added to a lone result.
+void linear_step(Call& call, Tensor& x, OptionalTensor& expert_ids, MEMBER_ARGUMENTS(1),
+                 MEMBER_ARGUMENTS(2), MEMBER_ARGUMENTS(3), OptionalTensor& residual,
+                 OptionalTensor& up, double& linear, double& cubic, OptionalTensor& norm_weight,
+                 double& epsilon, double& added, bool& rounds_first) {
+  const Member members[] = {MEMBER(1), MEMBER(2), MEMBER(3)};
+  const auto given = std::span(members).first(codes3 ? 3 : codes2 ? 2 : 1);
+  ProductGroup group = checked_group(call, x, expert_ids, given);
+  const Norm norm = checked_norm(call, x, norm_weight, epsilon, added, rounds_first);
+  std::optional<Rows> up_rows;
+  if (up) {
+    call.input(*up, "up", DTypeSet(x.dtype));
+    if (!std::ranges::equal(up->sizes, x.sizes) || norm.weight) {
+      fail("up needs the shape of x, ", x.sizes, ", and no norm");
+    }
+    up_rows.emplace(rows_to_read(*up, false));
+  }
+  if (residual) {
+    if (group.size() > 1 || expert_ids) fail("a residual needs one weight, which is no stack");
+    group[0].residual =
+        checked_operand(call, *residual, "residual", x, with_last(leading(x), group[0].weight.N));
+  }
+  for (Product& product : group) {
+    product.is_settled = !expert_ids, product.norm = norm;
+    if (up) product.gate = {up_rows->matrix, linear, cubic};
+  }
+  multiply_group(call, x, expert_ids, given, std::move(group));
+  call.require_kernel();
+}
+
+// The weight as FP8, and a scale for each row.
+void requantize(Call& call, FUSEDOPS_WEIGHT_ARGUMENTS) {
+  Requantization problem{FUSEDOPS_BIND_WEIGHT(call)};
+  Weight& weight = problem.weight;
+  check_weight(weight, false);
+  const int64_t shape[] = {weight.N, weight.K}, of_scales[] = {weight.N, 1};
+  call.prepare(shape, DType::E4M3), call.prepare(of_scales, DType::Float32);
+  weight.parts[kResult] = *as_rows(call.out(0)), problem.scales = call.out(1).data;
+  find_rows(weight) ? call.dispatch_to_triton(problem) : call.use_reference();
+  call.require_kernel();
 }
 
 constexpr OutNames kGroupOuts = {"out", "out_2", "out_3"};
@@ -270,9 +330,16 @@ void register_ops(torch::stable::detail::StableLibrary& library) {
   register_op<"embedding", embedding>(library);
 }
 
+void register_private_ops(torch::stable::detail::StableLibrary& library) {
+  register_without_out<"requantize", requantize, 2>(library);
+  register_without_out<"linear_step", linear_step, kLinearMembers>(library);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, library) { register_ops(library); }
 STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, library) { register_ops(library); }
+STABLE_TORCH_LIBRARY_IMPL(_fusedops, CPU, library) { register_private_ops(library); }
+STABLE_TORCH_LIBRARY_IMPL(_fusedops, CUDA, library) { register_private_ops(library); }
 
 }  // namespace fusedops

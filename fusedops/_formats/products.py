@@ -32,7 +32,7 @@ def linear(x: Tensor, stored: Stored, bias: Tensor | None, batch_invariant: bool
 
 
 class Chosen:
-    """Stands for a packed stack in `by_expert`, and decodes only the matrices that are indexed."""
+    """Stands for a packed stack or matrix, and decodes only what is indexed."""
 
     def __init__(self, stored: Stored, dtype: torch.dtype, is_transposed: bool) -> None:
         self._weight, self._dtype, self._is_transposed = wrap(stored), dtype, is_transposed
@@ -40,7 +40,8 @@ class Chosen:
         self.shape = torch.Size([experts, *(matrix[::-1] if is_transposed else matrix)])
         try:
             self._weight = separable(self._weight, 0)
-            self._names = [*spans(self._weight, 0, experts, experts)]
+            found = spans(self._weight, 0, experts, experts)
+            self._names = [*found] if all(span == (0, experts) for span in found.values()) else []
         except BadArgument:  # bitsandbytes' blocks may run from one expert into the next
             self._names = []
 
@@ -50,7 +51,7 @@ class Chosen:
             tensors = {name: _rows_of(held[name], ids) for name in self._names}
             weight = with_tensors(weight, tensors, [ids.shape[0], *weight.shape[1:]])
         matrices = weight.dequantize(self._dtype)
-        matrices = matrices if self._names else matrices[ids]
+        matrices = matrices if self._names else _rows_of(matrices, ids)
         return matrices.mT if self._is_transposed else matrices
 
 
@@ -89,8 +90,10 @@ def by_expert(
 
 
 def embedding(ids: Tensor, stored: Stored, dtype: torch.dtype) -> Tensor:
-    weight = dense(stored, dtype)
-    bits = getattr(torch, f"int{8 * dtype.itemsize}")  # FP8 cannot be indexed
-    missing = torch.full((1, weight.shape[1]), torch.nan, device=ids.device).to(dtype)
-    rows = torch.where((ids >= 0) & (ids < len(weight)), ids, len(weight))
-    return torch.cat([weight.view(bits), missing.view(bits)])[rows].view(dtype)
+    table, bits = Chosen(stored, dtype, False), getattr(torch, f"int{8 * dtype.itemsize}")
+    (rows, columns), flat = table.shape, ids.flatten()
+    values = torch.full((flat.shape[0], columns), torch.nan, device=ids.device).to(dtype).view(bits)
+    if rows:
+        is_known = (flat >= 0) & (flat < rows)
+        values = table[flat.where(is_known, 0)].view(bits).where(is_known[:, None], values)
+    return values.view(dtype).view(*ids.shape, columns)

@@ -145,7 +145,9 @@ class Placeholders:
         layer.is_attended, window = True, self._window_of(mask)
         scoring = _scoring_of(host, options, window)
         if q.shape[:3] not in self._arrivals:
-            self._arrivals[q.shape[:3]] = q.new_zeros(q.shape[:3], dtype=torch.int32)
+            self._arrivals[q.shape[:3]] = torch.zeros(
+                q.shape[:3], dtype=torch.int32, device=q.device
+            )
         q, k, v = (states.to(keys.dtype) for states in (q, *layer.new))
         shared = layer.place, self._arrivals[q.shape[:3]], self._length
         return torch.ops._fusedops.attend_at(q, k, v, *shared, *scoring)

@@ -20,14 +20,15 @@ from fusedops._replay.snapshot import PLAIN
 
 # The room ahead is about this much for all layers together, within these numbers of tokens.
 _SPARE_BYTES, _FEWEST_SPARE, _MOST_SPARE = 2**27, 16, 512
-_PLAIN_UPDATES = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
+PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+_PLAIN_UPDATES = [kind.update for kind in PLAIN_LAYERS]
 # Attributes that differ between calls, and that a recording is not shown as they are.
 _NOT_STATE = ("layers", "keys", "values", "cumulative_length", "_is_user_defined")
 _OF_ROLLBACK = ("record_past", "_sliding_window_tensor")
 
 
 def holds_keys(layer: Any) -> bool:
-    return isinstance(layer, DynamicLayer) and layer.is_initialized and layer.keys.numel() > 0
+    return isinstance(layer, DynamicLayer) and layer.is_initialized and layer.keys.dim() > 1
 
 
 def count_attending(cache: Any) -> int:
@@ -115,6 +116,18 @@ def length_of(cache: Any) -> int | None:
     return lengths.pop() if lengths else None
 
 
+def emptied(layer: Any) -> Any:
+    """A copy without tokens, which still knows the shape of its heads."""
+    blank = copy.copy(layer)
+    if holds_keys(layer):
+        blank.keys, blank.values = (
+            states[:, :, :0].clone() for states in (layer.keys, layer.values)
+        )
+    if window_of(layer):
+        blank.cumulative_length = 0
+    return blank
+
+
 def _unrolled(ring: Tensor, first: int, end: int) -> Tensor:
     """These positions, in order. A view, unless the ring has wrapped."""
     room = ring.shape[2]
@@ -127,7 +140,8 @@ def _as_ring(states: Tensor, end: int, room: int, dtype: torch.dtype) -> Tensor:
     """`states` are the last positions before `end`, and fit. Position p goes to slot p % room."""
     batch, heads, count, width = states.shape
     ring = states.new_empty(batch, heads, room, width, dtype=dtype)
-    ring.narrow(2, 0, count).copy_(states)
+    if count:
+        ring.narrow(2, 0, count).copy_(states)
     return ring.roll(end - count, 2) if end > count else ring
 
 
@@ -201,7 +215,7 @@ class HeldCache:
         """`dtype` is that of attention, if autocast makes it differ from the cache's."""
         attending = {at: layer for at, layer in enumerate(self.cache.layers) if holds_keys(layer)}
         per_token = sum(
-            states.nbytes // states.shape[2]
+            states.shape[:2].numel() * states.shape[3] * states.itemsize
             for layer in attending.values()
             for states in (layer.keys, layer.values)
         )

@@ -22,11 +22,12 @@ from .obstacles import obstacle_to
 from .sampling import without_sorting
 from .stepping import Stepper
 
+_REPLAYS_PROMPTS = ("cuda",)  # on a CPU, the padding would cost more than Python does
 _may_run_ahead = contextvars.ContextVar("may_run_ahead", default=False)
 
 
 class _Proxy:
-    """The model, as the loop sees it. The prompt's pass goes to the model itself."""
+    """The model, as the loop sees it. With drafts, the prompt goes to the model itself."""
 
     def __init__(self, model: Any, stepper: Stepper, is_called_for_prompt: bool = False) -> None:
         self._model, self._stepper, self._awaits_prompt = model, stepper, is_called_for_prompt
@@ -40,12 +41,24 @@ class _Proxy:
             return self._model(**inputs)
         return self._stepper.step(inputs)
 
+    def _prefill(self, input_ids: Any, settings: Any, *args: Any, **options: Any) -> Any:
+        model, prefill = self._model, type(self._model)._prefill
+        is_whole = prefill is GenerationMixin._prefill and settings.prefill_chunk_size is None
+        if is_whole and model.device.type in _REPLAYS_PROMPTS:
+            model = _PromptProxy(model, self._stepper)
+        return prefill(model, input_ids, settings, *args, **options)
+
     def _valid_auto_compile_criteria(self, *args: Any) -> bool:
         """For a compiled step, the loop learns of a stop one step late, and so never waits."""
         return _may_run_ahead.get()
 
     def get_compiled_call(self, *args: Any) -> Any:
         return self
+
+
+class _PromptProxy(_Proxy):
+    def __call__(self, **inputs: Any) -> Any:
+        return self._stepper.prompt(inputs)
 
 
 def _call_no_user_code(callbacks: Iterable[Any]) -> bool:

@@ -26,6 +26,7 @@ class Outcome:
     idle: list[ReadyStep] = field(default_factory=list)  # more than one only after threads met
     refusal: str = ""
     retries: int = 0
+    blank_layers: list[Any] = field(default_factory=list)  # for a prompt's empty cache
     watchers: list[Any] = field(default_factory=list)
 
 

@@ -49,7 +49,8 @@ def _model_obstacle(model: Module) -> str | None:
     for module in modules:  # it grows meanwhile. `named_modules` would take three times as long
         if reason := _module_obstacle(module, may_be_sharded):
             name = next(name for name, other in model.named_modules() if other is module)
-            return f"{name or 'it'} {reason}"
+            cause = vars(model).get("_why_experts_are_offloaded")
+            return f"{name or 'it'} {reason}" + (f" ({cause})" if cause else "")
         if children := module._modules.values():
             modules += [child for child in children if child not in seen]
             seen.update(children)

@@ -1,4 +1,4 @@
-"""Top-p after top-k, on those k scores. transformers' processor sorts the whole vocabulary."""
+"""Top-k, top-p and min-p, in place of transformers' own, which sort or search the vocabulary."""
 
 from __future__ import annotations
 
@@ -7,39 +7,55 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    LogitsProcessor,
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from fusedops._runtime.native import callbacks
+
+callbacks.define("top_k(Tensor scores, int k) -> Tensor")
+callbacks.define("top_p(Tensor scores, float p) -> Tensor")
 
 
-class TopKThenP(LogitsProcessor):
-    """As the host's two do it: top-k keeps all that tie with its last, and top-p may keep only some
-    of equal scores. Logits in 16 bits have many ties."""
+def _min_p(scores: Tensor, least: float) -> Tensor:
+    lowest = scores.amax(-1, keepdim=True) + (math.log(least) if least else -math.inf)
+    return scores.masked_fill(scores < lowest, -math.inf)
 
-    def __init__(self, top_k: int, top_p: float, least: int) -> None:
-        self._top_k, self._top_p, self._least = top_k, top_p, least
 
-    def __call__(self, input_ids: Any, scores: Tensor) -> Any:
-        top = scores.topk(min(self._top_k, scores.shape[-1])).values
-        weights = (top - top[:, :1]).exp()
-        lightest = weights[:, -1:]
-        unlisted = (scores >= top[:, -1:]).sum(-1, keepdim=True) - top.shape[-1]
-        from_below = weights.flip(-1).cumsum(-1) + unlisted * lightest
-        dropped_weight = from_below[:, -1:] * (1 - self._top_p)
-        kept = (from_below > dropped_weight).sum(-1, keepdim=True).clamp(min=self._least)
-        last = top.gather(-1, kept.clamp(max=top.shape[-1]) - 1)
-        kept += (unlisted - (dropped_weight / lightest).floor()).nan_to_num(0).clamp(min=0).long()
-        ties = (scores == last).cumsum(-1)
-        dropped_ties = ties[:, -1:] + (top > last).sum(-1, keepdim=True) - kept
-        is_dropped = (scores < last) | ((scores == last) & (ties <= dropped_ties))
-        return torch.where(is_dropped, -math.inf, scores)
+# By the host's class: the function, and the attribute that it takes.
+_KINDS: dict[type, tuple[Any, str]] = {
+    TopKLogitsWarper: (torch.ops._fusedops.top_k.default, "top_k"),
+    TopPLogitsWarper: (torch.ops._fusedops.top_p.default, "top_p"),
+    MinPLogitsWarper: (_min_p, "min_p"),
+}
+
+
+class Truncation(LogitsProcessor):
+    def __init__(self, hosts: Any) -> None:
+        self._hosts = hosts
+        self._function, self._setting = _KINDS[type(hosts)]
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if scores.dtype == torch.float32 and scores.dim() == 2:
+            try:
+                return self._function(scores.contiguous(), getattr(self._hosts, self._setting))
+            except RuntimeError as error:  # as on a GPU that has neither a binary nor Triton
+                if "no kernel" not in str(error):
+                    raise
+        return self._hosts(input_ids, scores)
+
+
+def _is_usual(processor: Any) -> bool:
+    is_known = type(processor) in _KINDS and processor.filter_value == -math.inf
+    # Top-k has already counted its own minimum in.
+    return is_known and (hasattr(processor, "top_k") or processor.min_tokens_to_keep == 1)
 
 
 def without_sorting(processors: LogitsProcessorList) -> LogitsProcessorList:
-    result = LogitsProcessorList(processors[:1])
-    for processor in processors[1:]:
-        before = result[-1]
-        is_pair = (type(before), type(processor)) == (TopKLogitsWarper, TopPLogitsWarper)
-        if is_pair and before.filter_value == processor.filter_value == -math.inf:
-            result[-1] = TopKThenP(before.top_k, processor.top_p, processor.min_tokens_to_keep)
-        else:
-            result.append(processor)
-    return result
+    return LogitsProcessorList(
+        [Truncation(each) if _is_usual(each) else each for each in processors]
+    )

@@ -15,7 +15,8 @@ from fusedops._replay.snapshot import PLAIN
 
 from .cache import count_attending, state_tensors
 
-MOST_TOKENS = 64  # in a step that checks a draft
+MOST_TOKENS = 64  # in a step that checks a draft, or takes a prompt
+_MOST_PROMPTS = 4  # in a batch. With more, their padding would cost more than Python does
 
 
 def _lengthened(tensor: Tensor, count: int) -> Tensor:
@@ -66,10 +67,23 @@ class Arguments(NamedTuple):
         count = self.tokens
         # A GPU's products take as long for two tokens as for eight.
         least = 8 if count > 1 and self.tensors["input_ids"].is_cuda else 1
-        more = max(least, 1 << (count - 1).bit_length()) - count
-        if not more:
-            return self
-        kept = {"logits_to_keep": count + more} if "logits_to_keep" in self.plain else {}
+        size = max(least, 1 << (count - 1).bit_length())
+        kept = {"logits_to_keep": size} if "logits_to_keep" in self.plain else {}
+        return self._padded_to(size)._replace(plain=self.plain | kept) if size > count else self
+
+    def as_prompt(self) -> Arguments:
+        """All short prompts share one recording, so that no later turn waits for another."""
+        ids, plain = self.tensors["input_ids"], dict(self.plain)
+        is_text = self.tensors.keys() == {"input_ids", "position_ids"} and not self.growing
+        is_short = self.tokens <= MOST_TOKENS and len(ids) <= _MOST_PROMPTS
+        if not (is_text and is_short and plain.pop("logits_to_keep", None) == 1):
+            raise NotReplayable("its prompt is no short text")
+        padded = self._padded_to(MOST_TOKENS)
+        last = {"logits_to_keep": ids.new_full([1], self.tokens - 1)}
+        return padded._replace(tensors=padded.tensors | last, plain=plain)
+
+    def _padded_to(self, size: int) -> Arguments:
+        count, more = self.tokens, size - self.tokens
         return self._replace(
             mask=None if self.mask is None else _lengthened(self.mask, more),
             growing={name: _lengthened(value, more) for name, value in self.growing.items()},
@@ -77,7 +91,6 @@ class Arguments(NamedTuple):
                 name: _lengthened(value, more) if value.shape[-1:] == (count,) else value
                 for name, value in self.tensors.items()
             },
-            plain=self.plain | kept,
         )
 
     @property

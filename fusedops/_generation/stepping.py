@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import gc
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers import Cache
 from transformers.utils import ModelOutput
 
 from fusedops._replay.calls import NotReplayable
 from fusedops._replay.replay import autocast_dtype, modes
-from fusedops._runtime.paths import note_step
+from fusedops._runtime.paths import note_prompt, note_step
 
-from .cache import HeldCache, length_of, state_tensors
+from .cache import (
+    PLAIN_LAYERS,
+    HeldCache,
+    copy_with_state,
+    count_attending,
+    emptied,
+    layout_of,
+    length_of,
+    state_tensors,
+)
 from .memory import Memory, Outcome, memory_of
 from .recording import check_against_plain, record_step
 from .step import MOST_TOKENS, Arguments, ReadyStep, StepTensors, copy_all
@@ -49,6 +60,13 @@ def _check_first(arguments: Arguments) -> None:
         raise NotReplayable("a draft would have to be taken back out of a recurrent state")
 
 
+def _blank_layers(model: Any, arguments: Arguments) -> list[Any]:
+    """Only a forward shows what heads an empty cache will get."""
+    cache = copy_with_state(arguments.cache, torch.clone)
+    model(**arguments._replace(cache=cache).by_name)
+    return [*map(emptied, cache.layers)]
+
+
 class Stepper(contextlib.ExitStack):
     """On leaving, the cache is the host's again, and its recorded steps are free for others."""
 
@@ -57,15 +75,31 @@ class Stepper(contextlib.ExitStack):
     def __init__(self, model: Any, returns_cache: bool, checks_drafts: bool = False) -> None:
         super().__init__()
         self._model, self._returns_cache, self._checks_drafts = model, returns_cache, checks_drafts
-        self._most_tokens = MOST_TOKENS if checks_drafts else 1
         self._steps: dict[Any, ReadyStep] = {}  # by the layout of their arguments
         self._refusal: str | None = None
+        self._is_holding = False
+
+    def prompt(self, given: dict[str, Any]) -> Any:
+        """Whatever keeps it from a replay, the steps may still have one."""
+        caches = [(value, [*value.layers]) for value in given.values() if isinstance(value, Cache)]
+        try:
+            exact = Arguments.of(given, checks_drafts=False)
+            if any(type(layer) not in PLAIN_LAYERS for layer in exact.cache.layers):
+                raise NotReplayable("padding would enter a recurrent state")
+            ready = self._start(exact.as_prompt(), exact)
+        except Exception:  # if the fault is the model's, the plain pass raises it anew
+            self.close()
+            for cache, layers in caches:
+                cache.layers[:] = layers
+            return self._model(**given)
+        note_prompt()
+        return self._run(ready, exact)
 
     def step(self, given: dict[str, Any]) -> Any:
         if not self._refusal:
             try:
                 exact = Arguments.of(given, self._checks_drafts)
-                ready = self._ready_for(arguments := exact.padded())
+                ready = self._ready_for(arguments := exact.padded(), exact)
             except Exception as error:  # if the fault is the model's, the plain step raises it anew
                 self._refusal = _reason_for(error)
                 self.close()
@@ -76,50 +110,58 @@ class Stepper(contextlib.ExitStack):
         copy_all(ready.tensors.arguments, [*arguments.tensors.values()])
         if self._checks_drafts:  # else the step has counted
             ready.tensors.length.fill_(self._held.length or 0)
+        return self._run(ready, exact)
+
+    def _run(self, ready: ReadyStep, exact: Arguments) -> ModelOutput:
         logits = ready.run()
         self._held.advance(exact.tokens)
         if self._checks_drafts:  # that loop changes them and keeps them
             logits = logits[:, : exact.tokens].clone()
-        return ModelOutput(logits=logits, **{arguments.cache_name: arguments.cache})
+        return ModelOutput(logits=logits, **{exact.cache_name: exact.cache})
 
-    def _ready_for(self, arguments: Arguments) -> ReadyStep:
-        layout = arguments.layout
-        is_expected = layout in self._steps or self._checks_drafts
-        if self._steps and not (is_expected and arguments.cache is self._held.cache):
+    def _ready_for(self, arguments: Arguments, exact: Arguments) -> ReadyStep:
+        layout, most = arguments.layout, MOST_TOKENS if self._checks_drafts else 1
+        is_expected = layout in self._steps or self._checks_drafts or not self._steps
+        if self._is_holding and not (is_expected and arguments.cache is self._held.cache):
             raise NotReplayable("its arguments change from step to step")
-        if arguments.tokens > self._most_tokens:
-            raise NotReplayable(f"a step has more tokens than {self._most_tokens}")
-        if not self._steps:
-            self._held = HeldCache(arguments.cache, arguments.mask, self._model.device)
-            _check_first(arguments)
+        if arguments.tokens > most:
+            raise NotReplayable(f"a step has more tokens than {most}")
         if layout not in self._steps:
-            self._steps[layout] = self._start(arguments)
+            self._steps[layout] = self._start(arguments, exact)
         return self._steps[layout]
 
-    def _start(self, arguments: Arguments) -> ReadyStep:
+    def _start(self, arguments: Arguments, exact: Arguments) -> ReadyStep:
         model, memory = self._model, memory_of(self._model)
-        key = arguments.layout, self._held.layout, modes(model.device)
+        of_cache = self._held.layout if self._is_holding else layout_of(arguments.cache)
+        if not self._is_holding:
+            _check_first(exact)
+        key = arguments.layout, of_cache, modes(model.device)
         with memory.lock:
             outcome = memory.recall(model, key)
             if outcome is None or outcome.retries:
                 with _collector_paused():
-                    outcome, ready = self._record(arguments, memory, key, outcome)
+                    outcome, ready = self._record(arguments, exact, memory, key, outcome)
             elif not outcome.replay:
                 raise NotReplayable(outcome.refusal)
-            elif outcome.idle:
-                ready = outcome.idle.pop()
-                self._load(arguments, ready.tensors)
             else:
-                tensors = self._load(arguments, StepTensors.like(arguments, model.device))
-                ready = ReadyStep(tensors, outcome.replay.bound_to(tensors.flat))
+                self._hold(arguments, exact, outcome.blank_layers)
+                if outcome.idle:
+                    ready = outcome.idle.pop()
+                    self._load(arguments, ready.tensors)
+                else:
+                    tensors = self._load(arguments, StepTensors.like(arguments, model.device))
+                    ready = ReadyStep(tensors, outcome.replay.bound_to(tensors.flat))
         self.callback(self._finish, outcome, ready)
         return ready
 
     def _record(
-        self, arguments: Arguments, memory: Memory, key: Any, last: Outcome | None
+        self, arguments: Arguments, exact: Arguments, memory: Memory, key: Any, last: Outcome | None
     ) -> tuple[Outcome, ReadyStep]:
         model = self._model
         try:
+            is_empty = arguments.tokens > 1 and not count_attending(arguments.cache)
+            blank_layers = _blank_layers(model, exact) if is_empty else []
+            self._hold(arguments, exact, blank_layers)
             tensors = self._load(arguments, StepTensors.like(arguments, model.device))
             replay = record_step(model, arguments, self._held, tensors)
             ready = ReadyStep(tensors, replay.bound_to(tensors.flat))
@@ -130,14 +172,24 @@ class Stepper(contextlib.ExitStack):
                 retries = 0 if is_certain else last.retries - 1 if last else _RETRIES
                 memory.keep(model, key, None, refusal=_reason_for(error), retries=retries)
             raise
-        return memory.keep(model, key, replay), ready
+        return memory.keep(model, key, replay, blank_layers=blank_layers), ready
+
+    def _hold(self, arguments: Arguments, exact: Arguments, blank_layers: list[Any]) -> None:
+        """Takes the cache, if this is the first step."""
+        if self._is_holding:
+            return
+        cache, device = arguments.cache, self._model.device
+        if blank_layers:
+            cache.layers[:] = map(copy.copy, blank_layers)
+        self._held, self._is_holding = HeldCache(cache, exact.mask, device), True
+        self.callback(setattr, self, "_is_holding", False)
+        is_kept = self._returns_cache or getattr(cache, "_is_user_defined", False)
+        self.callback(self._held.give_back, is_kept)
+        is_wide = self._checks_drafts or arguments.tokens > 1
+        self._held.take(autocast_dtype(device), MOST_TOKENS if is_wide else 1)
 
     def _load(self, arguments: Arguments, tensors: StepTensors) -> StepTensors:
-        """Gives the tensors this call's values. The first step also takes the cache."""
-        if not self._steps:
-            is_kept = self._returns_cache or getattr(arguments.cache, "_is_user_defined", False)
-            self.callback(self._held.give_back, is_kept)
-            self._held.take(autocast_dtype(tensors.length.device), self._most_tokens)
+        """Gives the tensors this call's values."""
         self._held.make_room(arguments.tokens)
         self._held.show_in(tensors.places)
         tensors.length.fill_(self._held.length or 0)

@@ -138,7 +138,9 @@ register(
 # For a replayed step: see csrc/ops/attention.cpp.
 callbacks.define(
     "attend_at(Tensor q, Tensor k, Tensor v, Tensor(a!) place, Tensor(b!) arrivals, "
-    f"Tensor length, {_SCORING}) -> Tensor"
+    f"Tensor length, {_SCORING}, Tensor? cosines=None, Tensor? sines=None, int half=0, "
+    "Tensor? query_weight=None, Tensor? key_weight=None, float epsilon=0, float added=0, "
+    "bool rounds_first=False) -> Tensor"
 )
 
 

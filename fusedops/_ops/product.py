@@ -14,8 +14,10 @@ from fusedops._core.symbolic import agree
 from fusedops._formats import products, samples
 from fusedops._formats.checking import Checked, Stored
 from fusedops._formats.weight import PackedWeight
+from fusedops._runtime.native import callbacks
 from fusedops._triton_kernels.facts.codes import LINEAR_MEMBERS
 
+from .fp8_product import asks_for_fp8
 from .packed import WEIGHT
 from .registry import Op, register
 
@@ -25,7 +27,7 @@ _NO_MEMBER = (*Stored.of("", ()), None)
 
 def group_arguments(x: Any, ids: Any, members: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
     """Those of `linear_group`. A member is the arguments of a weight, and then its bias."""
-    padded = [*members, _NO_MEMBER][:LINEAR_MEMBERS]
+    padded = [*members, _NO_MEMBER, _NO_MEMBER][:LINEAR_MEMBERS]
     return x, ids, *(argument for member in padded for argument in member)
 
 
@@ -63,8 +65,10 @@ def _checked_product(x: Tensor, stored: Stored, bias: Tensor | None, is_stack: b
 
 
 def _check_linear(*args: Any) -> Result:
-    x, stored, (bias, _) = split(args)
+    x, stored, (bias, batch_invariant, in_fp8) = split(args)
     w = _checked_product(x, stored, bias, is_stack=False)
+    if batch_invariant and in_fp8:
+        raise BadArgument("FP8 activations are not batch invariant")
     return Result([*x.shape[:-1], w.N], x.dtype, ())
 
 
@@ -117,7 +121,7 @@ def _check_embedding(*args: Any) -> Result:
 
 
 def _linear(*args: Any) -> Tensor:
-    x, stored, (bias, batch_invariant) = split(args)
+    x, stored, (bias, batch_invariant, _) = split(args)
     with torch.autocast(x.device.type, enabled=False):
         return products.linear(x, stored, bias, batch_invariant)
 
@@ -169,7 +173,7 @@ _PRODUCT_TRAITS: dict[str, Any] = {"batching": "tokens", "autocasts": True}
 register(
     Op(
         "linear",
-        f"Tensor x, {WEIGHT}, Tensor? bias=None, bool batch_invariant=False",
+        f"Tensor x, {WEIGHT}, Tensor? bias=None, bool batch_invariant=False, bool in_fp8=False",
         _check_linear,
         _sample_linear,
         reference=_linear,
@@ -191,11 +195,23 @@ register(
     )
 )
 _MEMBER = f"{WEIGHT}, Tensor? bias".replace("Tensor codes", "Tensor? codes").split(", ")
+_GROUP = "Tensor x, Tensor? expert_ids, " + ", ".join(
+    f"{argument}_{at + 1}" for at in range(LINEAR_MEMBERS) for argument in _MEMBER
+)
+# For a replayed step: see csrc/ops/product.cpp.
+callbacks.define(
+    f"linear_step({_GROUP}, Tensor? residual=None, Tensor? up=None, float linear=0, float cubic=0, "
+    "Tensor? weight=None, float epsilon=0, float added=0, bool rounds_first=False)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+callbacks.define(
+    "choose_experts(Tensor x, Tensor weight, Tensor? bias, Tensor(a!) arrivals, int chosen, "
+    "bool takes_softmax) -> (Tensor, Tensor)"
+)
 register(
     Op(
         "linear_group",
-        "Tensor x, Tensor? expert_ids, "
-        + ", ".join(f"{argument}_{at + 1}" for at in range(LINEAR_MEMBERS) for argument in _MEMBER),
+        _GROUP,
         _check_group,
         _sample_group,
         reference=_group,
@@ -234,6 +250,7 @@ def linear(
     *,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    activations: torch.dtype | None = None,
 ) -> Tensor:
     """`F.linear` on a packed weight `[N, K]`, summed in float32.
 
@@ -241,11 +258,12 @@ def linear(
         x: `[..., K]`, in float16, bfloat16 or float32, which is also the result's dtype.
         bias: `[N]`, in the dtype of `x`.
         batch_invariant: makes a row's bits independent of the other rows and of their number.
+        activations: `torch.float8_e4m3fn` lets a GPU round many tokens, and the weight, to that.
     """
-    stored = _arguments_of("linear", weight)
+    stored, in_fp8 = _arguments_of("linear", weight), asks_for_fp8("linear", activations)
     if out is None:
-        return _ops.linear.default(x, *stored, bias, batch_invariant)
-    return _ops.linear.out(x, *stored, bias, batch_invariant, out=out)
+        return _ops.linear.default(x, *stored, bias, batch_invariant, in_fp8)
+    return _ops.linear.out(x, *stored, bias, batch_invariant, in_fp8, out=out)
 
 
 def linear_experts(

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from fusedops._formats.products import by_expert
 from fusedops._runtime import private
 
+from .hosting import for_prompt
 from .tensor import PackedTensor
 
 _linear = torch.ops.fusedops.linear.default
@@ -62,10 +63,12 @@ def _call(op: Any, x: Tensor, weight: PackedTensor, part: int, *rest: Any) -> Te
     return op._op(x, *stored, *rest)
 
 
-def _side_by_side(op: Any, x: Tensor, weight: PackedTensor, bias: Any, *ids: Tensor) -> Tensor:
+def _side_by_side(
+    op: Any, x: Tensor, weight: PackedTensor, bias: Any, *ids: Tensor, last: tuple[bool, ...] = ()
+) -> Tensor:
     sizes = [part.shape[-2] for part in weight.packing.layout.parts]
     biases = [None] * len(sizes) if bias is None else bias.split(sizes, -1)
-    outputs = [_call(op, x, weight, at, *ids, each) for at, each in enumerate(biases)]
+    outputs = [_call(op, x, weight, at, *ids, each, *last) for at, each in enumerate(biases)]
     return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
 
@@ -80,17 +83,18 @@ def _by_dense(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
     return product(x, bias)
 
 
-def linear(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: PackedTensor, bias: Tensor | None, in_fp8: bool = False) -> Tensor:
+    last = (False, True) if in_fp8 else ()  # the op's arguments after the bias
     if x.dtype == torch.float64 or x.layout is not torch.strided or x.is_nested:
         return _by_dense(x, weight, bias)
     if weight.packing.is_single:
-        return _call(_linear, x, weight, 0, bias)
+        return _call(_linear, x, weight, 0, bias, *last)
     held = weight.packing.tensors
     if "input_order" in held:  # packed columns cannot change places, so the input's do
         x = x.index_select(-1, weight.input_order)  # type: ignore[attr-defined]
     if "row_order" not in held:
-        return _side_by_side(_linear, x, weight, bias)
-    y = _side_by_side(_linear, x, weight, None).index_select(-1, weight.row_order)  # type: ignore[attr-defined]
+        return _side_by_side(_linear, x, weight, bias, last=last)
+    y = _side_by_side(_linear, x, weight, None, last=last).index_select(-1, weight.row_order)  # type: ignore[attr-defined]
     return y if bias is None else y + bias.to(y.dtype)
 
 
@@ -108,6 +112,10 @@ def experts(x: Tensor, stack: Any, is_transposed: bool, ids: Tensor, bias: Any) 
     if weight is None or x.dtype == torch.float64:
         matrices = stack if weight is None else weight.packing.values(x.dtype)
         return by_expert(x, matrices if is_transposed else matrices.mT, ids, bias)
+    # Backward would keep the copy.
+    may_send_ahead = not (_is_compiling() or (x.requires_grad and _is_grad_enabled()))
+    if may_send_ahead and (sent := for_prompt(weight.packing, ids.numel())):
+        weight = PackedTensor.on(sent)
     if weight.packing.is_single:
         y = _call(_linear_experts, x, weight, 0, ids, bias)
     else:

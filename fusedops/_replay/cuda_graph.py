@@ -7,7 +7,6 @@ raises during a capture, and every thread's after a failed one. A recording draw
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import threading
 import weakref
@@ -18,22 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops._runtime.driver import check, driver
+
 _C: Any = torch._C
 _RELAXED = 2  # the mode in which a capture forbids nothing to other threads, and allows allocation
 _capturing, _launching = threading.Lock(), threading.Lock()
 _last_streams: dict[torch.device, torch.cuda.Stream] = {}
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _check(status: int) -> None:
-    if status:
-        text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, byref(text))
-        raise RuntimeError(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
 
 
 @functools.cache
@@ -43,7 +32,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     It is none of torch's few streams, which other threads may be given and would launch into.
     """
     handle, non_blocking = c_void_p(), 1
-    _check(_driver().cuStreamCreate(byref(handle), non_blocking))
+    check(driver().cuStreamCreate(byref(handle), non_blocking))
     return torch.cuda.ExternalStream(handle.value, device)
 
 
@@ -79,7 +68,7 @@ def _reserve_workspaces(device: torch.device) -> None:
 
 def _destroy(executable: c_void_p, device: torch.device, pool: Any) -> None:
     if executable:
-        _driver().cuGraphExecDestroy(executable)
+        driver().cuGraphExecDestroy(executable)
     _C._cuda_releasePool(device.index, pool)
 
 
@@ -110,17 +99,17 @@ class CudaGraph:
             stream.synchronize()
 
     def _capture(self, stream: c_void_p) -> Tensor:
-        driver, graph = _driver(), c_void_p()
+        graph = c_void_p()
         try:
-            _check(driver.cuStreamBeginCapture_v2(stream, _RELAXED))
+            check(driver().cuStreamBeginCapture_v2(stream, _RELAXED))
             result = self._function()
         finally:
-            status = driver.cuStreamEndCapture(stream, byref(graph))
+            status = driver().cuStreamEndCapture(stream, byref(graph))
             if graph:
                 flags = c_ulonglong(0)
-                status = driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, flags)
-                driver.cuGraphDestroy(graph)
-        _check(status)
+                status = driver().cuGraphInstantiateWithFlags(byref(self._executable), graph, flags)
+                driver().cuGraphDestroy(graph)
+        check(status)
         return result
 
     def __call__(self) -> Tensor:
@@ -130,5 +119,5 @@ class CudaGraph:
             if (last := _last_streams.get(self._device, stream)) != stream:
                 stream.wait_stream(last)
             _last_streams[self._device] = stream
-            _check(_driver().cuGraphLaunch(self._executable, c_void_p(stream.cuda_stream)))
+            check(driver().cuGraphLaunch(self._executable, c_void_p(stream.cuda_stream)))
         return self._result

@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
 
 from fusedops._ops.product import group_arguments, split
 from fusedops._ops.registry import OPS
-from fusedops._triton_kernels.facts.codes import LINEAR_MEMBERS
+from fusedops._triton_kernels.facts.codes import FP8_FEWEST_TOKENS, LINEAR_MEMBERS
 
 from .calls import Call, Recording
 
 _PRODUCTS = {OPS[name].overloads.default: OPS[name] for name in ("linear", "linear_experts")}
 
 
-def _shared_and_member(call: Call) -> tuple[Any, Any] | None:
+def shared_and_member(call: Call) -> tuple[Any, Any] | None:
     """The arguments that a group's products have in common, and the others."""
     if call.op not in _PRODUCTS:
         return None
     named = _PRODUCTS[call.op].named(call.args)
-    if named.get("batch_invariant"):
-        return None
     x, weight, _ = split(tuple(named.values()))
+    may_be_fp8 = named.get("in_fp8") and math.prod(x.sizes[:-1]) >= FP8_FEWEST_TOKENS
+    if named.get("batch_invariant") or may_be_fp8:
+        return None
     return (x, named.get("expert_ids")), (*weight, named["bias"])
 
 
 def _as_one(calls: list[Call]) -> Call:
     if len(calls) == 1:
         return calls[0]
-    shared, members = zip(*map(_shared_and_member, calls), strict=True)
+    shared, members = zip(*map(shared_and_member, calls), strict=True)
     results = [*(call.results[0] for call in calls), None][:LINEAR_MEMBERS]
     x, ids = shared[0]
     arguments = group_arguments(x, ids, members)
@@ -43,7 +45,7 @@ def with_grouped_products(recording: Recording) -> Recording:
     latest: dict[Any, int] = {}  # by their shared arguments, the place of the last group
     changed_at: dict[int, int] = {}  # by buffer
     for call in recording.calls:
-        product, place = _shared_and_member(call), len(groups)
+        product, place = shared_and_member(call), len(groups)
         if product:
             earlier = latest.get(product[0], -1)
             is_ready = all(changed_at.get(value.buffer, -1) < earlier for value in call.operands)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusedops._runtime.paths import forced_path
 
+from .absorbing import with_absorbed_neighbours
 from .calls import NotReplayable, Recording
 from .cpu_graph import CpuGraph
 from .cuda_graph import CudaGraph, can_capture
@@ -54,6 +55,8 @@ class Replay:
     def __init__(self, recording: Recording) -> None:
         self.device = recording.result.device
         recording = with_grouped_products(recording)
+        if self.device.type == "cuda":
+            recording = with_absorbed_neighbours(recording)
         if self.device.type == "cpu" or importlib.util.find_spec("triton"):
             recording = with_fused_runs(recording)
         self.recording = recording

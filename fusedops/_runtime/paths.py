@@ -15,12 +15,14 @@ from .native import library
 
 PATHS = ("auto", "precompiled", "jit", "avx512", "avx2", "portable", "reference")
 
+_PREPARING = ("fetch", "route", "arrange")  # kernels that come before a product
 _python_kernel = threading.local()
 
 
 class _Steps(threading.local):
     replayed = 0
     reason: str | None = None
+    has_prompt = False
 
 
 _steps = _Steps()
@@ -32,6 +34,10 @@ def note_step(reason: str | None) -> None:
         _steps.reason = reason
     else:
         _steps.replayed += 1
+
+
+def note_prompt() -> None:
+    _steps.has_prompt = True
 
 
 def forced_path() -> str:
@@ -99,6 +105,7 @@ class Explanation:
         replayed: how many steps of a model's `generate` were replayed. The kernels within a CUDA
             graph are listed only for the call that captures it.
         not_replayed: why others were not, or None.
+        replayed_prompt: whether the pass before those steps was replayed too.
     """
 
     path: str
@@ -107,6 +114,7 @@ class Explanation:
     result: Any = field(repr=False, compare=False)
     replayed: int = 0
     not_replayed: str | None = None
+    replayed_prompt: bool = False
 
     def __str__(self) -> str:
         if self.replayed or self.not_replayed:  # its kernels are thousands
@@ -126,16 +134,19 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
             raise ValueError(f"op is {op!r}, but fusedops has no such op")
         op = getattr(sys.modules["fusedops"], op, None) or getattr(torch.ops.fusedops, op)
         assert callable(op)
-    _python_kernel.line, _steps.replayed, _steps.reason = "", 0, None
+    _python_kernel.line = ""
+    vars(_steps).clear()
     library.fusedops_start_recording()
     try:
         result = op(*args, **kwargs)
     finally:
         lines = (library.fusedops_stop_recording().decode() + _python_kernel.line).splitlines()
     kernels = tuple((path, variant) for path, variant in map(str.split, lines))
-    main = (own for own in kernels if own[1] not in ("route", "arrange"))  # these prepare a product
+    main = (own for own in kernels if own[1] not in _PREPARING)
     path, variant = next(main, ("none", ""))
-    return Explanation(path, variant, kernels, result, _steps.replayed, _steps.reason)
+    return Explanation(
+        path, variant, kernels, result, _steps.replayed, _steps.reason, _steps.has_prompt
+    )
 
 
 def _is_our_command() -> bool:

@@ -18,7 +18,7 @@ from ._dispatch import kernel_for, layouts_of
 from ._dynamo import record_with_dynamo
 from ._errors import FuseError, at_users_line
 from ._graph import Graph
-from ._kernel import Kernel
+from ._kernel import ReplayedKernel
 from ._program import Program, to_graph
 from ._recording import NO_RESULT, StandIn, Tape
 from ._scheduling import output_strides, schedule
@@ -116,7 +116,7 @@ class BoundKernel:
         program = _record(function, tape, tensors, {})
         self._numbers = tape.integers, tape.reals
         graph = to_graph(program, tape.tensors, tape.sizes, *map(len, self._numbers))
-        kernel = Kernel(schedule(graph))
+        kernel = ReplayedKernel(schedule(graph))
         self._run, self.reads_on_host = kernel._run, kernel._reads_on_host
         self.layouts = [(node.dtype, node.sizes, output_strides(node)) for node in graph.outputs]
 

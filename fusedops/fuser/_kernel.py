@@ -152,6 +152,14 @@ class Kernel:
         return run_reference(self.schedule, arguments)
 
 
+class ReplayedKernel(Kernel):
+    """Its results are no weights, so a GPU may start the next kernel early."""
+
+    @functools.cached_property
+    def _gpu_program(self) -> GpuProgram:
+        return write_triton(self.schedule, lets_next_start=True)
+
+
 def codegen(schedule: Schedule) -> Kernel:
     """The kernel of a schedule. Triton compiles it when a GPU first runs it."""
     return Kernel(schedule)

@@ -35,6 +35,7 @@ from fusedops._triton_kernels.conversions import decode, encode, round_to_bfloat
 from fusedops._triton_kernels.indexing import (
     interleave, load_pairs, look_up, split_axis, store_pairs, vector_pointers,
 )
+from fusedops._triton_kernels.ptx import await_inputs
 
 
 @triton.jit
@@ -183,8 +184,9 @@ def _write_stages(
     ]
 
 
-def write_triton(schedule: Schedule) -> GpuProgram:
+def write_triton(schedule: Schedule, lets_next_start: bool = False) -> GpuProgram:
     program, lines = GpuProgram(), ["    program = tl.program_id(0)"]
+    lines += ["    await_inputs()"] * lets_next_start
     plain, groups = group_by_rows(schedule)
     for number, loop in enumerate(plain):
         lines += LoopWriter(program, loop, number, schedule.tile).write()

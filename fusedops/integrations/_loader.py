@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import MODEL_MAPPING
-from transformers.integrations.accelerate import get_device, offload_weight
+from transformers.integrations.accelerate import compute_module_sizes, get_device, offload_weight
 from transformers.modeling_utils import load_state_dict
 
+from fusedops._parameter.hosting import on_host
+from fusedops._parameter.tensor import frozen
 from fusedops._runtime.paths import quickest_dtype
 from fusedops.checkpoints import _locating, _safetensors
 from fusedops.checkpoints._contents import Contents
 from fusedops.nn._holder import showing_parameters
 from fusedops.nn._pretrained import SavedConfig, Saver, note_packing
 
-from . import _placing
+from . import _host_experts, _placing
 from ._arranging import Arranged
 
 
@@ -70,7 +72,9 @@ class Loader(Saver):
         super().__init__(SavedConfig(), pre_quantized=True)
         self._stated, self._recipe, self._keeps_packed = stated, recipe, keeps_packed
         self._device, self._gguf_file = _main_device(device_map), ""
-        self._config = config
+        self._config, self._device_map = config, device_map
+        self._budgets: dict[Any, int] = {}
+        self._hosted: list[str] = []
         self._is_eager = options.get("attn_implementation", config._attn_implementation) == "eager"
         self._may_mismatch = bool(options.get("ignore_mismatched_sizes"))
         self._state: dict[str, Any] | None = None
@@ -120,6 +124,8 @@ class Loader(Saver):
         contents, self._contents = self._contents, None
         with torch.device("cpu"):  # whatever the user's default is
             self._prepare_state(self._model, contents, conversions)
+        if isinstance(self._device_map, dict):
+            self._keep_experts_on_host(self._device_map, _host_experts.as_mapped, self._device_map)
         return []
 
     def _prepare_state(self, model: Any, contents: Contents, conversions: list[Any]) -> None:
@@ -133,6 +139,38 @@ class Loader(Saver):
             _placing.dense_state(model, arranged),
             _placing.take_packed(model),
         )
+
+    def adjust_max_memory(self, max_memory: Any) -> Any:
+        self._budgets = dict(max_memory)
+        return max_memory
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
+        """It gets the map that "auto" has become."""
+        places = {*(device_map or {}).values()} if self._budgets else set()
+        if self._packed and self._device.type == "cuda" and places & {"cpu", "disk"}:
+            size = int(compute_module_sizes(self._model, self)[0][""])
+            self._keep_experts_on_host(
+                device_map, _host_experts.within_budgets, size, self._budgets
+            )
+
+    def _keep_experts_on_host(self, device_map: dict[str, Any], decide: Any, *facts: Any) -> None:
+        """Changes the map in place: such experts count as the GPU's, so nothing is offloaded."""
+        try:
+            if not (placement := decide(self._model, *facts)):
+                return
+            packings = [self._packed[name].packing for name in placement.hosted]
+            moved = on_host(packings, placement.device, self._arranged.contents.release_pages)
+        except (_host_experts.DoesNotFit, RuntimeError) as error:
+            self._model._why_experts_are_offloaded = f"its experts could not be pinned: {error}"
+            return
+        self._packed.update(zip(placement.hosted, map(frozen, moved), strict=True))
+        self._hosted = placement.hosted
+        device_map.clear()
+        device_map[""] = placement.device
+
+    def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
+        """By this the host reserves a GPU's memory."""
+        return 0 if param_name in self._hosted else param.element_size()
 
     @property
     def has_state(self) -> bool:

@@ -193,6 +193,7 @@ def _choose(
         request.fetch_side_files()
     if not recipe and _asks_for_dense(asked, method):
         packed = False
+    device_map = copy.copy(device_map)  # the loader may change it
     loader = Loader(stated, recipe, packed, device_map, request.options, config)
     return loader, _without_quantization(config), device_map
 

@@ -6,7 +6,7 @@ from . import _trained_copies  # noqa: F401
 from ._convert import dequantize_model, quantize_model
 from ._embedding import QuantizedEmbedding
 from ._experts import QuantizedExperts
-from ._linear import QuantizedLinear
+from ._linear import QuantizedLinear, set_activations
 
 _import_after("transformers.integrations.moe", "fusedops.nn._mixture_hook")
 
@@ -16,4 +16,5 @@ __all__ = [
     "QuantizedLinear",
     "dequantize_model",
     "quantize_model",
+    "set_activations",
 ]

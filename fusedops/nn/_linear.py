@@ -13,6 +13,7 @@ from torch import Tensor
 from fusedops._core.dtypes import WIDE_FLOATS
 from fusedops._formats.names import gguf_name
 from fusedops._formats.spelling import from_array
+from fusedops._ops.fp8_product import asks_for_fp8
 from fusedops._parameter.products import in_dtype_of, linear, ready
 
 from . import _settings
@@ -34,6 +35,7 @@ class QuantizedLinear(Layer, torch.nn.Linear):
     """
 
     _axes = ("out_features", "in_features")
+    _in_fp8 = False
 
     def __init__(
         self,
@@ -80,7 +82,7 @@ class QuantizedLinear(Layer, torch.nn.Linear):
         bias = bias if bias is None else in_dtype_of(x, bias)
         if packed is None:  # dense by now, or a DTensor
             return F.linear(x, in_dtype_of(x, weight), bias)
-        return linear(x, packed, bias)
+        return linear(x, packed, bias, self._in_fp8)
 
     def _extras(self) -> dict[str, Any]:
         return {"transposed": True} if is_conv1d(self._dense_class) else {}
@@ -96,6 +98,16 @@ class QuantizedLinear(Layer, torch.nn.Linear):
         if is_conv1d(self._dense_class) and prefix + "weight" in state:
             state[prefix + "weight"] = state[prefix + "weight"].t()
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def set_activations(model: torch.nn.Module, dtype: torch.dtype | None) -> None:
+    """Gives each QuantizedLinear of a model the `activations` of `fusedops.linear`."""
+    in_fp8 = asks_for_fp8("set_activations", dtype)
+    layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
+    if not layers:
+        raise ValueError("set_activations: the model has no QuantizedLinear")
+    for layer in layers:
+        layer._in_fp8 = in_fp8
 
 
 def is_conv1d(kind: type | None) -> bool:

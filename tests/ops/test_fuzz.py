@@ -159,7 +159,7 @@ def call_on_a_weight(name, rng):
     return {
         "dequantize_weight": [*slots, torch.float32],
         "embedding": [torch.tensor([0, 15]), *slots, torch.float32],
-        "linear": [x[: rng.choice([1, 3])], *slots, x[0, :16], False],
+        "linear": [x[: rng.choice([1, 3])], *slots, x[0, :16], False, False],
         "linear_group": [*group_arguments(x, None, [(*slots, x[0, :16]), (*slots, None)])],
         "linear_experts": [x[rows], *slots, torch.tensor([[0], [1], [1]])[rows], None],
     }[name]

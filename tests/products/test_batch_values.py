@@ -32,8 +32,8 @@ def linear(x, weight, *args, **options):
 
 def kernels_of(function, x, weight, *args, **options):
     x, *args = (move(own, BATCHES.device) for own in (x, *args))
-    with BATCHES.forced():
-        ran = fusedops.explain(function, x, products.on(BATCHES.device, weight), *args, **options)
+    weight = products.on(BATCHES.device, weight)
+    _, ran = products.forced(BATCHES, function, x, weight, *args, **options)
     return [name.partition("-")[0] for _, name in ran.kernels]
 
 
@@ -68,15 +68,17 @@ def test_weights_that_llama_cpp_encoded(qtype):
 
 @needs_gpu
 def test_the_formats_above_reach_every_kernel():
-    kinds = variants.LinearBatch | variants.Arrange | variants.Total
-    listed = {variants.name_of(own) for own in variants.PRECOMPILED if isinstance(own, kinds)}
+    listed = [each for each in variants.PRODUCTS if type(each) is variants.LinearBatch]
     ran = set()
     for name in products.BATCHED:
         weight = products.on("cuda", make(name, 1, 512))
-        for x in (torch.ones(count, 512).to("cuda", own) for count in (64, 65) for own in HALVES):
-            with BATCHES.forced():
-                ran |= set(fusedops.explain(fusedops.linear, x, weight).kernels)
-    assert ran == {("precompiled", name) for name in listed}
+        for x in (
+            torch.ones(count, 512).to("cuda", dtype) for count in (64, 65, 129) for dtype in HALVES
+        ):
+            ran |= set(products.forced(BATCHES, fusedops.linear, x, weight)[1].kernels)
+    around = {name for _, name in ran if not name.startswith("linearbatch")}
+    assert around == {"arrange", "total-dtype=float16", "total-dtype=bfloat16"}
+    products.assert_reached({kernel for kernel in ran if kernel[1] not in around}, listed)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,8 @@ def test_the_formats_above_reach_every_kernel():
         ("Q4_0", 32, 33, {}, ["arrange", "linearbatch"]),
         ("Q8_0", 288, 17, {}, ["arrange", "linearbatch", "total"]),
         ("Q4_0", 32, 33, {"batch_invariant": True}, ["linear"]),
-        ("Q4_0", 32, 257, {}, ["decode"]),
+        ("Q8_0", 32, 257, {}, ["decode"]),
+        ("Q4_0", 32, 513, {}, ["decode"]),
         ("packed4_g_idx", 64, 17, {}, ["linear"]),
     ],
 )
@@ -111,6 +114,14 @@ def test_a_small_weight_is_left_to_quicker_kernels(name, tokens, rows, otherwise
     for n, expected in [(rows, "linearbatch"), (rows * 7 // 8, otherwise)]:
         ran = fusedops.explain(fusedops.linear, x, samples.WEIGHTS[name]((n, 4096), "cuda"))
         assert ran.variant.partition("-")[0] == expected
+
+
+@pytest.mark.parametrize("name", ["Q4_K", *["Q4_0", "nf4", "mxfp4", "gptq4", "packed4"] * HAS_GPU])
+def test_the_largest_slots(name):
+    """Their x comes in quarters of a step, through a ring that a second step goes round again."""
+    weight = make(name, 300, 2816) if HAS_GPU else make(name, 19, 512)
+    for tokens in (257, 512) if HAS_GPU else (130,):
+        check_linear(BATCHES, weight, tokens, torch.bfloat16, "batch", outliers=True)
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "awq"])
@@ -143,7 +154,7 @@ def test_experts_whose_sums_are_too_long_for_float16_are_no_batch(dtype, kernel)
 
 @needs_gpu
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "awq", "nf4"])
-@pytest.mark.parametrize("n, tokens", [(1024, 64), (9216, 128)])
+@pytest.mark.parametrize("n, tokens", [(1024, 64), (9216, 128), (17408, 256)])
 def test_no_run_differs(name, n, tokens):
     weight = samples.WEIGHTS[name]((n, 4096), "cuda")
     dense = weight.dequantize().cpu()

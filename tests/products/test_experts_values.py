@@ -128,3 +128,19 @@ def test_an_id_outside_the_embedding(backend, name, stray):
         result, _ = look_up(backend, ids, weight)
         oracle.assert_same_bits(result[0], weights.dense(weight)[3])
         assert result[1].isnan().all()
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "nf4", "mxfp4", "int8"])
+def test_the_references_decode_only_what_they_use(name, monkeypatch):
+    def counted(weight, *args):
+        decoded.append(weight.shape.numel())
+        return dequantize(weight, *args)
+
+    decoded, dequantize = [], fusedops.PackedWeight.dequantize
+    monkeypatch.setattr(fusedops.PackedWeight, "dequantize", counted)
+    stack, table = weights.make(name, 8, 256, stack=[40]), weights.make(name, 40, 256)
+    ids = torch.tensor([[3, 39]])
+    with fusedops.force_path("reference"):
+        fusedops.linear_experts(torch.ones(1, 256), stack, ids)
+        fusedops.embedding(ids, table)
+    assert decoded == [2 * 8 * 256, 2 * 256]

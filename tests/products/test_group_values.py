@@ -65,7 +65,7 @@ def test_mixed_formats(backend, tokens):
     group = [make(name, rows, 512) for name, rows in (("Q4_K", 48), ("Q6_K", 24), ("Q4_K", 17))]
     kernels = check_group(backend, group, tokens)
     if backend.runs_triton and tokens <= 16:
-        assert kernels == ["linear"] * 2
+        assert kernels == ["linearsingle" if tokens == 1 else "linear"] * 2
 
 
 def test_a_weight_without_a_kernel(backend):
@@ -78,7 +78,7 @@ def test_a_batch_takes_its_own_kernel():
     assert kernels.count("linearbatch") == 2
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [(1, ["linear"]), (9, ["route", "linear"])])
+@pytest.mark.parametrize(("tokens", "launches"), [(1, ["linearsingle"]), (9, ["route", "linear"])])
 def test_experts(backend, tokens, launches):
     ids = torch.randint(3, (tokens, 2), generator=torch.Generator().manual_seed(0))
     group = [weights.make("Q4_K", rows, 256, (3,)) for rows in (40, 24)]

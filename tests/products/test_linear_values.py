@@ -102,7 +102,7 @@ def test_weights_that_llama_cpp_encoded(backend, qtype):
 
 
 def test_the_formats_above_reach_every_gpu_kernel():
-    listed = {own for own in variants.PRECOMPILED if isinstance(own, variants.Linear)}
+    listed = {own for own in variants.PRODUCTS if isinstance(own, variants.Linear)}
     if TRITON.device == "cpu":  # the others differ in their constants, and take too long
         listed = {own for own in listed if (own.x, own.tokens) == ("bfloat16", 8)}
     ran = set()
@@ -114,8 +114,7 @@ def test_the_formats_above_reach_every_gpu_kernel():
                 ran |= set(
                     fusedops.explain(fusedops.linear, rows, weight, batch_invariant=True).kernels
                 )
-    path = "precompiled" if TRITON.device == "cuda" else "interpreter"
-    assert ran == {(path, variants.name_of(own)) for own in listed}
+    products.assert_reached(ran, listed)
 
 
 def test_the_sum_is_not_in_16_bits(backend):

@@ -237,6 +237,8 @@ _TWINS = {
     "bar.sync": lambda text, address: address,
     "bar.warp.sync": lambda text, address: address,
     "mov.u32 $0, $1": lambda text, word: word,
+    "prefetch.global": lambda text, address, wanted: wanted,
+    "await inputs": lambda text: np.zeros(1),
     "exit": lambda text, is_done: is_done,
 }
 shared_bytes = 0  # of the launch that is being interpreted

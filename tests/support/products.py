@@ -1,5 +1,7 @@
 """The rules of a product's numerics as checks, and which weights a GPU multiplies by directly."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from backends import HAS_GPU, TRITON, Backend, move
 from torch.utils._pytree import tree_map
 
 import fusedops
+from fusedops._triton_kernels.facts import variants
 
 HALVES = [torch.bfloat16, torch.float16]
 DTYPES = [*HALVES, torch.float32]
@@ -42,14 +45,31 @@ def assert_no_reference(ran, device):
     assert references <= ({"linear_experts"} if device == "cuda" else set())
 
 
+def forced(backend, *call, **options):
+    """The back end that served it, and an Explanation. What the wheel lacks is compiled."""
+    try:
+        with backend.forced():
+            return backend, fusedops.explain(*call, **options)
+    except RuntimeError as error:
+        if not re.search(r"cannot run linear\S+: the wheel does not have it", str(error)):
+            raise
+    return forced(Backend("cuda", "jit"), *call, **options)
+
+
+def assert_reached(kernels, listed):
+    """Each of the listed variants ran, and came from the wheel if that has it."""
+    shipped = {*map(variants.name_of, variants.PRECOMPILED)}
+    paths = ("jit", "precompiled") if HAS_GPU else ("interpreter",) * 2
+    assert kernels == {(paths[name in shipped], name) for name in map(variants.name_of, listed)}
+
+
 def call(backend, function, x, weight, *args, fused=None, **options):
     """`fused` says whether the kernel that never makes a dense weight must run, or must not.
 
     "batch" asks for the one for many tokens.
     """
     x, *args = (move(own, backend.device) for own in (x, *args))
-    with backend.forced():
-        ran = fusedops.explain(function, x, on(backend.device, weight), *args, **options)
+    backend, ran = forced(backend, function, x, on(backend.device, weight), *args, **options)
     if fused is not None and backend.path != "reference":
         assert is_fused(ran) == bool(fused), ran.kernels
         assert fused != "batch" or ran.variant.startswith("linearbatch-"), ran.kernels

@@ -122,9 +122,15 @@ def planes(
     FROM_WORDS is for the types whose speed is limited by their number of loads.
     """
     FIELDS: tl.constexpr = 8 // BITS
-    start, shift = offset + e // (RUN * FIELDS) * RUN + e % RUN, e // RUN % FIELDS * BITS
+    # With a thread's place in its span apart, the rest becomes a constant in a product's load.
+    place = e % min(RUN, 4 * b.form.width) if b.form.for_product else 0
+    start = offset + e // (RUN * FIELDS) * RUN + (e ^ place) % RUN
+    shift = e // RUN % FIELDS * BITS
     if b.form.for_product:
-        word = _read_staged(b, start, shift, b.form.width)
+        address = b.address + place
+        word = _read_staged(
+            Block(address, b.start, b.step, b.books, b.at, b.form), start, shift, b.form.width
+        )
     elif FROM_WORDS and b.form.aligned:
         word = _read_from_words(b, start, shift, AT_END)
     else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..facts.formats import row_with
 from ..facts.rows import Row
-from ..facts.variants import Decode, Linear, LinearBatch
+from ..facts.variants import Decode, Linear, LinearBatch, LinearSingle
 from . import decoders, gguf, terms
 
 
@@ -52,7 +52,7 @@ def constants_of(variant: Decode) -> dict[str, Any]:
     return {"DECODE": decode, "FIELDS": fields_of(row), "FORM": Form(**known)}
 
 
-def terms_of(variant: Linear | LinearBatch) -> dict[str, Any]:
+def terms_of(variant: Linear | LinearBatch | LinearSingle) -> dict[str, Any]:
     """A format's functions for a product. One serves for all of a GGUF type's."""
     row = row_with(variant.decoder)
     found = {

@@ -47,6 +47,22 @@ def _decode_block(
 
 
 @triton.jit
+def decode_cell(
+    weight: PackedWeight,
+    cell: Cell,
+    DECODE: tl.constexpr,
+    FIELDS: tl.constexpr,
+    FORM: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    if FIELDS is None:
+        values = DECODE(weight, cell, FORM, ARCH)
+    else:
+        values = _decode_block(weight, cell, DECODE, FIELDS, FORM)
+    return values
+
+
+@triton.jit
 def _look_up(ids: Dense, line: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The row that an id names, or else the first; and whether it names one."""
     address = row_of(ids, 0, line)
@@ -130,10 +146,7 @@ def dequantize(
     if FORM.looks_up:
         row, is_known = _look_up(ids, major, weight.rows)
         source = Cell(matrix, row, row, minor)
-    if FIELDS is None:
-        values = DECODE(weight, source, FORM, ARCH)
-    else:
-        values = _decode_block(weight, source, DECODE, FIELDS, FORM)
+    values = decode_cell(weight, source, DECODE, FIELDS, FORM, ARCH)
     if FORM.looks_up:
         values = tl.where(is_known, values, float("nan"))
 

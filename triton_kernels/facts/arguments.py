@@ -185,6 +185,12 @@ class DecodeArguments(NamedTuple):
     patches_down: Any = Divisor()
 
 
+class RequantizeArguments(NamedTuple):
+    codes: Any = "*u8"
+    scales: Any = "*fp32"
+    weight: Any = PackedWeight()
+
+
 class Tokens(NamedTuple):
     """The rows of a product's result, in slots that each have one matrix."""
 
@@ -213,6 +219,36 @@ class LinearArguments(NamedTuple):
     members: Any = [Member()]
     programs_per_slot: Any = Divisor()
     halvings: Any = "u32"
+    is_settled: Any = "i32"  # the weights may be read while the kernel before still runs
+
+
+class Norm(NamedTuple):
+    """The fields of csrc/core/norm.h. Without a weight there is none."""
+
+    weight: Any = "*u8"
+    epsilon: Any = "fp32"
+    added: Any = "fp32"
+    rounds_first: Any = "i32"
+
+
+class Gate(NamedTuple):
+    """`x / (1 + 2 ** (linear * x + cubic * x ** 3)) * up`, if `up` is given."""
+
+    up: Any = "*u8"
+    up_stride: Any = "i64"  # in bytes
+    linear: Any = "fp32"
+    cubic: Any = "fp32"
+
+
+class LinearSingleArguments(NamedTuple):
+    tokens: Any = Tokens()
+    members: Any = [Member()]
+    programs_per_slot: Any = Divisor()
+    halvings: Any = "u32"
+    is_settled: Any = "i32"
+    norm: Any = Norm()
+    gate: Any = Gate()
+    residual: Any = "*u8"  # contiguous
 
 
 class ArrangeArguments(NamedTuple):
@@ -231,6 +267,7 @@ class LinearBatchArguments(NamedTuple):
     weight: Any = PackedWeight()
     programs_per_slot: Any = Divisor()
     parts: Any = Divisor()  # the programs that share a tile
+    is_settled: Any = "i32"
 
 
 class TotalArguments(NamedTuple):
@@ -250,6 +287,16 @@ class RouteArguments(NamedTuple):
     count: Any = "i32"
     matrices: Any = "i32"
     per_slot: Any = "i32"
+
+
+class FetchArguments(NamedTuple):
+    target: Any = "*u32"
+    source: Any = "*u32"
+    words: Any = "i32"
+    ids: Any = "*u8"
+    dtype: Any = "i32"
+    count: Any = "i32"
+    matrices: Any = "i32"
 
 
 class EncodeArguments(NamedTuple):
@@ -293,6 +340,17 @@ class Scoring(NamedTuple):
     sinks_dtype: Any = "i32"
 
 
+class Rotation(NamedTuple):
+    """The fields of csrc/core/attention.h."""
+
+    cosines: Any = "*u8"
+    sines: Any = "*u8"
+    batch_stride: Any = "i64"
+    token_stride: Any = "i64"
+    half: Any = "i32"
+    angles: Any = "i32"
+
+
 class AttendArguments(NamedTuple):
     result: Any = Heads()
     q: Any = Heads()
@@ -300,6 +358,9 @@ class AttendArguments(NamedTuple):
     v: Any = Heads()
     ring: Any = Ring()
     scoring: Any = Scoring()
+    rotation: Any = Rotation()
+    query_norm: Any = Norm()
+    key_norm: Any = Norm()
     lengths: Any = "*i64"
     length_stride: Any = "i64"
     tokens: Any = "i32"
@@ -310,6 +371,32 @@ class AttendArguments(NamedTuple):
     most_parts: Any = "i32"
     workspace: Any = "*fp32"
     arrivals: Any = "*i32"
+
+
+class ChooseExpertsArguments(NamedTuple):
+    scores: Any = "*u8"  # float32 after a softmax, else of the dtype of the logits
+    ids: Any = "*i64"
+    tokens: Any = "*u16"
+    weight: Any = "*u16"
+    bias: Any = "*u16"
+    logits: Any = "*u16"
+    arrivals: Any = "*i32"
+    experts: Any = "i32"
+    columns: Any = "i32"
+    chosen: Any = "i32"
+    takes_softmax: Any = "i32"
+
+
+class TruncateArguments(NamedTuple):
+    result: Any = "*fp32"
+    scores: Any = "*fp32"
+    row_stride: Any = "i64"
+    length: Any = "i32"
+    count: Any = "i32"
+    dropped_share: Any = "fp32"
+    round: Any = "i32"
+    tops: Any = "*fp32"
+    findings: Any = "*i64"
 
 
 def types_of(fields: Any, repeats: dict[str, int], **choices: str) -> Any:

@@ -8,10 +8,21 @@ LINEAR_STEP = 256  # columns that one takes at a time. For every tile, so that a
 MOST_BATCH_PARTS = 8  # programs that share K in the product for many tokens
 INDEXED_GROUPS_PER_WARP = 64  # whose scales a product with `g_idx` has room for
 LINEAR_MEMBERS = 3  # the weights that one launch of the product for few tokens may take
+FETCHED_BYTES = 2**16  # that a program copies from the host
+FP8_FEWEST_TOKENS = 257  # for FP8 activations to pay
+REQUANTIZED_AT_ONCE = 2048  # columns
+REQUANTIZED_WIDEST = 2**15
 ATTEND_QUERIES = 16  # of a tile
 ATTEND_MOST_PARTS = 32  # programs that share a tile's keys
 ATTEND_LONGEST = 2**30  # so that positions fit 32 bits
 ATTEND_WIDEST = 1024  # of a head
+MOST_EXPERTS = 512  # that the router's kernel chooses from
+MOST_CHOSEN_EXPERTS = 32
+TRUNCATION_PROGRAMS = 128  # that share a row of scores
+TRUNCATION_ROUNDS = 10
+TRUNCATION_WORDS = 18  # that a program leaves for the next round
+TRUNCATION_HEAVIEST = 2**38  # the weight of the most likely token
+TRUNCATION_LONGEST = 2**24  # so that a row's weights add up within 63 bits
 
 
 class Slot(IntEnum):

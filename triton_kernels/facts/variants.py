@@ -12,10 +12,19 @@ from typing import Any, NamedTuple, get_args
 from . import arguments
 from .dtypes import BYTES, FLOATS, WIDTHS
 from .encoders import ENCODERS
-from .formats import ROWS, SCALE_TABLE, TABLE
+from .formats import ROWS, SCALE_TABLE, TABLE, row_with
 from .rows import Row
 
 ARCHITECTURES = (75, 80, 90, 100, 120)
+_USUAL_GGUF_TYPES = (
+    "Q4_0",
+    "Q5_0",
+    "Q8_0",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
+    *(f"Q{bits}_K" for bits in range(2, 7)),
+)
 _HALVES = ("float16", "bfloat16")
 
 
@@ -102,6 +111,16 @@ class Decode(NamedTuple):
     result: str = "common"  # one dtype, or any of FLOATS
 
 
+class Requantize(NamedTuple):
+    """Turns a packed weight into FP8 rows. It is only compiled when it is needed."""
+
+    decoder: str
+    parts: int  # of a row
+    bits: int = 0
+    indexed: bool = False
+    nested: bool = False
+
+
 class Linear(NamedTuple):
     """Multiplies by a packed weight. The fields from `group` on are those of a Product."""
 
@@ -118,6 +137,19 @@ class Linear(NamedTuple):
 
 class LinearBatch(NamedTuple):
     """As Linear, for many tokens on sm_90. Arrange comes before it, and Total may come after."""
+
+    decoder: str
+    x: str
+    tokens: int
+    group: int
+    bits: int = 0
+    down: bool = False
+    nested: bool = False
+    fp8: bool = False
+
+
+class LinearSingle(NamedTuple):
+    """As Linear, for one token."""
 
     decoder: str
     x: str
@@ -148,6 +180,12 @@ class Route(NamedTuple):
     lanes: int = 1
 
 
+class Fetch(NamedTuple):
+    """Copies the chosen experts from the host's memory."""
+
+    lanes: int = 1
+
+
 class Encode(NamedTuple):
     """Packs a dense weight."""
 
@@ -164,6 +202,18 @@ class Attend(NamedTuple):
     width: int  # a power of two that holds a head
 
 
+class ChooseExperts(NamedTuple):
+    """A mixture's router."""
+
+    dtype: str
+
+
+class Truncate(NamedTuple):
+    """A round of top-k or top-p."""
+
+    lanes: int = 1
+
+
 Variant = (
     Runs
     | Columns
@@ -173,13 +223,18 @@ Variant = (
     | Looping
     | Settle
     | Decode
+    | Requantize
     | Linear
     | LinearBatch
+    | LinearSingle
     | Arrange
     | Total
     | Route
+    | Fetch
     | Encode
     | Attend
+    | ChooseExperts
+    | Truncate
 )
 ARGUMENTS: dict[type, Any] = {
     Runs: arguments.RunsArguments(),
@@ -190,13 +245,18 @@ ARGUMENTS: dict[type, Any] = {
     Looping: arguments.DynamicArguments(),
     Settle: arguments.SettleArguments(),
     Decode: arguments.DecodeArguments(),
+    Requantize: arguments.RequantizeArguments(),
     Linear: arguments.LinearArguments(),
     LinearBatch: arguments.LinearBatchArguments(),
+    LinearSingle: arguments.LinearSingleArguments(),
     Arrange: arguments.ArrangeArguments(),
     Total: arguments.TotalArguments(),
     Route: arguments.RouteArguments(),
+    Fetch: arguments.FetchArguments(),
     Encode: arguments.EncodeArguments(),
     Attend: arguments.AttendArguments(),
+    ChooseExperts: arguments.ChooseExpertsArguments(),
+    Truncate: arguments.TruncateArguments(),
 }
 _KERNELS: dict[str, Any] = {kind.__name__.lower(): kind for kind in get_args(Variant)}
 
@@ -219,7 +279,7 @@ def parse(name: str) -> Variant:
 def runs_on(variant: Variant, architecture: int) -> bool:
     if isinstance(variant, LinearBatch | Arrange | Total):
         return architecture == 90
-    return architecture >= 80 or not isinstance(variant, Linear | Attend)
+    return architecture >= 80 or not isinstance(variant, Linear | LinearSingle | Attend)
 
 
 def _lanes(*dtypes: str) -> int:
@@ -286,14 +346,23 @@ def _decode(row: Row) -> list[Decode]:
     return variants + lookups if row.cells else lookups
 
 
-def _linear(row: Row) -> list[Variant]:
-    variants: list[Variant] = []
+def _linear(row: Row) -> list[Linear | LinearBatch | LinearSingle]:
+    variants: list[Linear | LinearBatch | LinearSingle] = []
     for own, x in product(row.products, _HALVES):
         few = (8, 16, 32) if own.is_common else (8, 16)
         variants += [Linear(row.decoder, x, tokens, *own[:-1]) for tokens in few]
         if not own.indexed:
-            variants += [LinearBatch(row.decoder, x, tokens, *own[:-2]) for tokens in (64, 128)]
+            many = (64, 128, 256) if own.is_common and not row.packs_rows else (64, 128)
+            variants += [LinearBatch(row.decoder, x, tokens, *own[:-2]) for tokens in many]
+            variants.append(LinearSingle(row.decoder, x, 1, *own[:-2]))
     return variants
+
+
+def is_shipped(decoder: str, bits: int, x: str) -> bool:
+    """Whether the wheel has such products. Triton compiles the others when they are first used."""
+    if row_with(decoder).block:
+        return decoder in _USUAL_GGUF_TYPES and x == "bfloat16"
+    return bits != 0
 
 
 def _encode(name: str) -> list[Variant]:
@@ -302,6 +371,7 @@ def _encode(name: str) -> list[Variant]:
     return [Encode(name, "uint16", span) for span in ([own.group] if own.group else spans)]
 
 
+PRODUCTS = [variant for row in ROWS.values() for variant in _linear(row)]
 _CHAINS = [
     *((8, out, "any32") for out in (8, 16, 32)),
     *product((16, 32), (8, 16, 32), ("int32", "any32")),
@@ -320,10 +390,11 @@ _GROUPS: list[Any] = [
     *map(_dynamic, ("uint16", "uint32")),
     [Settle()],
     *map(_decode, ROWS.values()),
-    *map(_linear, ROWS.values()),
-    [Route(), Arrange(), *map(Total, _HALVES)],
+    [each for each in PRODUCTS if is_shipped(each.decoder, each.bits, each.x)],
+    [Route(), Fetch(), Arrange(), *map(Total, _HALVES)],
     *map(_encode, ENCODERS),
     [Attend(*fields) for fields in product(_HALVES, (64, 128, 256, 512))],
+    [*map(ChooseExperts, _HALVES), Truncate()],
 ]
 # By name, since tuples of two classes may compare equal.
 PRECOMPILED = list({name_of(variant): variant for group in _GROUPS for variant in group}.values())

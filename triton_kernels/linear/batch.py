@@ -61,6 +61,21 @@ def _store_part(
 
 
 @triton.jit
+def _start_chunk(
+    memory: tl.tensor,
+    x: tl.tensor,
+    signals: tl.tensor,
+    chunk: tl.tensor,
+    chunks: tl.tensor,
+    thread: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    buffer, wanted = chunk % FORM.x_buffers, (thread == 0) & (chunk < chunks)
+    target, source = memory + buffer * FORM.x_bytes, x + chunk * FORM.x_bytes
+    hopper.start_bulk_copy(target, source, FORM.x_bytes, signals + 8 * buffer, wanted)
+
+
+@triton.jit
 def linear_batch(
     out: Dense,
     bias: Dense,
@@ -69,6 +84,7 @@ def linear_batch(
     weight: PackedWeight,
     programs_per_slot: Divisor,
     parts: Divisor,
+    is_settled: tl.tensor,
     CONSTANTS: tl.constexpr,
     FETCH: tl.constexpr,
     SCALE: tl.constexpr,
@@ -79,7 +95,9 @@ def linear_batch(
     LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """There are no more parts than steps, so every copy of x is waited for."""
+    """x comes in chunks, through a ring of buffers. Every copy of one is waited for."""
+    if is_settled == 0:
+        ptx.await_inputs()
     slot = quotient(tl.program_id(0), programs_per_slot).to(tl.uint32)
     matrix, is_known, is_empty = matrix_of(tokens, slot)
     if is_empty:
@@ -100,18 +118,23 @@ def linear_batch(
     end = tl.where(is_known, quotient((part + 1) * steps, parts).to(tl.uint32), 0)
 
     source = (weight.codes.address + matrix * weight.codes.stack_stride).to(tl.uint64)
-    x = arranged + (slot.to(tl.int64) * steps + step) * FORM.x_bytes
-    signal = ptx.shared_start()
-    x_memory = signal // 128 * 128 + 128
-    memory = x_memory + 2 * FORM.x_bytes + warp * FORM.warp_bytes
-    hopper.set_up(signal, thread == 0)
-    ptx.after_stores(signal)
-    hopper.start_bulk_copy(x_memory, x, FORM.x_bytes, signal, (thread == 0) & is_known)
+    signals = ptx.shared_start()
+    x_memory = signals // 128 * 128 + 256
+    memory = x_memory + FORM.x_buffers * FORM.x_bytes + warp * FORM.warp_bytes
     start_copies(memory, source, weight, first_row, step, lane, FORM)
     ptx.end_batch(memory)
     fetched = fetch_scales(weight, matrix, scales_row, step, lane, FETCH, FORM)
     constants = CONSTANTS(weight, matrix, lane, FORM)
+    for signal in tl.static_range(FORM.x_buffers):
+        hopper.set_up(signals + 8 * signal, thread == 0)
+    ptx.after_stores(signals)
 
+    ptx.await_inputs()
+    CHUNKS: tl.constexpr = FORM.step // FORM.x_columns
+    x = arranged + (slot.to(tl.int64) * steps + step) * (CHUNKS * FORM.x_bytes)
+    chunk, chunks = ptx.constant(0), tl.where(is_known, (end - step) * CHUNKS, 0)
+    for ahead in tl.static_range(FORM.x_buffers - 1):
+        _start_chunk(x_memory, x, signals, chunk + ahead, chunks, thread, FORM)
     sums, side = (), ptx.constant(0)
     for _ in tl.static_range(4 * FORM.eights):
         sums += (tl.zeros(own_row.shape, tl.float32),)
@@ -144,14 +167,18 @@ def linear_batch(
             for at in tl.static_range(len(above)):
                 left += (above[at], below[at])
             if len(left) == 16:
-                if column < 64:
-                    hopper.wait_for(signal, side)
-                right = x_memory + side * FORM.x_bytes + column // 64 * (FORM.x_bytes // 4)
+                buffer = chunk % FORM.x_buffers
+                if column % FORM.x_columns < 64:
+                    hopper.wait_for(signals + 8 * buffer, chunk // FORM.x_buffers % 2)
+                right = x_memory + buffer * FORM.x_bytes
+                right += column % FORM.x_columns // 64 * (FORM.x_bytes * 64 // FORM.x_columns)
                 sums, left = hopper.start_products(left, right, sums, FORM.x), ()
-                if column < 64:  # once all warps are here, none still reads the step before's x
-                    free = ptx.after_stores(x_memory + other_side * FORM.x_bytes)
-                    x += FORM.x_bytes
-                    hopper.start_bulk_copy(free, x, FORM.x_bytes, signal, (thread == 0) & goes_on)
+                # Once all warps are here, none still reads the chunk before.
+                if column % FORM.x_columns < 64:
+                    later, free = chunk + FORM.x_buffers - 1, ptx.after_stores(x_memory)
+                    _start_chunk(free, x, signals, later, chunks, thread, FORM)
+                if (column + 4 * FORM.width) % FORM.x_columns == 0:
+                    chunk += 1
         ptx.end_reads(memory)
         fetched, side, step = following, other_side, step + 1
     sums = hopper.after_products(sums)

@@ -14,11 +14,11 @@ from .. import ptx
 from ..conversions import from_bits
 from ..decode.pairs import twice
 from ..decode.terms import Place
-from ..facts.arguments import Divisor, Member, PackedWeight, Tokens
+from ..facts.arguments import Divisor, PackedWeight, Tokens
 from ..indexing import quotient
 from . import indexed
 from .groups import fetch_scales, find_scales, levels_of, own_group, share_scales
-from .slots import matrix_of, store_results, token_at
+from .slots import matrix_of, member_of, store_results, token_at
 from .staging import row_in_tile, staged_row, start_copies
 
 
@@ -127,20 +127,12 @@ def _sum_of_warps(
 
 
 @triton.jit
-def _member_of(members: tl.tuple, program: tl.tensor) -> Member:
-    member = members[0]
-    for at in tl.static_range(1, len(members)):
-        if program >= members[at].first_program:
-            member = members[at]
-    return member
-
-
-@triton.jit
 def linear(
     tokens: Tokens,
     members: tl.tuple,
     programs_per_slot: Divisor,
     halvings: tl.tensor,
+    is_settled: tl.tensor,
     CONSTANTS: tl.constexpr,
     FETCH: tl.constexpr,
     SCALE: tl.constexpr,
@@ -152,6 +144,8 @@ def linear(
     ARCH: tl.constexpr,
 ) -> None:
     """2 ** `halvings` warps share a tile."""
+    if is_settled == 0:
+        ptx.await_inputs()
     slot = quotient(tl.program_id(0), programs_per_slot).to(tl.uint32)
     matrix, is_known, is_empty = matrix_of(tokens, slot)
     if is_empty:
@@ -160,7 +154,7 @@ def linear(
     thread = tl.arange(0, FORM.warps * 32).to(tl.uint32)[None, None, :]
     warp, lane, g, t = thread // 32, thread % 32, thread % 32 // 4, thread % 4
     program = tl.program_id(0).to(tl.uint32) - slot * programs_per_slot.value
-    member = _member_of(members, program)
+    member = member_of(members, program)
     weight, program = member.weight, program - member.first_program
     parts, step = 1 << halvings, warp & (1 << halvings) - 1
     first_row = (program * FORM.warps + warp >> halvings) * (16 * FORM.sixteens)
@@ -184,6 +178,7 @@ def linear(
     rounds = tl.where(is_known, (columns - 1) // FORM.step + parts >> halvings, 0)
     zero = tl.zeros((FORM.eights, FORM.sixteens, 32 * FORM.warps), tl.float32)
     sums, side = (zero, zero, zero, zero), ptx.constant(0)
+    ptx.await_inputs()
     xs_ahead = _load_x(x, step, columns, 0, FORM.groups_ahead, FORM)
     if FORM.indexed:
         room = shared + FORM.warps * FORM.warp_bytes

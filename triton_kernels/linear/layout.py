@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..facts.codes import INDEXED_GROUPS_PER_WARP, LINEAR_STEP
 from ..facts.formats import row_with
 from ..facts.rows import up
-from ..facts.variants import Linear, LinearBatch
+from ..facts.variants import Linear, LinearBatch, LinearSingle
 
 MOST_SHARED_BYTES = 99 * 1024  # of a program, on every GPU from sm_80 on
 
@@ -24,6 +24,7 @@ class Layout:
     fp8: bool
     indexed: bool
     is_batch: bool
+    is_single: bool
     packs_rows: bool
     may_have_offsets: bool  # what comes with a group's scale is added to its weights
     alignment: int
@@ -35,7 +36,8 @@ class Layout:
     sixteens: int  # of rows
     width: int  # the neighbouring elements that a thread decodes at once
     step: int  # columns
-    groups: int  # in a step
+    spans: int  # in a step
+    groups: int  # likewise
     groups_held: int  # whose x is in registers at a time
     groups_ahead: int  # of those, the ones that the step before loads
     step_bytes: int  # of a row; 0 if the weight's bits decide
@@ -45,27 +47,32 @@ class Layout:
     pitch: int  # between the lines' copies
     word_step: int  # between the words of a row
     stage_bytes: int
-    warp_bytes: int  # two stages, and later the sums that it shares
-    x_bytes: int  # of a step, if x goes through shared memory
+    stages: int
+    warp_bytes: int  # its stages, and later the sums that it shares
+    x_columns: int  # of a chunk, if x goes through shared memory
+    x_bytes: int
+    x_buffers: int
     for_product: bool = True
 
     @property
     def shared_bytes(self) -> int:
         entries = self.indexed * INDEXED_GROUPS_PER_WARP * 16 * 4
         ahead = 2 * self.pitch  # decoders may read a little too far
-        x = self.is_batch * (128 + 2 * self.x_bytes)  # after a signal, and aligned
-        return x + self.warps * (self.warp_bytes + entries) + ahead
+        x = self.is_batch * (256 + self.x_buffers * self.x_bytes)  # after signals, and aligned
+        squares = self.is_single * 128  # for a norm
+        return x + self.warps * (self.warp_bytes + entries + squares) + ahead
 
 
 def layout_of(
-    variant: Linear | LinearBatch, warps: int, quarters_ahead: int, sixteens: int
+    variant: Linear | LinearBatch | LinearSingle, warps: int, depth: int, sixteens: int
 ) -> Layout:
     row, is_batch = row_with(variant.decoder), isinstance(variant, LinearBatch)
     elements, size = (row.block.elements, row.block.size) if row.block else (8, variant.bits or 8)
     skewed = bool(row.block) and size % 16 != 0
     step_bytes = LINEAR_STEP // elements * size
     groups = LINEAR_STEP // variant.group
-    ahead = groups * quarters_ahead // 4
+    ahead, is_single = groups * depth // 4, isinstance(variant, LinearSingle)
+    stages, x_columns = depth if is_single else 2, LINEAR_STEP // depth
     # Pitches are such that the threads of a warp read different banks.
     if row.packs_rows:
         lines, pieces, pitch = LINEAR_STEP, 1, 16
@@ -82,6 +89,7 @@ def layout_of(
         },
         indexed=isinstance(variant, Linear) and variant.indexed,
         is_batch=is_batch,
+        is_single=is_single,
         packs_rows=row.packs_rows,
         may_have_offsets=row.has_biases or bool(row.block),
         alignment=row.alignment,
@@ -92,6 +100,7 @@ def layout_of(
         sixteens=sixteens,
         width=min(variant.group, 32) // 4,
         step=LINEAR_STEP,
+        spans=LINEAR_STEP // min(variant.group, 32),
         groups=groups,
         groups_held=2 if groups == 2 else ahead,  # one at a time is a tenth slower there
         groups_ahead=ahead,
@@ -102,6 +111,9 @@ def layout_of(
         pitch=pitch,
         word_step=pitch if variant.down else 4,
         stage_bytes=stage_bytes,
-        warp_bytes=max(2 * stage_bytes, 0 if is_batch else 64 * variant.tokens * sixteens),
-        x_bytes=is_batch * variant.tokens * LINEAR_STEP * 2,
+        stages=stages,
+        warp_bytes=max(stages * stage_bytes, 0 if is_batch else 64 * variant.tokens * sixteens),
+        x_columns=x_columns,
+        x_bytes=is_batch * variant.tokens * x_columns * 2,
+        x_buffers=max(depth, 2),
     )

@@ -7,7 +7,7 @@ from ..conversions import code_of
 
 
 @triton.jit
-def _experts(
+def experts_at(
     ids: tl.tensor, dtype: tl.tensor, at: tl.tensor, count: tl.tensor, matrices: tl.tensor
 ) -> tl.tensor:
     """`matrices` stands for any id outside the stack, and one more for what lies past the end."""
@@ -39,14 +39,14 @@ def route(
     expert, lanes = tl.program_id(0), tl.arange(0, VECTORS)
     earlier, start = tl.zeros_like(lanes), count * 0
     while start < count:
-        earlier += (_experts(ids, dtype, start + lanes, count, matrices) < expert).to(tl.int32)
+        earlier += (experts_at(ids, dtype, start + lanes, count, matrices) < expert).to(tl.int32)
         start += VECTORS
     before = tl.sum(earlier)
     first = (before // per_slot + expert) * per_slot
 
     filled, start = first, count * 0
     while start < count:
-        is_own = (_experts(ids, dtype, start + lanes, count, matrices) == expert).to(tl.int32)
+        is_own = (experts_at(ids, dtype, start + lanes, count, matrices) == expert).to(tl.int32)
         tl.store(order + filled + tl.cumsum(is_own, 0) - 1, start + lanes, is_own != 0)
         filled += tl.sum(is_own)
         start += VECTORS

@@ -5,7 +5,16 @@ import triton.language as tl
 
 from ..conversions import code_of, decode, encode
 from ..decode.operands import address_of, is_given, load_bits, load_if, row_of, store_bits
-from ..facts.arguments import Dense, Tokens
+from ..facts.arguments import Dense, Member, Tokens
+
+
+@triton.jit
+def member_of(members: tl.tuple, program: tl.tensor) -> Member:
+    member = members[0]
+    for at in tl.static_range(1, len(members)):
+        if program >= members[at].first_program:
+            member = members[at]
+    return member
 
 
 @triton.jit

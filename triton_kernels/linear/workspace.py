@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .. import ptx
 from ..conversions import encode
 from ..decode.operands import address_of, load_if, store_bits
 from ..facts import codes
@@ -31,6 +32,7 @@ def arrange(
     `width` neighbours. So x is permuted to match. Places without a token stay unwritten: nothing
     comes of their sums.
     """
+    ptx.await_inputs()
     eight = quotient(tl.program_id(0), steps).to(tl.uint32)
     step = tl.program_id(0).to(tl.uint32) - eight * steps.value
     slot, first = eight * 8 // tokens.per_slot, eight * 8 % tokens.per_slot
@@ -58,6 +60,7 @@ def total(
     LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
+    ptx.await_inputs()
     at = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)).to(tl.uint32)
     token = quotient(at, rows).to(tl.uint32)
     row, is_inside = at - token * rows.value, at < count
