@@ -12,6 +12,8 @@ KERNEL_TESTS := $(wildcard tests/*/test_*values.py tests/*/test_*errors.py) \
 	tests/formats/test_weight.py tests/formats/test_pack.py tests/fuser/test_fuse_rows.py \
 	$(addprefix tests/ops/test_,layouts.py cpu_layouts.py quantize_dynamic.py fuzz.py)
 
+LLAMA_CPP := $(CURDIR)/build/llama.cpp
+
 # Python compiles and caches the few modules that are imported, where pip would compile them all.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -24,7 +26,8 @@ demo: .venv/transformers $(or $(wildcard .venv/installed-*),.venv/installed-none
 
 # Idle OpenMP threads would spin on the cores that the other workers need.
 test: .venv/tools $(INSTALLED)
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup -q $(ARGS)
+	PATH=$$PATH:$(LLAMA_CPP)/bin OMP_WAIT_POLICY=PASSIVE \
+		$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup -q $(ARGS)
 
 bench: .venv/tools $(INSTALLED)
 	$(BIN)/pytest benchmarks -q $(ARGS)
@@ -42,7 +45,13 @@ OLD_SYSTEM := CXX=$(TOOLCHAIN)/bin/$(shell uname -m)-conda-linux-gnu-g++ \
 	LDFLAGS='-s $(TOOLCHAIN)/newer.a -Wl,--exclude-libs,ALL,--no-undefined'
 PLATFORM := --plat manylinux_2_28_$(shell uname -m)
 wheel: $(TOOLCHAIN)/newer.a
+test: $(LLAMA_CPP)/bin/llama-quantize
 endif
+
+# It judges the GGUF files that we write. Without it, those tests are skipped.
+$(LLAMA_CPP)/bin/llama-quantize:
+	rm -rf $(LLAMA_CPP)
+	micromamba create --quiet --yes --prefix $(LLAMA_CPP) --channel conda-forge 'llama.cpp=9222=cpu*'
 
 # newer.a has the few functions that the libstdc++ of such a system lacks. The compiler's specs
 # would write its own folder into our library.

@@ -88,6 +88,18 @@ TABLES = {
         _layer("cuda", 1, 16, 64, 128, 256),
     ),
     "H100 dense layer": _dense("cuda", 1, 16, 64, 128, 256),
+    "H100 prompts": Table(
+        "Weight, and tokens",
+        {
+            f"{label}, {tokens}": f"{name}, {tokens}"
+            for label, name in [("int4", "packed4"), ("Q4_K", "Q4_K"), ("FP8 by rows", "fp8_rows")]
+            for tokens in (512, 1024, 2048)
+        },
+        {
+            name: Column("cuda", "layer {} tokens", name)
+            for name in ("fusedops", "FP8 activations", "dense")
+        },
+    ),
     "H100 experts": Table(
         "Tokens",
         "1 16 256 2048",
@@ -291,6 +303,7 @@ TABLES = {
         "512 4096",
         {
             "With fusedops": Column("cuda", "FLUX, {} tokens"),
+            "With FP8 activations": Column("cuda", "FLUX, {} tokens", "FP8 activations"),
             "Stock diffusers": Column("cuda", "FLUX, {} tokens", "diffusers"),
             "Dense bfloat16 weights": Column("cuda", "FLUX, {} tokens", "dense"),
         },
@@ -299,11 +312,18 @@ TABLES = {
         "Model",
         {
             "Llama-3-8B": "8B 1x8",
+            "the same, with top-k, top-p and a repetition penalty": "8B-sampled 1x8",
             "the same, after 4096 tokens": "8B 1x4096",
             "the same, batch 16": "8B 16x8",
+            "the same, checks of 8 drafted tokens": "8B-drafts 1x8",
             "the same, with Q4_K_M's types": "8B-mixed 1x8",
+            "the same, as AWQ with a dense head": "8B-AWQ 1x8",
+            "the same, as NF4 with a dense head": "8B-NF4 1x8",
             "Qwen3-1.7B": "1.7B 1x8",
             "Qwen3-30B-A3B": "30B 1x8",
+            "Gemma 3 12B": "Gemma 1x8",
+            "gpt-oss-20b, with its experts alone in MXFP4": "gpt-oss 1x8",
+            "Qwen3.5-9B": "Qwen3.5 1x8",
         },
         {
             name: Column("cuda models", "model {}", name, "tokens a second")
@@ -311,13 +331,36 @@ TABLES = {
         },
     ),
     "GPU getting ready": Table(
-        "Model",
-        {"Llama-3-8B": "8B 1x8", "Qwen3-1.7B": "1.7B 1x8", "Qwen3-30B-A3B": "30B 1x8"},
+        "Model, and its prompt",
         {
-            "First call, s": Column("cuda models", "model {}", figure="s to get ready"),
-            "A later call, ms": Column(
-                "cuda models", "model {}", figure="ms more for a later call"
-            ),
+            "Llama-3-8B, 8 tokens": "8B 1x8",
+            "Qwen3-1.7B, 8 tokens": "1.7B 1x8",
+            "Qwen3-30B-A3B, 8 tokens": "30B 1x8",
+            "Qwen3.5-9B, 8 tokens, which are not replayed": "Qwen3.5 1x8",
+        },
+        {
+            title: Column("cuda models", "model {}", figure=figure)
+            for title, figure in [
+                ("Getting ready, s", "s to get ready"),
+                ("To the first token, ms", "ms to the first token"),
+            ]
+        },
+    ),
+    "GPU too small": Table(
+        "Budget, and prompt",
+        {
+            "7 GB, 8 tokens": "30B-7GB 1x8",
+            "7 GB, 2048 tokens": "30B-7GB 1x2048",
+            "3 GB, 8 tokens": "30B-3GB 1x8",
+        },
+        {
+            title: Column("cuda models", "model {}", figure=figure)
+            for title, figure in [
+                ("Tokens a second", "tokens a second"),
+                ("The prompt's", "prompt tokens a second"),
+                ("GB on the GPU", "GB at the peak"),
+                ("GB on the host", "GB to load"),
+            ]
         },
     ),
     "CPU models": Table(

@@ -5,47 +5,14 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusedops import integrations
-from fusedops._runtime.paths import explain, quickest_dtype
-from fusedops.checkpoints import _locating
+from fusedops._runtime.paths import explain
 
 from .inspection import printable
-
-
-def _source_of(model: str) -> tuple[str, dict[str, str]]:
-    """The name and the keywords that `from_pretrained` takes."""
-    path = Path(model)
-    name, _, file = model.rpartition(":")
-    if path.exists():
-        found = _locating.checkpoint_at(path)
-        return str(found.parent), {"gguf_file": found.name} if _locating.is_gguf(found) else {}
-    if name and file.lower().endswith(".gguf"):
-        return name, {"gguf_file": file}
-    if model.startswith((".", "/")) or path.suffix.lower() in (".gguf", ".safetensors"):
-        raise FileNotFoundError(f"{model}: there is no such file or folder")
-    return model, {}
-
-
-def _load(model: str, format: str | None) -> tuple[Any, Any]:
-    name, source = _source_of(model)
-    options: dict[str, Any] = {}
-    if format and source:
-        raise ValueError(f"--format is for a dense model, but {model} is a GGUF file")
-    if format:
-        options["quantization_config"] = integrations.quantization_config(format, embeddings=True)
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        options["dtype"] = quickest_dtype(device, has_no_dense_products=lambda: True)
-    with integrations.enable("transformers", packed=True):
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(name, **source)
-        loaded = AutoModelForCausalLM.from_pretrained(name, device_map="auto", **source, **options)
-    return loaded, tokenizer
+from .sources import load
 
 
 def _streamer_for(tokenizer: Any) -> Any:
@@ -104,7 +71,7 @@ def _prompts_typed() -> Iterator[str]:
 
 
 def run(name: str, prompt: str | None, format: str | None, max_tokens: int) -> int:
-    model, tokenizer = _load(name, format)
+    model, tokenizer = load(name, format)
     if prompt is None and not tokenizer.chat_template:
         raise ValueError(f"{name} has no chat template, so give it a prompt to continue")
     messages: list[dict[str, str]] = []

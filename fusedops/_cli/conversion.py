@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import json
 import re
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,14 @@ import torch
 from torch import Tensor
 
 from fusedops._core.dtypes import name_of
+from fusedops._export.shards import Item, write_shards
 from fusedops.checkpoints._contents import CheckpointError, Contents, needed
 from fusedops.checkpoints._locating import read
 from fusedops.checkpoints._rows import Rows, as_dense_checkpoint
 from fusedops.checkpoints._safetensors import CONFIG_KEYS, SIDE_FILES
 
 from .replacing import check_target, new_folder
+from .sources import local_path
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|npz|ot|tflite|index\.json)",
@@ -46,12 +50,12 @@ def _is_diffusers(contents: Contents) -> bool:
     return "_diffusers_version" in contents.config
 
 
-def _dtype_for(contents: Contents, name: str | None) -> torch.dtype:
+def dtype_for(contents: Contents, name: str | None) -> torch.dtype:
     stated = contents.config.get("dtype") or contents.config.get("torch_dtype")
     return getattr(torch, name or (stated if stated in ("float16", "float32") else "bfloat16"))
 
 
-def _copy_companions(source: Path, folder: Path) -> None:
+def copy_companions(source: Path, folder: Path) -> None:
     """Tokenizers name their files as they like, so this takes all but weights."""
     for path in source.iterdir():
         if path.is_dir() and (_FOLDERS.fullmatch(path.name) or (path / "__init__.py").is_file()):
@@ -76,7 +80,7 @@ def _from_safetensors(contents: Contents, dtype: torch.dtype, folder: Path) -> d
         raise CheckpointError(f"{source / 'config.json'}: there is no such file")
     with_dtype = {} if _is_diffusers(contents) else {"dtype": None}
     config = _without_quantization(contents.config | with_dtype, dtype)
-    _copy_companions(source, folder)
+    copy_companions(source, folder)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     may_be_known = "model_type" in config and importlib.util.find_spec("transformers")
     if not (may_be_known and _whole_model().check(contents, folder / "config.json")):
@@ -84,69 +88,48 @@ def _from_safetensors(contents: Contents, dtype: torch.dtype, folder: Path) -> d
     return as_dense_checkpoint(contents)[0]
 
 
-def _from_gguf(contents: Contents, dtype: torch.dtype, folder: Path) -> dict[str, Tensor]:
-    return _whole_model().from_gguf(contents, dtype, folder)
+def write_settings(contents: Contents, dtype: torch.dtype, folder: Path) -> dict[str, Tensor]:
+    """Writes a dense model's configs and tokenizer, and gives its tensors."""
+    if contents.kind == "GGUF":
+        return _whole_model().from_gguf(contents, dtype, folder)
+    return _from_safetensors(contents, dtype, folder)
 
 
-def _write_shards(
-    tensors: dict[str, Tensor],
-    contents: Contents,
-    dtype: torch.dtype,
-    folder: Path,
-    most_bytes: int,
-) -> None:
-    def size_of(tensor: Tensor) -> int:
-        return tensor.numel() * (dtype.itemsize if isinstance(tensor, Rows) else tensor.itemsize)
+def _dense_items(
+    tensors: dict[str, Tensor], contents: Contents, dtype: torch.dtype
+) -> Iterator[Item]:
+    def values_of(tensor: Tensor) -> Tensor:
+        values = tensor.dense(dtype) if isinstance(tensor, Rows) else tensor
+        is_fresh = isinstance(tensor, Rows) and tensor.is_packed
+        return (
+            values.contiguous() if is_fresh else values.clone(memory_format=torch.contiguous_format)
+        )
 
-    shards: list[list[str]] = [[]]
-    filled = 0
-    for name, tensor in tensors.items():
-        if shards[-1] and filled + size_of(tensor) > most_bytes:
-            shards.append([])
-            filled = 0
-        shards[-1].append(name)
-        filled += size_of(tensor)
-
-    stem = "diffusion_pytorch_model" if _is_diffusers(contents) else "model"
-    total, places = sum(map(size_of, tensors.values())), {}
-    with needed("tqdm").tqdm(total=total, unit="B", unit_scale=True, desc="Converting") as bar:
-        for at, names in enumerate(shards):
-            number = f"-{at + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-            file = f"{stem}{number}.safetensors"
-            shard = {}
-            for name in names:
-                own = tensors[name]
-                values = own.dense(dtype) if isinstance(own, Rows) else own
-                is_fresh = isinstance(own, Rows) and own.is_packed
-                shard[name] = (
-                    values.contiguous()
-                    if is_fresh
-                    else values.clone(memory_format=torch.contiguous_format)
-                )
-                places[name] = file
-                del values
-                contents.release_pages()
-                bar.update(size_of(own))
-            try:
-                needed("safetensors.torch").save_file(shard, folder / file, {"format": "pt"})
-            except needed("safetensors").SafetensorError as error:
-                raise OSError(f"{file} could not be written: {error}") from None
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    sizes = [
+        tensor.numel() * (dtype if isinstance(tensor, Rows) else tensor).itemsize
+        for tensor in tensors.values()
+    ]
+    with needed("tqdm").tqdm(total=sum(sizes), unit="B", unit_scale=True, desc="Converting") as bar:
+        for (name, tensor), size in zip(tensors.items(), sizes, strict=True):
+            yield Item(name, size, functools.partial(values_of, tensor))
+            contents.release_pages()
+            bar.update(size)
 
 
 def convert(
     path: str, target: str, dtype_name: str | None, most_bytes: int, overwrite: bool
 ) -> int:
-    contents, out = read(path).whole(), Path(target).resolve()
+    if target.lower().endswith(".gguf"):
+        raise ValueError(f"convert writes a folder. For {target}, use `fusedops quantize`")
+    contents, out = read(local_path(path)).whole(), Path(target).resolve()
     if not contents.entries:
         raise CheckpointError(f"{path}: it has no tensors")
-    sources, dtype = {*contents.files.values()}, _dtype_for(contents, dtype_name)
+    sources, dtype = {*contents.files.values()}, dtype_for(contents, dtype_name)
     check_target(out, sources, overwrite)
     with new_folder(out) as folder:
-        prepare = _from_gguf if contents.kind == "GGUF" else _from_safetensors
-        _write_shards(prepare(contents, dtype, folder), contents, dtype, folder, most_bytes)
+        items = _dense_items(write_settings(contents, dtype, folder), contents, dtype)
+        stem = "diffusion_pytorch_model" if _is_diffusers(contents) else "model"
+        write_shards(items, folder, most_bytes, stem)
         check_target(out, sources, overwrite)
     print(f"Wrote {out}")
     return 0

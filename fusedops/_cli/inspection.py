@@ -10,6 +10,8 @@ from fusedops._core.dtypes import name_of
 from fusedops._formats.weight import PackedWeight, checked_of
 from fusedops.checkpoints._locating import read
 
+from .sources import local_path
+
 _MOST_PROBLEMS = 20
 
 
@@ -33,8 +35,8 @@ def printable(text: str) -> str:
     return "".join(own if own.isprintable() else ascii(own)[1:-1] for own in text)
 
 
-def show(path: str) -> int:
-    contents = read(path)
+def show(path: str, lists_layers: bool) -> int:
+    contents = read(local_path(path))
     groups: dict[str, list[Tensor | PackedWeight]] = defaultdict(list)
     values = [*{id(value): value for value in contents.entries.values()}.values()]
     for value in values:
@@ -48,12 +50,21 @@ def show(path: str) -> int:
         else "not quantized"
     )
     files = len(set(contents.files.values()))
-    print(f"{printable(path)}: {kind}, {files} file{'s' * (files != 1)}\n")
+    print(f"{printable(path)}: {kind}, {files} file{'s' * (files != 1)}")
+    named = contents.config.get("model_type") or contents.config.get("_class_name")
+    if architecture := contents.metadata.get("general.architecture") or named:
+        print(f"architecture: {printable(str(architecture))}")
+    print()
     print(f"{'format':<{width}}  tensors         weights  bits per weight          MB")
     for name, group in [*rows, ("total", values)]:
         count, size = sum(own.shape.numel() for own in group), sum(own.nbytes for own in group)
         bits = 8 * size / max(count, 1)
         print(f"{name:<{width}}  {len(group):7}  {count:14,}  {bits:15.2f}  {size / 1e6:10,.1f}")
+    if lists_layers:
+        longest = max(map(len, ("", *map(printable, contents.entries))))
+        print()
+        for name, value in contents.entries.items():
+            print(f"{printable(name):<{longest}}  {_format_of(value):<{width}}  {[*value.shape]}")
     if contents.problems:
         print(f"\nNot readable ({len(contents.problems)}):")
         print(*map(printable, contents.problems[:_MOST_PROBLEMS]), sep="\n")

@@ -1,4 +1,4 @@
-"""Writes a model's folder whole or not at all, and leaves other files in it alone."""
+"""Writes a model's folder or file whole or not at all, and leaves other files alone."""
 
 from __future__ import annotations
 
@@ -33,6 +33,15 @@ def check_target(out: Path, sources: Iterable[Path], overwrite: bool) -> None:
         raise FileExistsError(f"{out} is not empty; pass --overwrite to replace its model")
     if (out / "adapter_config.json").exists():
         raise FileExistsError(f"{out} holds an adapter, which would be applied to the model")
+
+
+def check_target_file(out: Path, sources: Iterable[Path], overwrite: bool) -> None:
+    if out.is_dir():
+        raise FileExistsError(f"{out} is a folder, but must be a file")
+    if out.exists() and any(map(out.samefile, sources)):
+        raise FileExistsError(f"{out} cannot be replaced, because it is the source")
+    if out.exists() and not overwrite:
+        raise FileExistsError(f"{out} exists; pass --overwrite to replace it")
 
 
 def _work_folder(out: Path) -> Path:
@@ -99,4 +108,17 @@ def new_folder(out: Path) -> Iterator[Path]:
             _move_in(work, out)
         finally:
             _move_in(work, out)  # an interrupt must not leave it half done
+            shutil.rmtree(work)
+
+
+@contextlib.contextmanager
+def new_file(out: Path) -> Iterator[Path]:
+    """Gives a path, whose file takes the place of `out` after the block."""
+    work = _work_folder(out)
+    with _locked(work, out):
+        try:
+            yield work / out.name
+            _flush(work)
+            os.replace(work / out.name, out)
+        finally:
             shutil.rmtree(work)

@@ -80,8 +80,9 @@ def _replaying(loop: Any, checks_drafts: bool) -> Any:
             return loop(model, *args, **options)
         callbacks = [*options["logits_processor"], *options["stopping_criteria"]]
         may_run_ahead = not checks_drafts and _call_no_user_code(callbacks)
-        if not checks_drafts:  # a drafter looks for the host's processors
+        if not checks_drafts:  # a drafter looks for the host's processors, and for the tokenizer
             options["logits_processor"] = without_sorting(options["logits_processor"])
+            options.pop("tokenizer", None)  # this loop would only pass it on to the model
         returns_cache = options["generation_config"].return_dict_in_generate
         with Stepper(model, returns_cache, checks_drafts) as stepper:
             stepper.callback(_may_run_ahead.reset, _may_run_ahead.set(may_run_ahead))

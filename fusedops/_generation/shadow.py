@@ -38,6 +38,11 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
     return shadow
 
 
+def copy_of(model: Any) -> Any:
+    """For a plain pass whose changes to attributes must not last."""
+    return _copied(model, {})
+
+
 def shadow_of(model: Any) -> Any:
     """It attends through fusedops, and has plain code for kernels from the Hub."""
     copies: dict[int, Any] = {}

@@ -13,6 +13,7 @@ from transformers import Cache
 from transformers.utils import ModelOutput
 
 from fusedops._replay.calls import NotReplayable
+from fusedops._replay.recorder import restoring
 from fusedops._replay.replay import autocast_dtype, modes
 from fusedops._runtime.paths import note_prompt, note_step
 
@@ -28,6 +29,7 @@ from .cache import (
 )
 from .memory import Memory, Outcome, memory_of
 from .recording import check_against_plain, record_step
+from .shadow import copy_of
 from .step import MOST_TOKENS, Arguments, ReadyStep, StepTensors, copy_all
 
 _RETRIES = 2  # later calls that try again, after a failure that may have been chance
@@ -63,7 +65,8 @@ def _check_first(arguments: Arguments) -> None:
 def _blank_layers(model: Any, arguments: Arguments) -> list[Any]:
     """Only a forward shows what heads an empty cache will get."""
     cache = copy_with_state(arguments.cache, torch.clone)
-    model(**arguments._replace(cache=cache).by_name)
+    with restoring([*model.buffers()]):
+        copy_of(model)(**arguments._replace(cache=cache).by_name)
     return [*map(emptied, cache.layers)]
 
 

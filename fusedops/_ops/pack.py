@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedops._core import dtypes
 from fusedops._core.checks import BadArgument, Result, check_contiguous, check_device, check_tensor
 from fusedops._core.samples import random_activations
-from fusedops._formats import encoding
+from fusedops._formats import encoding, weighted_search
 from fusedops._formats.bit_streams import as_words
 from fusedops._formats.weight import PackedWeight
 from fusedops._triton_kernels.facts.encoders import ENCODERS, TABLES, Encoder
@@ -82,8 +82,28 @@ register(
 )
 
 
-def _encoded(dense: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.ops.fusedops.pack.default(dense, *rest)
+def _encoded(
+    dense: Tensor, format: str, group: int, *rest: Any, importance: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    is_whole = group > 0 and group % 8 == 0 and dense.shape[-1] % group == 0
+    if importance is None or dense.is_meta or dense.numel() == 0 or not is_whole:
+        return torch.ops.fusedops.pack.default(dense, format, group, *rest)  # or its error
+    with torch.autocast(dense.device.type, enabled=False):
+        return weighted_search.encode(dense, format, group, *rest, importance=importance.detach())
+
+
+def _check_importance(importance: Any, dense: Tensor, format: str) -> None:
+    if format not in weighted_search.FORMATS:
+        raise BadArgument(f"importance is for {', '.join(weighted_search.FORMATS)}, not {format}")
+    if not isinstance(importance, Tensor):
+        raise BadArgument(f"importance is a {type(importance).__name__}, but must be a tensor")
+    *stack, _, columns = dense.shape
+    if [*importance.shape] not in ([columns], [*stack, columns]):
+        raise BadArgument(
+            f"importance has shape {[*importance.shape]}, but needs {[*stack, columns]}"
+        )
+    if importance.is_complex() or not ((importance >= 0) & importance.isfinite()).all():
+        raise BadArgument("importance must be finite, and not negative")
 
 
 def _padded(dense: Tensor, multiple: int) -> Tensor:
@@ -129,23 +149,31 @@ def _with_table(dense: Tensor, format: str, group: int, nested: bool) -> PackedW
     return PackedWeight.bnb4(packed, absmax, code, group, dense.shape, *outer)
 
 
-def _nvfp4(dense: Tensor, group: int) -> PackedWeight:
+def _nvfp4(dense: Tensor) -> PackedWeight:
     size = dense.new_zeros(dense.shape[:-2], dtype=torch.float32)
     if dense.numel():
         lowest, highest = dense.aminmax() if dense.dim() == 2 else dense.flatten(-2).aminmax(dim=-1)
         size = torch.maximum(highest, -lowest).float()
     outer = size / torch.full_like(size, 448 * 6)
     outer = torch.where(outer < 2**-100, 1, outer).nan_to_num(torch.nan, torch.nan)
-    packed, scales, _ = _encoded(dense, "nvfp4", group, True, outer)
+    return pack_nvfp4(dense, outer)
+
+
+def pack_nvfp4(dense: Tensor, outer: Tensor) -> PackedWeight:
+    """With a given scale for each matrix."""
+    packed, scales, _ = _encoded(dense, "nvfp4", 16, True, outer)
     return PackedWeight.nvfp4(packed, scales.view(torch.float8_e4m3fn), outer)
 
 
-def _affine(dense: Tensor, format: str, group: int, symmetric: bool) -> PackedWeight:
+def _affine(
+    dense: Tensor, format: str, group: int, symmetric: bool, importance: Tensor | None
+) -> PackedWeight:
     columns = dense.shape[-1]
     if is_per_row := group in (-1, columns):
         dense = _padded(dense, 8)  # zeros change no range
+        importance = importance if importance is None else _padded(importance, 8)
         group = dense.shape[-1] or 8
-    codes, scales, zeros = _encoded(dense, format, group, symmetric)
+    codes, scales, zeros = _encoded(dense, format, group, symmetric, importance=importance)
     group = max(columns, 1) if is_per_row else group
     if format == "int4":
         words = None if symmetric else as_words(zeros + 8, 4, -2)
@@ -177,6 +205,7 @@ def pack(
     group_size: int | None = None,
     symmetric: bool = True,
     nested: bool = False,
+    importance: Tensor | None = None,
 ) -> PackedWeight:
     """Quantizes a weight `[..., N, K]`, to tensors that the format's own library reads.
 
@@ -189,6 +218,8 @@ def pack(
             first of 128, 64, 32 and a row that divides K.
         symmetric: if False, int4 and int8 get zero points.
         nested: nf4 and fp4 quantize their scales too.
+        importance: `[K]`, or `[..., K]` for a stack: how much each column's error counts, such as
+            the mean square of its input. For GGUF's types and int4.
     """
     format = spelled(format)
     try:
@@ -205,6 +236,8 @@ def pack(
         )
         if nested and format not in TABLES:
             raise BadArgument("nested is True, but only nf4 and fp4 nest their scales")
+        if importance is not None:
+            _check_importance(importance, dense, format)
         if own.family != "affine":
             outer = (
                 dense.new_empty(dense.shape[:-2], dtype=torch.float32)
@@ -217,12 +250,12 @@ def pack(
 
     dense = dense.detach()
     if own.family == "affine":
-        return _affine(dense, format, group, bool(symmetric))
+        return _affine(dense, format, group, bool(symmetric), importance)
     if format in TABLES:
         return _with_table(dense, format, group, nested)
     if format == "nvfp4":
-        return _nvfp4(dense, group)
-    codes, scales, _ = _encoded(dense, format, group)
+        return _nvfp4(dense)
+    codes, scales, _ = _encoded(dense, format, group, importance=importance)
     if own.block_bytes:
         return PackedWeight.gguf(codes, format)
     if format == "mxfp4":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from torch import Tensor
 from fusedops._formats.weight import PackedWeight
 
 from ._contents import CheckpointError
+from ._gguf import imatrix as _imatrix
 from ._locating import read as _read
 
-__all__ = ["CheckpointError", "load"]
+__all__ = ["CheckpointError", "load", "load_importance"]
 
 
 def load(
@@ -30,3 +32,12 @@ def load(
     """
     device = torch.device(device)
     return {name: value.to(device) for name, value in _read(path).whole().entries.items()}
+
+
+def load_importance(path: str | os.PathLike[str], model_type: str) -> dict[str, Tensor]:
+    """An imatrix file of llama.cpp, as the `importance` of `fusedops.nn.quantize_model`.
+
+    Args:
+        model_type: that of the model's config, which decides its weights' names.
+    """
+    return _imatrix.renamed(_imatrix.read(Path(path)), model_type)

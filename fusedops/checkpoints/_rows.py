@@ -127,6 +127,17 @@ class Rows(Tensor):
             places = (serials == serial).nonzero()[:, 0]
             yield self.sources[serial], places, numbers[places] - (serial << _ROW_BITS)
 
+    def used_sources(self) -> list[Source]:
+        return [self.sources[serial] for serial in (self.numbers >> _ROW_BITS).unique().tolist()]
+
+    def put_back(self, values: Tensor, name: str, stored: Tensor) -> None:
+        """The inverse of `dense`, for the source of this name, whose values `stored` holds."""
+        lines = values.movedim(self.axis, -1).flatten(0, -2)
+        for source, places, rows in self._by_source(self.numbers.movedim(self.axis, -1).flatten()):
+            if source.name == name:
+                order = slice(None) if source.columns is None else source.columns.argsort()
+                stored.view(-1, stored.shape[-1])[rows] = lines[places][:, order]
+
     def dense(self, dtype: torch.dtype | None = None) -> Tensor:
         numbers, width = self.numbers.movedim(self.axis, -1), self.shape[self.axis]
         dtype, result = dtype or self.dtype, None

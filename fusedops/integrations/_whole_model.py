@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from fusedops.checkpoints._contents import CheckpointError, Contents
 from fusedops.checkpoints._gguf import architectures, tokenizer
+from fusedops.checkpoints._safetensors import CONFIG_KEYS
 
 from ._arranging import Arranged
 
@@ -66,13 +68,26 @@ def config_of(gguf: architectures.Model) -> dict[str, Any]:
     return gguf.config | {"architectures": [name]}
 
 
+def blank_for(contents: Contents) -> tuple[Any, Arranged]:
+    """On the meta device, with the checkpoint's tensors under its names."""
+    is_gguf = contents.kind == "GGUF"
+    settings = config_of(architectures.Model(contents)) if is_gguf else contents.config
+    file, model = contents.path if is_gguf else contents.path.with_name("config.json"), None
+    if (model_type := str(settings.get("model_type"))) in transformers.CONFIG_MAPPING:
+        kept = {key: value for key, value in settings.items() if key not in CONFIG_KEYS}
+        with _blaming(file):
+            model = _blank_model(
+                transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(kept))
+            )
+    if model is None:
+        raise CheckpointError(f"{file}: it names no model that transformers has")
+    return model, Arranged(contents, model, [] if is_gguf else get_model_conversion_mapping(model))
+
+
 def from_gguf(contents: Contents, dtype: torch.dtype, folder: Path) -> dict[str, Tensor]:
     """Writes the configs and the tokenizer, and returns the tensors."""
-    gguf = architectures.Model(contents)
-    config = config_of(gguf)
-    with _blaming(contents.path):
-        model = _blank_model(transformers.AutoConfig.for_model(**config))
-    arranged = Arranged(contents, model, [])
+    model, arranged = blank_for(contents)
+    gguf: Any = arranged.gguf
     model.config.dtype = dtype
     model.config.save_pretrained(folder)
     if model.can_generate():

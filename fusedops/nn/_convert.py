@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.hub import tqdm  # with a stand-in, where tqdm is not installed
 from torch.nn import Module, Parameter
 
+from fusedops._formats import weighted_search
 from fusedops._parameter.packing import Packing
 from fusedops._parameter.sharding import is_distributed
 from fusedops._parameter.tensor import PackedTensor, frozen
@@ -22,7 +23,7 @@ from ._holder import Holder
 from ._layer import Layer
 from ._linear import is_conv1d
 from ._plan import Plan, listed, refuse_offloaded
-from ._recipe import Recipe
+from ._recipe import Recipe, importance_for
 
 _HOSTS = {"transformers": "._pretrained", "diffusers": "._diffusion"}
 
@@ -54,7 +55,13 @@ def _matrices_of(model: Module, path: str) -> tuple[list[str], bool]:
     return [prefix + "weight"], is_conv1d(type(module))
 
 
-def carry_out(model: Module, plan: Plan, recipe: Recipe, weight_of: Any) -> Module:
+def carry_out(
+    model: Module,
+    plan: Plan,
+    recipe: Recipe,
+    weight_of: Any,
+    importance: Mapping[str, Tensor] | None = None,
+) -> Module:
     """`weight_of` gives a parameter's values by its name. Each is freed once it is replaced."""
     if plan.packed and not plan.groups:
         raise ValueError(f"{listed(plan.packed)}: already quantized; call dequantize_model first")
@@ -64,6 +71,7 @@ def carry_out(model: Module, plan: Plan, recipe: Recipe, weight_of: Any) -> Modu
         for names, is_transposed in matrices
         for name in names
     }
+    weights = {} if importance is None else _importance_by_name(model, matrices, recipe, importance)
     if notes := plan.notes + recipe.notes(widths):
         warnings.warn("quantize_model: " + "; ".join(notes), stacklevel=3)
     for host in _hosts_of(model) if plan.groups else ():  # first, in case it is interrupted
@@ -72,7 +80,9 @@ def carry_out(model: Module, plan: Plan, recipe: Recipe, weight_of: Any) -> Modu
     with bar:
         for paths, (names, is_transposed) in zip(plan.groups, matrices, strict=True):
             packings = {
-                name.rpartition(".")[2]: _packed(weight_of(name), is_transposed, recipe)
+                name.rpartition(".")[2]: _packed(
+                    weight_of(name), is_transposed, recipe, weights.get(name)
+                )
                 for name in names
             }
             model = put_packed(model, paths, packings)
@@ -80,9 +90,33 @@ def carry_out(model: Module, plan: Plan, recipe: Recipe, weight_of: Any) -> Modu
     return model
 
 
-def _packed(dense: Tensor, is_transposed: bool, recipe: Recipe) -> Packing:
+def _importance_by_name(
+    model: Module,
+    matrices: list[tuple[list[str], bool]],
+    recipe: Recipe,
+    importance: Mapping[str, Tensor],
+) -> dict[str, Tensor | None]:
+    if recipe.format not in weighted_search.FORMATS:
+        raise ValueError(
+            f"importance is for {', '.join(weighted_search.FORMATS)}, not {recipe.format}"
+        )
+    found = {}
+    for names, is_transposed in matrices:
+        for name in names:
+            weight = model.get_parameter(name)
+            found[name] = importance_for(
+                importance, name, (weight.mT if is_transposed else weight).shape
+            )
+    if all(values is None for values in found.values()):
+        raise ValueError("importance names none of the weights that are to be quantized")
+    return found
+
+
+def _packed(
+    dense: Tensor, is_transposed: bool, recipe: Recipe, importance: Tensor | None
+) -> Packing:
     """A stack keeps its module's layout. A Conv1D becomes a linear layer, and takes that one's."""
-    weight = recipe.pack(dense.mT if is_transposed else dense)
+    weight = recipe.pack(dense.mT if is_transposed else dense, importance)
     return Packing.of([weight], dense.dtype, is_transposed and dense.dim() == 3)
 
 
@@ -110,6 +144,7 @@ def quantize_model(
     symmetric: bool = True,
     nested: bool = False,
     dtype: torch.dtype | str | None = None,
+    importance: Mapping[str, Tensor] | None = None,
 ) -> Module:
     """Returns the model, with a QuantizedLinear for each `torch.nn.Linear` and GPT-2 `Conv1D`.
 
@@ -127,10 +162,13 @@ def quantize_model(
         experts: also transformers' stacks of experts.
         embeddings: also embeddings, with any output layer that is tied to one.
         dtype: another name for `format`.
+        importance: by a weight's name, that of `fusedops.pack`. See `measure_importance`.
     """
     recipe = Recipe(dtype or format, group_size, symmetric, nested)
     plan = Plan(model, skip, experts, embeddings)
-    return carry_out(model, plan, recipe, lambda name: model.get_parameter(name).detach())
+    return carry_out(
+        model, plan, recipe, lambda name: model.get_parameter(name).detach(), importance
+    )
 
 
 def dequantize_model(model: Module) -> Module:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+import math
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from fusedops._core.checks import names_of
 from fusedops._core.dtypes import SYMMETRIC_TARGETS
+from fusedops._formats import weighted_search
 from fusedops._formats.weight import PackedWeight
 from fusedops._ops.pack import pack, spelled
 from fusedops._ops.quantize import quantize_dynamic
@@ -19,7 +22,7 @@ from fusedops._triton_kernels.facts.encoders import ENCODERS, TABLES
 from ._plan import listed
 
 # For a width that the format's block does not divide. Each is at least as exact.
-_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _ANY_WIDTH = "int8"
 METHOD = "fusedops"
 
@@ -38,6 +41,23 @@ class Request(dict[str, Any]):
 
     def to_dict(self) -> dict[str, Any]:
         return dict(self)
+
+
+def importance_for(
+    importance: Mapping[str, Tensor], name: str, shape: Sequence[int]
+) -> Tensor | None:
+    """For a weight `[..., N, K]`. llama.cpp's files have it flat."""
+    if (values := importance.get(name)) is None:
+        return None
+    *stack, _, columns = shape
+    if not isinstance(values, Tensor) or values.numel() not in (
+        columns,
+        math.prod(stack) * columns,
+    ):
+        raise ValueError(f"the importance of {name} must be a tensor of shape {[*stack, columns]}")
+    if not ((values >= 0) & values.isfinite()).all():
+        raise ValueError(f"the importance of {name} must be finite, and not negative")
+    return values.flatten() if values.numel() == columns else values.reshape(*stack, columns)
 
 
 class Recipe:
@@ -65,10 +85,13 @@ class Recipe:
         elif nested or not symmetric:
             raise ValueError("nested and symmetric need the name of a format, such as 'int8'")
 
-    def _packed(self, weight: Tensor, format: str, size: int | None) -> PackedWeight:
+    def _packed(
+        self, weight: Tensor, format: str, size: int | None, importance: Tensor | None = None
+    ) -> PackedWeight:
         weight = weight.float() if weight.dtype == torch.float64 else weight
         options = self._options if format == self.format else {}
-        return pack(weight, format, group_size=size, **options)
+        importance = importance if format in weighted_search.FORMATS else None
+        return pack(weight, format, group_size=size, importance=importance, **options)
 
     def _choice_for(self, columns: int) -> tuple[Any, int | None]:
         format, size = self.format, self._size
@@ -77,13 +100,13 @@ class Recipe:
             and format not in TABLES
             and columns % (ENCODERS[format].group or size or 1)
         ):
-            format, size = _FALLBACKS.get(format, _ANY_WIDTH), None
+            format, size = FALLBACKS.get(format, _ANY_WIDTH), None
         return format, size
 
-    def pack(self, weight: Tensor) -> PackedWeight:
+    def pack(self, weight: Tensor, importance: Tensor | None = None) -> PackedWeight:
         format, size = self._choice_for(weight.shape[-1])
         if self.is_named:
-            return self._packed(weight, format, size)
+            return self._packed(weight, format, size, importance)
         block = [1] * (weight.dim() - 1) + [size or max(weight.shape[-1], 1)]
         return PackedWeight.affine(*quantize_dynamic(weight, block, format), None, block)
 

@@ -10,6 +10,7 @@ from oracle import assert_same_bits
 from registered import outs_for
 
 import fusedops
+from fusedops._formats import weighted_search
 from fusedops._ops.registry import OPS
 from fusedops._triton_kernels.facts import variants
 from fusedops._triton_kernels.facts.encoders import ENCODERS
@@ -281,3 +282,33 @@ def test_the_op(device):
                 )
             messages.append(str(caught.value))
         assert messages[0] == messages[1]
+
+
+@pytest.mark.parametrize("format", weighted_search.FORMATS)
+def test_importance_moves_the_error_to_other_columns(device, format):
+    torch.manual_seed(0)
+    dense, importance = torch.randn(2, 24, 512), torch.randn(2, 512).mul(2).exp()
+    dense[0, 0], importance[1, :40] = 0, 0
+    packed = [
+        fusedops.pack(dense.to(device), format, importance=given) for given in (importance, None)
+    ]
+    assert packed[0].nbytes == packed[1].nbytes
+    weighed, plain = (
+        ((weight.dequantize().cpu() - dense).square() * importance[:, None]).sum((1, 2))
+        for weight in packed
+    )
+    assert (weighed < 0.8 * plain).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "importance", "message"),
+    [
+        ("nf4", torch.ones(64), "importance is for"),
+        ("Q4_0", torch.ones(4), r"importance has shape \[4\]"),
+        ("Q4_0", -torch.ones(64), "not negative"),
+        ("int4", torch.full((64,), torch.nan), "finite"),
+    ],
+)
+def test_a_bad_importance(format, importance, message):
+    with pytest.raises(RuntimeError, match=message):
+        fusedops.pack(torch.ones(4, 64), format, importance=importance)

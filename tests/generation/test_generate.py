@@ -44,6 +44,12 @@ def ask(device):
     return lambda *lengths: prompts(*lengths, device=device)
 
 
+@pytest.fixture
+def plain_prompts(monkeypatch):
+    monkeypatch.setattr("fusedops._generation.hook._REPLAYS_PROMPTS", ())
+
+
+@pytest.mark.usefixtures("plain_prompts")
 def test_the_models_python_does_not_run(model, ask, monkeypatch):
     generate(model, ask(4))
     calls, norm = [], type(model.model.norm)
@@ -243,6 +249,7 @@ def test_threads(model, ask, device):
     "fault", [KeyboardInterrupt(), torch.OutOfMemoryError("CUDA out of memory")], ids=repr
 )
 @pytest.mark.parametrize("stage", ["recording", "capturing", "checking"])
+@pytest.mark.usefixtures("plain_prompts")
 def test_a_fault_while_getting_ready_leaves_no_trace(model, ask, monkeypatch, stage, fault):
     runs = []
 

@@ -71,3 +71,22 @@ def test_steps_are_replayed_after_a_prompt_that_is_not(device):
     model.model.norm.__class__ = Peeking
     for _ in range(2):
         checked(model, prompts(5, device=device), is_replayed=False)
+
+
+class Counting(torch.nn.Module):
+    def __init__(self, start):
+        super().__init__()
+        self.calls = start
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+@pytest.mark.parametrize("in_a_buffer", [False, True])
+def test_getting_ready_is_not_counted_as_a_pass(device, in_a_buffer):
+    model = model_of("llama", device)
+    start = torch.nn.Buffer(torch.zeros((), device=device)) if in_a_buffer else 0
+    layer = model.model.norm = Counting(start)
+    assert generate(model, prompts(4, device=device), 3).replayed_prompt == in_a_buffer
+    assert layer.calls == 3

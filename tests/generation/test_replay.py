@@ -59,7 +59,8 @@ def test_products_of_one_input_are_grouped_unless_it_changes(device):
         return torch.cat([*results, fusedops.linear(x, weights[4])], -1)
 
     calls = check(products, torch.empty(2, 64, device=device))
-    assert (calls["linear_group"], calls["linear"]) == (1, 2)
+    counts = calls["linear_group"], calls["linear"], calls["linear_step"]
+    assert counts == ((0, 0, 3) if device == "cuda" else (1, 2, 0))
 
 
 def test_a_product_waits_for_its_bias(device):
@@ -68,7 +69,7 @@ def test_a_product_waits_for_its_bias(device):
         lambda x: fusedops.linear(x, weight, fusedops.linear(x, weight)),
         torch.empty(64, device=device),
     )
-    assert calls == {"linear": 2}
+    assert calls == ({"linear": 1, "linear_step": 1} if device == "cuda" else {"linear": 2})
 
 
 def test_a_run_that_is_too_long_is_cut():

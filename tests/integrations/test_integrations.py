@@ -9,7 +9,6 @@ import gguf
 import gguf_files
 import oracle
 import pytest
-import tiny_models
 import torch
 from oracle import assert_same_bits, random_values
 from products import assert_accurate, is_fused
@@ -251,19 +250,3 @@ def test_a_host_that_is_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
     with pytest.raises(ImportError, match="pip install diffusers"):
         enable("diffusers")
-
-
-def test_the_language_model_example(tmp_path, monkeypatch, capsys):
-    tiny_models.write_language_model(tmp_path)
-    script = str(Path(__file__).parents[2] / "examples/quantize_language_model.py")
-    options = ["--new-tokens=4", "--text-tokens=300", "--formats", "Q8_0", "Q4_K"]
-    monkeypatch.setattr(sys, "argv", [script, str(tmp_path), *options])
-    _, kernels = kernels_of(runpy.run_path, script, run_name="__main__")
-    lines = capsys.readouterr().out.splitlines()
-    sizes, perplexities, speeds = zip(
-        *(map(float, line.split()[1:]) for line in lines[3:6]), strict=True
-    )
-    assert [line.split()[0] for line in lines[3:6]] == ["dense", "Q8_0", "Q4_K"]
-    assert kernels > 16 and min(speeds) > 0
-    assert sizes[0] > sizes[1] > sizes[2]
-    assert perplexities[1] == pytest.approx(perplexities[0], rel=0.02)

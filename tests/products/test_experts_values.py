@@ -51,8 +51,8 @@ def test_tokens_that_share_an_expert_are_sorted_first(backend):
     x = torch.ones(4, 32, dtype=torch.bfloat16, device=backend.device)
     with backend.forced():
         ran = fusedops.explain(fusedops.linear_experts, x, weight, x[:, :2].long())
-    assert [name.partition("-")[0] for _, name in ran.kernels] == ["route", "linear"]
-    assert ran.variant == ran.kernels[1][1]
+    assert products.kernels_in(ran) == ["route", "linear"]
+    assert ran.variant == ran.kernels[-1][1]
 
 
 def test_an_expert_that_is_not_chosen_is_not_used(backend):

@@ -10,6 +10,7 @@ from products import (
     FUSED,
     activations,
     assert_accurate,
+    kernels_in,
     make,
     needs_batches,
     on,
@@ -46,7 +47,7 @@ def check_group(backend, group, tokens, dtype=torch.bfloat16, ids=None):
         else:
             rows = x[:, None].expand(*ids.shape, -1)
             assert_accurate(result.cpu(), rows, matrix[ids], None if bias is None else bias[ids])
-    return [variant.partition("-")[0] for _, variant in ran.kernels]
+    return kernels_in(ran)
 
 
 @pytest.mark.parametrize(

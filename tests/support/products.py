@@ -167,3 +167,9 @@ def check_experts(backend, weight, ids, dtype, fused, shares_rows=True):
     rows = x.unsqueeze(-2).expand(*ids.shape, k) if shares_rows else x
     assert_accurate(result[is_known], rows[is_known], dense[ids[is_known]], bias[ids[is_known]])
     return result
+
+
+def kernels_in(explanation):
+    """By family. The interpreter's memory is the host's, so it fetches every stack."""
+    families = [variant.partition("-")[0] for _, variant in explanation.kernels]
+    return [family for family in families if HAS_GPU or family != "fetch"]

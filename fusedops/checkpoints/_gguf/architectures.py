@@ -14,7 +14,7 @@ from . import configs, names, vocabulary
 from . import rearranging as steps
 from .metadata import Metadata
 
-_LAYER = re.compile(r"((?:enc\.|dec\.)?blk)\.(0|[1-9][0-9]{0,5})\.(.*)")
+LAYER = re.compile(r"((?:enc\.|dec\.)?blk)\.(0|[1-9][0-9]{0,5})\.(.*)")
 
 
 class Architecture(NamedTuple):
@@ -126,7 +126,7 @@ class Model:
         """With the names and the layout that transformers' model has."""
         layers: dict[tuple[str, int], steps.Layer] = defaultdict(dict)
         for name, tensor in tensors.items():
-            match = _LAYER.fullmatch(name)
+            match = LAYER.fullmatch(name)
             stack, number, key = (match[1], int(match[2]), match[3]) if match else ("", 0, name)
             if name not in self._settings and not self._is_idle(stack, number, key):
                 layers[stack, number][key] = tensor

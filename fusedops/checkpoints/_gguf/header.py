@@ -33,6 +33,10 @@ class Header(NamedTuple):
     entries: list[Entry]
     alignment: int
     start: int  # of the tensors' data
+    spans: dict[str, slice]  # of each key's value, with its type
+
+    def raw_metadata(self) -> dict[str, bytes]:
+        return {key: self.file.data[span] for key, span in self.spans.items()}
 
 
 class _Cursor:
@@ -94,17 +98,18 @@ def _parse(file: MappedFile) -> Header:
     if version not in (2, 3):
         raise ValueError(f"it has version {version}" if version & 0xFFFF else "it is big-endian")
     tensors, keys = (cursor.count("Q", _MOST_ENTRIES, what) for what in ("tensors", "keys"))
-    metadata = {}
+    metadata, spans = {}, {}
     for _ in range(keys):
         (key,) = cursor.strings(1)
         if key in metadata:
             raise ValueError(f"it has {key[:80]} twice")
-        metadata[key] = cursor.value()
+        start, metadata[key] = cursor.at, cursor.value()
+        spans[key] = slice(start, cursor.at)
     entries = [cursor.entry() for _ in range(tensors)]
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 8 or alignment & alignment - 1:
         raise ValueError("general.alignment must be a power of two, from 8 on")
-    return Header(file, metadata, entries, alignment, cursor.at + -cursor.at % alignment)
+    return Header(file, metadata, entries, alignment, cursor.at + -cursor.at % alignment, spans)
 
 
 def read_header(path: Path) -> Header:

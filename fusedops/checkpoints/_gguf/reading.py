@@ -21,7 +21,7 @@ _PLAIN = {24: torch.int8, 25: torch.int16, 26: torch.int32, 27: torch.int64, 28:
 _PLAIN |= {block.number: getattr(torch, block.dtype) for block in BLOCKS.values() if block.dtype}
 
 
-def _nbytes(entry: Entry) -> int:
+def nbytes(entry: Entry) -> int:
     if any(size > 2**33 for size in entry.shape):
         raise ValueError(f"its shape {entry.shape} is impossible")
     if entry.type in _PLAIN:
@@ -51,7 +51,7 @@ def _read_tensors(file: Path, header: Header, contents: Contents) -> None:
         with contents.noting_problems(entry.name):
             if is_repeated:
                 raise ValueError("it is stored twice")
-            end = entry.offset + _nbytes(entry)
+            end = entry.offset + nbytes(entry)
             if end > size:
                 raise ValueError(f"the file is cut: it lacks {end - size} bytes of this tensor")
             # As in llama.cpp. A fork may give a type's number to blocks of another size.

@@ -1,0 +1,1 @@
+"""Writes checkpoints for other tools: quantized anew, or with an adapter merged in."""
