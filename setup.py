@@ -70,8 +70,8 @@ def add_library(writer: Writer, folder: Path) -> None:
     machine = subprocess.check_output([*shlex.split(COMPILER), "-dumpmachine"], text=True)
     for name, extra in INSTRUCTION_SETS.items():
         if name == "portable" or machine.startswith("x86_64"):
-            for table, own in SIMD_TABLES.items():
-                variables = {"extra": f"-DFUSEDOPS_ISA={name} {extra} {own}"}
+            for table, table_flags in SIMD_TABLES.items():
+                variables = {"extra": f"-DFUSEDOPS_ISA={name} {extra} {table_flags}"}
                 source, target = ROOT / f"csrc/cpu/simd/{table}.cpp", f"simd/{name}-{table}.o"
                 objects += writer.build(target, "compile", str(source), variables=variables)
     writer.build("built/libfusedops.so", "link", objects)

@@ -93,5 +93,5 @@ def pytest_sessionfinish(session):
             name: {"us": round(seconds * 1e6, 2), "floor": round(info["floor_fraction"], 2)}
             for name, (seconds, info) in contenders.items()
         }
-    for device, own in figures.items():
-        results.record(device, own)
+    for device, groups in figures.items():
+        results.record(device, groups)

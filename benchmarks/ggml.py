@@ -54,7 +54,7 @@ def product(blocks: Tensor, ggml_type: int, tokens: int, width: int) -> Callable
     _on_pointers("build_forward_expand", graph, result)
     bytes_of(weight).copy_(blocks.flatten())
     inputs, outputs = (
-        bytes_of(own).view(torch.float32).view(tokens, -1) for own in (given, result)
+        bytes_of(tensor).view(torch.float32).view(tokens, -1) for tensor in (given, result)
     )
 
     def call(x: Tensor) -> Tensor:

@@ -30,13 +30,13 @@ Contender = Callable[[str, PackedWeight], tuple[Call, int] | None]
 
 
 def _fusedops(name: str, weight: PackedWeight, **options: Any) -> tuple[Call, int]:
-    own = tree_map(torch.clone, weight)
-    return lambda x: fusedops.linear(x, own, **options), own.nbytes
+    clone = tree_map(torch.clone, weight)
+    return lambda x: fusedops.linear(x, clone, **options), clone.nbytes
 
 
 def _dequantized(name: str, weight: PackedWeight) -> tuple[Call, int]:
-    own = tree_map(torch.clone, weight)
-    return lambda x: F.linear(x, own.dequantize(x.dtype)), own.nbytes
+    clone = tree_map(torch.clone, weight)
+    return lambda x: F.linear(x, clone.dequantize(x.dtype)), clone.nbytes
 
 
 def _dense(name: str, weight: PackedWeight) -> tuple[Call, int]:
@@ -138,7 +138,7 @@ def activations(tokens: int, weight: PackedWeight) -> Tensor:
 def experts(name: str, tokens: int, device: str) -> tuple[PackedWeight, Tensor, list[Tensor]]:
     """Qwen3-30B-A3B's: the stack, x, and several routings, so that the chosen matrices are cold."""
     flat = samples.WEIGHTS[name]((128 * 1536, 2048), device)
-    weight = tree_map(lambda own: own.unflatten(0, (128, 1536)), flat)
+    weight = tree_map(lambda tensor: tensor.unflatten(0, (128, 1536)), flat)
     routings = [torch.rand(tokens, 128, device=device).topk(8).indices for _ in range(16)]
     return weight, activations(tokens, weight), routings
 

@@ -183,8 +183,8 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--record", metavar="NAME", help="write to results.json, as this model's")
     options = parser.parse_args()
-    if options.stock and options.random not in (None, "nf4"):
-        parser.error("the only random format for --stock is nf4")
+    if options.stock and options.random not in (None, "dense", "nf4"):
+        parser.error("the only random formats for --stock are dense and nf4")
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     if not options.stock:

@@ -39,7 +39,7 @@ def _as_bitsandbytes(dense: torch.nn.Linear) -> torch.nn.Module:
 def _as_awq(dense: torch.nn.Linear) -> torch.nn.Module:
     """`pack` does not write it, so the codes are random."""
     weight = samples.WEIGHTS["awq"](dense.weight.shape, str(dense.weight.device))
-    weight.tensors["scales"].fill_(float(dense.weight.std()) / 6)
+    weight.tensors["scales"].fill_(float(dense.weight.detach().std()) / 6)
     return fusedops.nn.QuantizedLinear.from_weight(weight, dtype=dense.weight.dtype)
 
 
@@ -55,7 +55,7 @@ def random_model(shape: str, format: str, layers: int | None, stock: bool, devic
     if "gemma" not in shape:  # it scales its embedding up
         model.get_input_embeddings().weight.data.normal_()
     linear = [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear]
-    if stock or format == "awq":
+    if (stock and format == "nf4") or format == "awq":
         for name in linear[:-1]:
             model.set_submodule(
                 name, (_as_bitsandbytes if stock else _as_awq)(model.get_submodule(name))

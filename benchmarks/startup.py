@@ -52,10 +52,13 @@ def main() -> None:
     seconds["norm"] = first_call(workloads.Workload(fusedops.fuse(norm), (x,), norm), device)
 
     state = "with Triton" if "triton" in sys.modules else "without Triton"
-    print(state, *(f"{step}: {own * 1e3:.1f} ms" for step, own in seconds.items()), sep="\n")
+    print(
+        state, *(f"{step}: {duration * 1e3:.1f} ms" for step, duration in seconds.items()), sep="\n"
+    )
     if options.record:
         figures = {
-            f"startup {step}": {state: {"ms": round(own * 1e3, 1)}} for step, own in seconds.items()
+            f"startup {step}": {state: {"ms": round(duration * 1e3, 1)}}
+            for step, duration in seconds.items()
         }
         results.record(device, figures)
 

@@ -65,11 +65,11 @@ def _beside_torch(device: str, group: str) -> dict[str, Column]:
 
 
 def _layer(device: str, *tokens: int) -> dict[str, Column]:
-    with_peers = [own for own in tokens if own < 256]
-    groups = {own: f"layer {{}}, {own} tokens" for own in tokens}
+    with_peers = [count for count in tokens if count < 256]
+    groups = {count: f"layer {{}}, {count} tokens" for count in tokens}
     return {
-        **{f"{own} token{'s' * (own > 1)}": Column(device, groups[own]) for own in tokens},
-        **{f"Peer, {own}": Column(device, groups[own], _PEERS) for own in with_peers},
+        **{f"{count} token{'s' * (count > 1)}": Column(device, groups[count]) for count in tokens},
+        **{f"Peer, {count}": Column(device, groups[count], _PEERS) for count in with_peers},
     }
 
 

@@ -24,7 +24,7 @@ def _cell(stored: dict[str, Any], column: Column, row: str) -> str:
     group = stored[column.device]["figures"].get(column.group.format(row), {})
     names = column.contender.split("|")
     found = [
-        (group[own][column.figure], own) for own in names if column.figure in group.get(own, {})
+        (group[peer][column.figure], peer) for peer in names if column.figure in group.get(peer, {})
     ]
     if not found:
         return ""
@@ -55,7 +55,7 @@ def _lines(stored: dict[str, Any], name: str) -> list[list[str]]:
     if name == "H100 behind":
         return _behind_compile(stored)
     subject, rows, columns = TABLES[name]
-    labelled = {own: own for own in rows.split()} if isinstance(rows, str) else rows
+    labelled = {row: row for row in rows.split()} if isinstance(rows, str) else rows
     return [
         [subject, *columns],
         *(
@@ -69,7 +69,7 @@ def with_tables(page: str) -> str:
     stored = results.read()
 
     def table(match: re.Match[str]) -> str:
-        head, *body = (f"| {' | '.join(own)} |\n" for own in _lines(stored, match[1]))
+        head, *body = (f"| {' | '.join(cells)} |\n" for cells in _lines(stored, match[1]))
         rule = "|---" * (head.count("|") - 1) + "|\n"
         return "".join([f"<!-- table: {match[1]} -->\n", head, rule, *body])
 

@@ -37,12 +37,12 @@ def timed(contender, name, shape, tokens, device):
 
 def report_sum(report, device, contender, name, shapes, tokens, title):
     measures, sizes = zip(
-        *(timed(contender, name, own, tokens, device) for own in shapes), strict=True
+        *(timed(contender, name, shape, tokens, device) for shape in shapes), strict=True
     )
     report(
         f"{title} {name}, {tokens} tokens",
         contender,
-        lambda: sum(own() for own in measures),
+        lambda: sum(measure() for measure in measures),
         sum(sizes),
         rounds=5,
     )

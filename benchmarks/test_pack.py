@@ -25,7 +25,12 @@ def by_llama_cpp(dense, format):
     shares = list(zip(dense.float().chunk(threads), out.chunk(threads), strict=True))
     pool = ThreadPoolExecutor(threads)
     return lambda: [
-        *pool.map(lambda own: encode(own[0].data_ptr(), own[1].data_ptr(), own[0].numel()), shares)
+        *pool.map(
+            lambda tensors: encode(
+                tensors[0].data_ptr(), tensors[1].data_ptr(), tensors[0].numel()
+            ),
+            shares,
+        )
     ]
 
 
@@ -47,9 +52,9 @@ def by_its_library(dense, format):
             pytest.importorskip("torchao.prototype.mx_formats.mx_tensor").to_mx, dense, dtype, 32
         )
     if format == "nvfp4":
-        own = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
-        return lambda: own.nvfp4_quantize(
-            dense, 16, own.per_tensor_amax_to_scale(dense.abs().max())
+        library = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+        return lambda: library.nvfp4_quantize(
+            dense, 16, library.per_tensor_amax_to_scale(dense.abs().max())
         )
     ao = pytest.importorskip("torchao.quantization")
     if format == "fp8":

@@ -116,9 +116,9 @@ def test_ten_times_the_size(report, device, name, times):
     for some in (slice(64), slice(-64, None)):  # an index that wrapped would spoil the last rows
         with fusedops.force_path("reference"):
             expected = OPS[name].overloads(
-                *(own[some] if torch.is_tensor(own) else own for own in args)
+                *(argument[some] if torch.is_tensor(argument) else argument for argument in args)
             )
-        assert same_bits([own[some] for own in as_tuple(ran.result)], expected)
+        assert same_bits([output[some] for output in as_tuple(ran.result)], expected)
     moved, calls = bytes_moved(args, ran.result), 4 if device == "cuda" else 1
     del ran
     report(f"{name} by size", f"{times} times", timing.wall_time(call, device, calls), moved, 5)

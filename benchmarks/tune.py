@@ -118,7 +118,7 @@ def linear_problems(variant: variants.Linear) -> Iterator[Problem]:
     """The layer, in the first format that takes the variant. One token stands for eight."""
     tokens, wanted = 1 if variant.tokens == 8 else variant.tokens, variants.name_of(variant)
     names = (
-        own for own in linear_cases.FORMATS if _linear_variant(own, tokens, variant.x) == wanted
+        name for name in linear_cases.FORMATS if _linear_variant(name, tokens, variant.x) == wanted
     )
     for name, shape in itertools.product(itertools.islice(names, 1), linear_cases.LAYER):
         weight = samples.WEIGHTS[name](shape, "cuda")

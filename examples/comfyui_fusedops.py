@@ -15,7 +15,9 @@ import fusedops
 NODE_CLASS_MAPPINGS: dict[str, type] = {}
 
 _QUANTIZED = {
-    own.ggml_type: own.name for own in fusedops.formats() if own.ggml_type and own.bits < 16
+    format.ggml_type: format.name
+    for format in fusedops.formats()
+    if format.ggml_type and format.bits < 16
 }
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 

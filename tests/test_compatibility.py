@@ -30,8 +30,8 @@ def schemas():
 
 def signatures():
     def described(name, function):
-        own = inspect.signature(function)
-        plain = [each.replace(annotation=each.empty) for each in own.parameters.values()]
+        signature = inspect.signature(function)
+        plain = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
         return f"{name}{inspect.Signature(plain)}"
 
     for module in (
@@ -46,14 +46,18 @@ def signatures():
             is_error = inspect.isclass(value) and issubclass(value, BaseException)
             yield described(path, value) if callable(value) and not is_error else path
             if inspect.isclass(value):
-                ours = [own for own in value.__mro__ if own.__module__.startswith("fusedops")]
+                ours = [base for base in value.__mro__ if base.__module__.startswith("fusedops")]
                 is_layer = issubclass(value, torch.nn.Module)
                 inherited = {*dir(torch.nn.Module)} - {"forward"} if is_layer else set()
                 members = {name for base in ours for name in vars(base) if name[0] != "_"}
                 for member in members - inherited:
-                    own = getattr(value, member)
-                    is_method = inspect.isfunction(own) or inspect.ismethod(own)
-                    yield described(f"{path}.{member}", own) if is_method else f"{path}.{member}"
+                    attribute = getattr(value, member)
+                    is_method = inspect.isfunction(attribute) or inspect.ismethod(attribute)
+                    yield (
+                        described(f"{path}.{member}", attribute)
+                        if is_method
+                        else f"{path}.{member}"
+                    )
 
 
 def grew_from(line, earlier):

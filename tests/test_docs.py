@@ -62,5 +62,7 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / file if file else page
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-        anchors = [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
+        anchors = [
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+        ]
         assert not anchor or anchor in anchors, f"{file}#{anchor}"

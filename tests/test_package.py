@@ -69,7 +69,7 @@ def variants_for(folder):
         [] if folder.name == "sm_90" else [variants.LinearBatch, variants.Arrange, variants.Total]
     )
     lacking += [variants.Linear, variants.LinearSingle, variants.Attend] * (folder.name == "sm_75")
-    return [own for own in variants.PRECOMPILED if type(own) not in lacking]
+    return [variant for variant in variants.PRECOMPILED if type(variant) not in lacking]
 
 
 @pytest.mark.parametrize("folder", KERNEL_FOLDERS, ids=lambda folder: folder.name)
@@ -153,7 +153,9 @@ def test_demo_checks_each_workload(capsys, monkeypatch):
     monkeypatch.setattr(workloads, "scale", wrong)
     assert cli.main(["demo"]) == 1
     _, *tables = capsys.readouterr().out.split("\n\n")
-    verdicts, products = ([line.split()[-2:] for line in own.splitlines()[1:]] for own in tables)
+    verdicts, products = (
+        [line.split()[-2:] for line in table.splitlines()[1:]] for table in tables
+    )
     assert products == [["close", BEST_PATH]] * 5
     expected = ["identical"] * 4 + ["DIFFER"] * 2 + ["identical"] * 2
     fused = [["identical", "jit" if HAS_GPU else BEST_PATH]] * 2

@@ -21,7 +21,9 @@ def _code_of(source: Any) -> tuple[str, list[str]]:
             node
         ):
             del node.body[0]
-    return ast.dump(tree), sorted({own.id for own in ast.walk(tree) if isinstance(own, ast.Name)})
+    return ast.dump(tree), sorted(
+        {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    )
 
 
 def _is_ours(module: str) -> bool:
@@ -33,9 +35,8 @@ def fingerprint(value: Any, seen: set[Any]) -> str:
     value = getattr(value, "fn", value.value if isinstance(value, tl.constexpr) else value)
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else value
-        return (
-            f"{getattr(value, '_fields', '')}({','.join(fingerprint(own, seen) for own in items)})"
-        )
+        inner = ",".join(fingerprint(item, seen) for item in items)
+        return f"{getattr(value, '_fields', '')}({inner})"
     if not isinstance(value, ModuleType | FunctionType | type):
         return repr(value)
     module = value.__name__ if isinstance(value, ModuleType) else value.__module__

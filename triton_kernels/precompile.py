@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import hashlib
 import importlib.metadata
 import os
@@ -45,7 +46,7 @@ def _write_images(folder: Path, cache: Path, variant: Variant, architectures: li
     tile, shared = tile_of(variant), None
     tools = (compiler, triton.__version__, importlib.metadata.version(_ASSEMBLER))
     newest = 80 if isinstance(variant, Linear | LinearSingle) else 90  # later GPUs get the same PTX
-    for architecture in sorted(own for own in architectures if runs_on(variant, own)):
+    for architecture in sorted(number for number in architectures if runs_on(variant, number)):
         source = min(architecture, newest)
         signature = signature_of(variant, tile, source)
         inputs = fingerprint((signature, tile, architecture, *tools), set())
@@ -64,20 +65,36 @@ def _write_images(folder: Path, cache: Path, variant: Variant, architectures: li
         shutil.copy(cached, folder / f"sm_{architecture}" / name_of(variant))
 
 
+def binaries_for(gpus: list[str]) -> list[int]:
+    """A binary runs on the later chips of its generation, and the loader looks for that one."""
+    by_generation = {architecture // 10: architecture for architecture in ARCHITECTURES}
+    found = set()
+    for gpu in gpus:
+        number = int(gpu) if gpu.isdecimal() else 0
+        if number < by_generation.get(number // 10, number + 1):
+            known = ", ".join(map(str, ARCHITECTURES))
+            raise ValueError(f"{gpu} is none of {known}, nor a later chip of theirs, such as 86")
+        found.add(by_generation[number // 10])
+    return sorted(found)
+
+
 def _of_this_machine() -> list[int]:
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     present = subprocess.run(query, capture_output=True, text=True).stdout.replace(".", "").split()
-    generations = {int(own) // 10 for own in present if own.isdigit()}
-    return [own for own in ARCHITECTURES if own // 10 in generations]
+    found: set[int] = set()
+    for gpu in present:
+        with contextlib.suppress(ValueError):  # that GPU compiles its kernels as it needs them
+            found.update(binaries_for([gpu]))
+    return sorted(found)
 
 
 def _one_of_each_kind() -> list[Variant]:
     """A kind is a kernel with one choice of its switches."""
     kinds = {}
     for variant in PRECOMPILED:
-        kinds[(type(variant), *(own for own in variant if isinstance(own, bool)))] = variant
+        kinds[(type(variant), *(field for field in variant if isinstance(field, bool)))] = variant
     return list(kinds.values())
 
 
@@ -89,7 +106,11 @@ def main() -> None:
     parser.add_argument("--one-of-each-kind", action="store_true")
     options = parser.parse_args()
     is_native = options.architectures == ["native"]
-    architectures = _of_this_machine() if is_native else list(map(int, options.architectures))
+    try:
+        asked = [*map(str, options.architectures)]
+        architectures = _of_this_machine() if is_native else binaries_for(asked)
+    except ValueError as error:
+        parser.error(f"FUSEDOPS_ARCHITECTURES: {error}")
     shutil.rmtree(options.folder, ignore_errors=True)
     for folder in (options.folder, options.cache):
         folder.mkdir(parents=True, exist_ok=True)

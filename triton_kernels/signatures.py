@@ -193,7 +193,11 @@ def signature_of(variant: Variant, tile: Tile, architecture: int) -> Signature:
     if not fields.get("aligned", True) and "x" in widths:
         alignments["x"] = widths["x"]
 
-    choices = {"index": "i32", **{name: f"u{8 * own}" for name, own in widths.items()}, **choices}
+    choices = {
+        "index": "i32",
+        **{name: f"u{8 * width}" for name, width in widths.items()},
+        **choices,
+    }
     alignments |= dict.fromkeys(_ALIGNED.get(type(variant), ()), 16)
     repeats = {
         "dims": fields.get("rank", 3),

@@ -48,23 +48,23 @@ class Tile(NamedTuple):
 
 CANDIDATES: list[tuple[type, Tile]] = [
     *product(
-        (Runs, Paired, Chain), (Tile(*own) for own in product((2, 4, 8), (1, 2, 4, 8, 16, 32)))
+        (Runs, Paired, Chain), (Tile(*sizes) for sizes in product((2, 4, 8), (1, 2, 4, 8, 16, 32)))
     ),
-    *((Columns, Tile(*own)) for own in product((2, 4, 8), (2, 4, 8), (8, 16, 32, 64))),
+    *((Columns, Tile(*sizes)) for sizes in product((2, 4, 8), (2, 4, 8), (8, 16, 32, 64))),
     *(
         (Resident, Tile(warps, depth, parts))
         for warps in (2, 4, 8, 16, 32)
         for depth, parts in [(2, 1), (4, 1), (8, 1), (16, 1), (4, 2), (4, 4), (8, 8), (16, 16)]
         if warps * depth <= 128
     ),
-    *((Looping, Tile(*own)) for own in product((2, 4, 8, 16, 32), (1, 2, 4, 8), (1, 2, 4))),
-    *((Encode, Tile(*own)) for own in product((2, 4, 8), (2, 4))),
-    *((Decode, Tile(*own)) for own in product((4, 8), (1, 2, 4))),
+    *((Looping, Tile(*sizes)) for sizes in product((2, 4, 8, 16, 32), (1, 2, 4, 8), (1, 2, 4))),
+    *((Encode, Tile(*sizes)) for sizes in product((2, 4, 8), (2, 4))),
+    *((Decode, Tile(*sizes)) for sizes in product((4, 8), (1, 2, 4))),
     *((Decode, Tile(warps, 1, height)) for warps, height in product((4, 8), (2, 4, 8, 32))),
     *(
-        (Linear, Tile(LINEAR_WARPS, depth, *own))
+        (Linear, Tile(LINEAR_WARPS, depth, *rest))
         for depth in (1, 2, 4)
-        for own in [(1, 128), (1, 255), (2, 128), (2, 255)]
+        for rest in [(1, 128), (1, 255), (2, 128), (2, 255)]
     ),
 ]
 
@@ -79,7 +79,9 @@ def tuning_key(variant: Variant) -> str:
     ignored = ["rank", "slots", "zero", "result", "looks_up"] + ["scale"] * (
         not fields.get("quantizes")
     )
-    fields |= {name: own for name, own in variant._field_defaults.items() if name in ignored}
+    fields |= {
+        name: default for name, default in variant._field_defaults.items() if name in ignored
+    }
     return name_of(type(variant)(**fields))
 
 
@@ -113,7 +115,7 @@ def _untuned(variant: Variant) -> Tile:
     if isinstance(variant, Linear):
         depth, repeats = 4 if variant.tokens == 8 else 2, 2 if variant.tokens > 16 else 1
         return max(
-            candidates_of(variant), key=lambda own: (own.depth == depth, own.repeats == repeats)
+            candidates_of(variant), key=lambda tile: (tile.depth == depth, tile.repeats == repeats)
         )
     if isinstance(variant, LinearBatch):  # 128 rows. With 64 tokens, two programs may share a core
         if row_with(variant.decoder).packs_rows:

@@ -1,4 +1,5 @@
-// A call of a fused function. fusedops/fuser/_plan.py writes its plan, as a sequence of words.
+// A call of a fused function. fusedops/fuser/_running/plan.py writes its plan, as a sequence of
+// words.
 #pragma once
 
 #include <vector>

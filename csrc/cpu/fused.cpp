@@ -1,5 +1,5 @@
-// Interprets the loops of fusedops/fuser/_cpu_program.py. Each instruction is one SIMD step over a
-// tile that stays in the cache.
+// Interprets the loops of fusedops/fuser/_cpu/instructions.py. Each instruction is one SIMD step
+// over a tile that stays in the cache.
 #include <algorithm>
 #include <cstring>
 
@@ -250,11 +250,13 @@ class Interpreter {
       const int64_t offset = access.contiguous ? start : access.uniform ? 0 : access.pattern[start];
       std::byte *target = first_target + offset * width, total[8];
       for (int64_t at = 0; at < length; at += kFusedTileElements) {
-        const std::byte* own = joined(operation, DType(step.dtype), values + (start + at) * width,
-                                      std::min(kFusedTileElements, length - at), scratch);
+        const std::byte* partial =
+            joined(operation, DType(step.dtype), values + (start + at) * width,
+                   std::min(kFusedTileElements, length - at), scratch);
         const bool is_first = starts_rows && at == 0;
-        if (!is_first) operation.apply[step.dtype](target, own, nullptr, total, 1);
-        with_width(width, [&](auto size) { std::memcpy(target, is_first ? own : total, size); });
+        if (!is_first) operation.apply[step.dtype](target, partial, nullptr, total, 1);
+        with_width(width,
+                   [&](auto size) { std::memcpy(target, is_first ? partial : total, size); });
       }
     }
   }

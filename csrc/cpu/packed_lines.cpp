@@ -263,12 +263,12 @@ void LineDecoder::decode_affine(int64_t row, int64_t first, int64_t count, const
     }
   }
   const Matrix& codes = parts_[kCodes];
-  const std::byte* own = row_of(kCodes, row, first, count);
+  const std::byte* stored = row_of(kCodes, row, first, count);
   if (const auto dot = kernels_.products->dot[code_of(codes.dtype)]; dot && target.sum) {
-    *target.sum += dot(own, target.token.x, count, in_groups(first));
+    *target.sum += dot(stored, target.token.x, count, in_groups(first));
     return;
   }
-  kernels_.convert[code_of(codes.dtype)][kFloat32](own, codes_, count);
+  kernels_.convert[code_of(codes.dtype)][kFloat32](stored, codes_, count);
   scale(codes_, count, in_groups(first), target);
 }
 

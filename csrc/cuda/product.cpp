@@ -70,9 +70,9 @@ Plan plan_of(const Product& product, int device) {
   int64_t size = wanted <= 8 ? 8 : wanted <= 16 || !form->is_common ? 16 : kFewTokens;
   if (wanted > (is_routed ? kFewTokens : size) && may_batch(product, device) &&
       batch_is_quicker(product)) {
-    if (const Format::Product* own = form_of(product.weight, true)) {
-      const bool has_256 = own->is_common && !product.weight.format->packs_rows && !is_routed;
-      form = own, size = wanted <= 64 ? 64 : wanted <= 128 || !has_256 ? 128 : 256;
+    if (const Format::Product* batched = form_of(product.weight, true)) {
+      const bool has_256 = batched->is_common && !product.weight.format->packs_rows && !is_routed;
+      form = batched, size = wanted <= 64 ? 64 : wanted <= 128 || !has_256 ? 128 : 256;
     }
   }
   return {form, size, is_routed ? tokens / size + matrices + 1 : ceil_div(tokens, size), is_routed};

@@ -79,9 +79,9 @@ class Binder {
     if (!tensor) return;
     if (part.axes.empty()) return bind_flat(slot, *sizes.begin());
     if (slot == kCodes) return bind_codes();
-    const Ints own = Ints(sizes).subspan(weight.is_row && part.axes.size() > 1);
-    const bool is_shared = part.shared && tensor->sizes.size() == own.size();
-    const auto shape = is_shared ? std::vector(own.begin(), own.end()) : weight.shape_with(own);
+    const Ints axes = Ints(sizes).subspan(weight.is_row && part.axes.size() > 1);
+    const bool is_shared = part.shared && tensor->sizes.size() == axes.size();
+    const auto shape = is_shared ? std::vector(axes.begin(), axes.end()) : weight.shape_with(axes);
     if (!std::ranges::equal(tensor->sizes, shape)) {
       const Tensor& codes = *tensors_[kCodes];
       fail(part.name, " has shape ", tensor->sizes, ", but ", codes.name, " (shape ", codes.sizes,

@@ -32,7 +32,9 @@ def _format_of(value: Tensor | PackedWeight) -> str:
 
 def printable(text: str) -> str:
     """A file's names must not reach the terminal as control codes."""
-    return "".join(own if own.isprintable() else ascii(own)[1:-1] for own in text)
+    return "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in text
+    )
 
 
 def show(path: str, lists_layers: bool) -> int:
@@ -46,7 +48,7 @@ def show(path: str, lists_layers: bool) -> int:
 
     kind = (
         contents.kind
-        if any(isinstance(own, PackedWeight) for own in values) or contents.problems
+        if any(isinstance(value, PackedWeight) for value in values) or contents.problems
         else "not quantized"
     )
     files = len(set(contents.files.values()))
@@ -57,7 +59,10 @@ def show(path: str, lists_layers: bool) -> int:
     print()
     print(f"{'format':<{width}}  tensors         weights  bits per weight          MB")
     for name, group in [*rows, ("total", values)]:
-        count, size = sum(own.shape.numel() for own in group), sum(own.nbytes for own in group)
+        count, size = (
+            sum(weight.shape.numel() for weight in group),
+            sum(weight.nbytes for weight in group),
+        )
         bits = 8 * size / max(count, 1)
         print(f"{name:<{width}}  {len(group):7}  {count:14,}  {bits:15.2f}  {size / 1e6:10,.1f}")
     if lists_layers:

@@ -13,9 +13,9 @@ Layout = tuple[Sequence[int], Sequence[int]]  # sizes and strides
 
 def _broadcast_strides(layout: Layout, shape: Sequence[int]) -> list[int]:
     missing = len(shape) - len(layout[0])
-    own = zip(*layout, shape[missing:], strict=True)
+    axes = zip(*layout, shape[missing:], strict=True)
     return [0] * missing + [
-        comparable(stride) if surely(size == full) else 0 for size, stride, full in own
+        comparable(stride) if surely(size == full) else 0 for size, stride, full in axes
     ]
 
 

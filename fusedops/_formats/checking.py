@@ -149,9 +149,9 @@ class Checked:
     def _checked(self, part: Part, tensor: Tensor, sizes: Sequence[Any]) -> Tensor:
         is_codes = part.slot == CODES
         if part.axes:
-            own = list(sizes[self.is_row and len(sizes) > 1 :])
-            stack = [] if part.shared and tensor.dim() == len(own) else self.stack
-            return tensor if is_codes else self.shaped(part, tensor, [*stack, *own])
+            part_sizes = list(sizes[self.is_row and len(sizes) > 1 :])
+            stack = [] if part.shared and tensor.dim() == len(part_sizes) else self.stack
+            return tensor if is_codes else self.shaped(part, tensor, [*stack, *part_sizes])
         is_single = part.shared and surely(tensor.numel() == 1)
         needed = sizes[0] * (1 if self.row.flat or is_single else math.prod(self.stack))
         if not agree([tensor.numel()], [needed]):

@@ -79,13 +79,13 @@ def plain_block(
     return _block(stored(d, torch.float16, is_finite), *fields, low)
 
 
-def _plain(own: Encoder, groups: _Groups) -> Tensor:
+def _plain(encoder: Encoder, groups: _Groups) -> Tensor:
     values, is_finite, lowest, highest, size = groups
-    top = 2**own.bits - 1
-    if own.offset:
+    top = 2**encoder.bits - 1
+    if encoder.offset:
         d = _over(highest - lowest, top)
         codes = _clamped((values - lowest) * inverse(d) + 0.5, 0, top).int()
-    elif own.bits == 8:
+    elif encoder.bits == 8:
         d = _over(size, 127)
         scaled = _clamped(values * inverse(d), -127, 127)
         nearly_half = torch.where(scaled < 0, -0.49999997, 0.49999997).float()
@@ -93,11 +93,11 @@ def _plain(own: Encoder, groups: _Groups) -> Tensor:
     else:
         d = _over(values.gather(1, values.abs().argmax(1, keepdim=True)), -(top + 1) / 2)
         codes = _clamped(values * inverse(d) + (top / 2 + 1), 0, top).int()
-    return plain_block(own, d, lowest if own.offset else None, codes, is_finite)
+    return plain_block(encoder, d, lowest if encoder.offset else None, codes, is_finite)
 
 
-def _trials_of(own: Encoder) -> zip[tuple[float, float]]:
-    numbers = TRIALS[f"Q{own.bits}_K"]
+def _trials_of(encoder: Encoder) -> zip[tuple[float, float]]:
+    numbers = TRIALS[f"Q{encoder.bits}_K"]
     return zip(numbers[::2], numbers[1::2], strict=True)
 
 
@@ -105,14 +105,14 @@ def _sum(values: Tensor) -> Tensor:
     return values.sum(-1, keepdim=True)
 
 
-def _with_minima(own: Encoder, groups: _Groups) -> Tensor:
-    values, top = groups.values.unflatten(1, (8, 32)), 2**own.bits - 1
+def _with_minima(encoder: Encoder, groups: _Groups) -> Tensor:
+    values, top = groups.values.unflatten(1, (8, 32)), 2**encoder.bits - 1
     lowest, highest = _ends(values)
     lowest = torch.where(lowest < 0, lowest, 0)
     step = _over(highest - lowest, GRID)
     grid = _nearest((values - lowest) * inverse(step), 0, GRID)
     scales, minima, best = _over(highest - lowest, top), 0 - lowest, torch.zeros_like(step)
-    for factor, shift in _trials_of(own):
+    for factor, shift in _trials_of(encoder):
         codes = _nearest(grid.float() * factor + shift, 0, top)
         together = (32 * _sum(codes * grid) - _sum(codes) * _sum(grid)).float()
         slope = together * inverse((32 * _sum(codes * codes) - _sum(codes) ** 2).float())
@@ -131,7 +131,7 @@ def _with_minima(own: Encoder, groups: _Groups) -> Tensor:
     )
     factors, added = inverse(d.float() * scales), m.float() * minima
     codes = _nearest((values + added[..., None]) * factors[..., None], 0, top).flatten(1)
-    return block_with_minima(own, d, m, scales, minima, codes, groups.is_finite)
+    return block_with_minima(encoder, d, m, scales, minima, codes, groups.is_finite)
 
 
 def block_with_minima(
@@ -154,12 +154,12 @@ def signed_size(values: Tensor) -> Tensor:
     return torch.where(highest >= -lowest, highest, lowest)
 
 
-def _centred(own: Encoder, groups: _Groups) -> Tensor:
+def _centred(encoder: Encoder, groups: _Groups) -> Tensor:
     values = groups.values.unflatten(1, (16, 16))
     step = _over(signed_size(values), -GRID)
     grid = _nearest(values * inverse(step), -GRID, GRID)
     scales = best = torch.zeros_like(step)
-    for factor, _ in _trials_of(own):
+    for factor, _ in _trials_of(encoder):
         codes = _nearest(grid.float() * factor, -32, 31)
         products = _sum(codes * grid).float()
         slope = products * inverse(_sum(codes * codes).float())
@@ -191,41 +191,41 @@ def _table(name: str, groups: _Groups) -> tuple[Tensor, Tensor]:
     return packed, stored(groups.size, torch.float32, groups.is_finite)
 
 
-def _microscaled(own: Encoder, groups: _Groups, outer: Tensor | None) -> tuple[Tensor, Tensor]:
+def _microscaled(encoder: Encoder, groups: _Groups, outer: Tensor | None) -> tuple[Tensor, Tensor]:
     if outer is None:
-        exponent = (groups.size.view(torch.int32) >> 23) - (2 if own.bits == 4 else 8)
+        exponent = (groups.size.view(torch.int32) >> 23) - (2 if encoder.bits == 4 else 8)
         scales = torch.where(groups.is_finite, exponent.clamp(min=0), 255).to(torch.uint8)
         factor = ((254 - exponent.clamp(min=1)) << 23).view(torch.float32)
     else:
         scales = _clamped(_over(groups.size, 6) / outer, 2**-6, 448).to(torch.float8_e4m3fn)
         factor = outer.reciprocal() / scales.float()
         scales = stored(scales, scales.dtype, groups.is_finite).view(torch.uint8)
-    if own.bits == 8:
+    if encoder.bits == 8:
         return _e4m3(groups.values * factor), scales
     codes = _rank(groups.values.abs() * factor, "e2m1") + 8 * groups.values.signbit()
     return planes(codes, 4, 1), scales
 
 
 def _affine(
-    own: Encoder, groups: _Groups, dtype: torch.dtype, symmetric: bool
+    encoder: Encoder, groups: _Groups, dtype: torch.dtype, symmetric: bool
 ) -> tuple[Tensor, ...]:
     """Rounded to the input's dtype at each step, as in compressed-tensors."""
 
     def rounded(values: Tensor) -> Tensor:
         return values.to(dtype).float()
 
-    half, lowest = 2 ** (own.bits - 1), groups.lowest.clamp(max=0)
+    half, lowest = 2 ** (encoder.bits - 1), groups.lowest.clamp(max=0)
     span = groups.size if symmetric else rounded(groups.highest.clamp(min=0) - lowest)
     scale = rounded(
-        _over(span, 448 if not own.offset else half - 0.5 if symmetric else 2 * half - 1)
+        _over(span, 448 if not encoder.offset else half - 0.5 if symmetric else 2 * half - 1)
     )
     scale = torch.where(scale == 0, 1, scale)
     scales, scaled = stored(scale, dtype, groups.is_finite), groups.values / scale
-    if not own.offset:
+    if not encoder.offset:
         return _e4m3(scaled), scales
     zeros = _nearest(rounded(-half - rounded(lowest / scale)), -half, half - 1) * (not symmetric)
     codes = _nearest(scaled, (-half - zeros).float(), (half - 1 - zeros).float()) + zeros
-    packed = planes(codes + 8 * (own.bits == 4), own.bits, 1)
+    packed = planes(codes + 8 * (encoder.bits == 4), encoder.bits, 1)
     return (packed, scales) if symmetric else (packed, scales, zeros.to(torch.int8))
 
 
@@ -241,17 +241,19 @@ def encode(
     dense: Tensor, name: str, group: int, symmetric: bool, global_scale: Tensor | None
 ) -> list[Tensor]:
     """The codes, and any scales and zero points, each with a row per group."""
-    own = ENCODERS[name]
-    values, is_finite = finite_groups(dense, own, group)
+    encoder = ENCODERS[name]
+    values, is_finite = finite_groups(dense, encoder, group)
     groups = _Groups(values, is_finite, *_ends(values), values.abs().amax(1, keepdim=True))
-    if own.block_bytes:
-        function = _plain if own.family == "plain" else _with_minima if own.offset else _centred
-        return [function(own, groups)]
-    if own.family == "table":
+    if encoder.block_bytes:
+        function = (
+            _plain if encoder.family == "plain" else _with_minima if encoder.offset else _centred
+        )
+        return [function(encoder, groups)]
+    if encoder.family == "table":
         return [*_table(name, groups)]
-    if own.family == "affine":
-        return [*_affine(own, groups, dense.dtype, symmetric)]
+    if encoder.family == "affine":
+        return [*_affine(encoder, groups, dense.dtype, symmetric)]
     if global_scale is not None:
         per_matrix = dense.shape[-2:].numel() // group
         global_scale = global_scale.flatten().repeat_interleave(per_matrix)[:, None]
-    return [*_microscaled(own, groups, global_scale)]
+    return [*_microscaled(encoder, groups, global_scale)]

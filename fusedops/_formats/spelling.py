@@ -44,10 +44,12 @@ def with_shape(tensor: Tensor, shape: Sequence[Any], may_be_single: bool) -> Ten
     """Adds or drops dimensions of size 1. With the right rank they might stand for other axes."""
     if may_be_single and surely(tensor.numel() == 1):
         return tensor.reshape([1] * len(shape)).expand(*shape) if shape else tensor.reshape(())
-    own, wanted = (
+    actual, wanted = (
         [size for size in sizes if not surely(size == 1)] for sizes in (tensor.shape, shape)
     )
-    fits = len(own) == len(wanted) and all(surely(a == b) for a, b in zip(own, wanted, strict=True))
+    fits = len(actual) == len(wanted) and all(
+        surely(a == b) for a, b in zip(actual, wanted, strict=True)
+    )
     return tensor.reshape(shape) if fits and tensor.dim() != len(shape) else tensor
 
 

@@ -18,10 +18,12 @@ def _of_flat(weights: Sequence[PackedWeight]) -> PackedWeight:
     """bitsandbytes nests each matrix's scales on their own, so these become plain."""
     checked = [checked_of(weight) for weight in weights]
     first = checked[0]
-    if first.count % first.group or any(not own.code.equal(weights[0].code) for own in weights):
+    if first.count % first.group or any(
+        not weight.code.equal(weights[0].code) for weight in weights
+    ):
         raise BadArgument("their blocks or their codes differ")
     packed = torch.cat([flat_bytes(weight.packed) for weight in weights])
-    absmax = torch.cat([block_scales(own) for own in checked])
+    absmax = torch.cat([block_scales(weight) for weight in checked])
     return PackedWeight.bnb4(
         packed, absmax, weights[0].code, first.group, [len(weights), *first.shape]
     )
@@ -43,8 +45,8 @@ def stack(weights: Sequence[PackedWeight]) -> PackedWeight:
         return _of_flat(weights)
     needs_g_idx = any("g_idx" in weight.tensors for weight in weights)
     each = [_tensors_of(weight, needs_g_idx) for weight in weights]
-    layouts = [{name: (own.dtype, own.shape) for name, own in one.items()} for one in each]
-    if any(own != layouts[0] for own in layouts):
+    layouts = [{name: (tensor.dtype, tensor.shape) for name, tensor in one.items()} for one in each]
+    if any(layout != layouts[0] for layout in layouts):
         raise BadArgument("their tensors differ")
     tensors = {name: torch.stack([one[name] for one in each]) for name in each[0]}
     return wrap(from_named(weights[0].format, options_of(weights[0]), tensors))

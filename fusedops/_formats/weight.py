@@ -27,7 +27,10 @@ def _integers(names: Sequence[str], options: Sequence[Any]) -> list[Any]:
         if not isinstance(value, (int, torch.SymInt)) and not hasattr(value, "__index__"):
             name = names[at] if at < len(names) else "a size"
             raise BadArgument(f"{name} is {value!r}, but must be an integer")
-    return [own if isinstance(own, torch.SymInt) else operator.index(own) + 0 for own in options]
+    return [
+        option if isinstance(option, torch.SymInt) else operator.index(option) + 0
+        for option in options
+    ]
 
 
 def _made(caller: str, format: str, options: Sequence[Any], *tensors: Any) -> PackedWeight:
@@ -143,10 +146,10 @@ class PackedWeight:
             )
         device = getattr(q, "device", "cpu")
         parameters = [
-            torch.full((), own, dtype=torch.float64, device=device)
-            if isinstance(own, (int, float))
-            else own
-            for own in (scales, zero_points)
+            torch.full((), value, dtype=torch.float64, device=device)
+            if isinstance(value, (int, float))
+            else value
+            for value in (scales, zero_points)
         ]
         return _made("affine", "affine", block_size[-2:], q, *parameters)
 
@@ -261,7 +264,7 @@ _pytree.register_pytree_node(
     _unflatten,
     serialized_type_name="fusedops.PackedWeight",
     flatten_with_keys_fn=lambda weight: (
-        [(_pytree.GetAttrKey(name), own) for name, own in weight.tensors.items()],
+        [(_pytree.GetAttrKey(name), tensor) for name, tensor in weight.tensors.items()],
         _flatten(weight)[1],
     ),
 )

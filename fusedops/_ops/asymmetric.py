@@ -28,7 +28,7 @@ def _blanks(x: Tensor, block_size: list[int], signed: bool = False) -> tuple[Ten
         raise RuntimeError(f"{_NAME}: {error}") from None
     dtype = torch.int8 if signed else torch.uint8
     parts = (x.shape, dtype), (counts, torch.float32), (counts, dtype)
-    return tuple(x.new_empty(shape, dtype=own) for shape, own in parts)
+    return tuple(x.new_empty(shape, dtype=part_dtype) for shape, part_dtype in parts)
 
 
 def _per_block(x: Tensor, block_size: list[int], reduce: str) -> Tensor:
@@ -37,7 +37,7 @@ def _per_block(x: Tensor, block_size: list[int], reduce: str) -> Tensor:
         if block > 1:
             whole, rest = x.tensor_split([x.shape[axis] // block * block], axis)
             parts = [whole.unflatten(axis, (-1, block)), rest.unsqueeze(axis)]
-            x = torch.cat([getattr(own, reduce)(axis + 1) for own in parts if own.numel()], axis)
+            x = torch.cat([getattr(part, reduce)(axis + 1) for part in parts if part.numel()], axis)
     return x.float()
 
 

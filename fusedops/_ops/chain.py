@@ -112,7 +112,7 @@ def cast_floordiv(
         out: where to write the result. It must have its shape and dtype, and not overlap `x`.
     """
     names = [_NAME_BY_DTYPE.get(dtype) or str(dtype) for dtype in dtypes]
-    if _is_compiling() and out is None and any(varies(own) for own in divisors):
+    if _is_compiling() and out is None and any(varies(divisor) for divisor in divisors):
         return cast_floordiv_by(x, divisors, names)
     if out is None:
         return _ops.cast_floordiv.default(x, divisors, names)

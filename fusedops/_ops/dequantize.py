@@ -40,9 +40,11 @@ def _as_weight(call: Affine) -> tuple[Stored, bool]:
     axes = call.axes(1, 2)
     blocks = [axes[axis].block if axis in axes else WHOLE_AXIS for axis in range(2)]
     counts = call.aligned_shape(1, 2)
-    tensors = [own if own is None else own.to(call.x.device) for own in call[1:3]]
+    tensors = [
+        parameter if parameter is None else parameter.to(call.x.device) for parameter in call[1:3]
+    ]
     if call.blocks is None:
-        tensors = [own if own is None else own.reshape(counts) for own in tensors]
+        tensors = [tensor if tensor is None else tensor.reshape(counts) for tensor in tensors]
     return Stored.of("affine", blocks, call.x, *tensors), False
 
 

@@ -30,11 +30,11 @@ def encoder_of(format: str) -> Encoder:
 
 def _check(dense: Tensor, format: str, group: int, symmetric: bool, global_scale: Any) -> Result:
     check_tensor("dense", dense, dtypes.FLOATS)
-    own = encoder_of(format)
+    encoder = encoder_of(format)
     if dense.dim() < 2:
         raise BadArgument(f"dense has shape {list(dense.shape)}, but must be [..., N, K]")
-    if group != own.group if own.group else not 0 < group <= 2**30 or group % 8:
-        needed = own.group or "a multiple of 8 up to 2^30"
+    if group != encoder.group if encoder.group else not 0 < group <= 2**30 or group % 8:
+        needed = encoder.group or "a multiple of 8 up to 2^30"
         raise BadArgument(f"group_size is {group}, but {format} needs {needed}")
     *rows, columns = dense.shape
     if columns % group:
@@ -42,7 +42,7 @@ def _check(dense: Tensor, format: str, group: int, symmetric: bool, global_scale
             f"dense has {columns} columns, which is no multiple of the {group} in a group of "
             f"{format}"
         )
-    if not symmetric and (own.block_bytes or not own.offset):
+    if not symmetric and (encoder.block_bytes or not encoder.offset):
         raise BadArgument("symmetric is False, but only int4 and int8 have zero points")
     if (global_scale is None) == (format == "nvfp4"):
         raise BadArgument("global_scale is for nvfp4, which needs it")
@@ -58,8 +58,8 @@ def _check(dense: Tensor, format: str, group: int, symmetric: bool, global_scale
     def part(per_group: int, dtype: torch.dtype) -> Result:
         return Result([*rows, columns // group * per_group], dtype, (), is_flat=True)
 
-    scales = part(int(not own.block_bytes), getattr(torch, own.scales, dense.dtype))
-    codes = part(own.block_bytes or group * own.bits // 8, torch.uint8)
+    scales = part(int(not encoder.block_bytes), getattr(torch, encoder.scales, dense.dtype))
+    codes = part(encoder.block_bytes or group * encoder.bits // 8, torch.uint8)
     return codes._replace(others=(scales, part(int(not symmetric), torch.int8)))
 
 
@@ -67,7 +67,7 @@ def _reference(dense: Tensor, *rest: Any) -> list[Tensor]:
     parts = _check(dense, *rest).parts
     found = encoding.encode(dense, *rest) if dense.numel() else []
     blanks = [dense.new_empty(part.shape, dtype=part.dtype) for part in parts[len(found) :]]
-    return [own.view(part.shape) for own, part in zip(found, parts, strict=False)] + blanks
+    return [tensor.view(part.shape) for tensor, part in zip(found, parts, strict=False)] + blanks
 
 
 register(
@@ -118,7 +118,7 @@ def _nested_code() -> list[float]:
     for decade in range(7):
         edges = torch.linspace(0.1, 1, 2**decade + 1, dtype=torch.float32, device="cpu")
         sizes += (10 ** (decade - 6) * ((edges[:-1] + edges[1:]) / 2)).tolist()
-    return sorted([*sizes, *(-own for own in sizes), 0, 1])
+    return sorted([*sizes, *(-size for size in sizes), 0, 1])
 
 
 def _beside(tensor: Tensor, levels: list[float]) -> Tensor:
@@ -225,7 +225,7 @@ def pack(
     try:
         if not isinstance(dense, Tensor):
             raise BadArgument(f"dense is a {type(dense).__name__}, but must be a tensor")
-        own = encoder_of(format)
+        encoder = encoder_of(format)
         _check(dense[..., :0] if dense.dim() > 1 else dense, "int8", 8, True, None)
         if group_size is not None and not hasattr(group_size, "__index__"):
             raise BadArgument(f"group_size is {group_size!r}, but must be an integer")
@@ -238,7 +238,7 @@ def pack(
             raise BadArgument("nested is True, but only nf4 and fp4 nest their scales")
         if importance is not None:
             _check_importance(importance, dense, format)
-        if own.family != "affine":
+        if encoder.family != "affine":
             outer = (
                 dense.new_empty(dense.shape[:-2], dtype=torch.float32)
                 if format == "nvfp4"
@@ -249,14 +249,14 @@ def pack(
         raise RuntimeError(f"pack: {error}") from None
 
     dense = dense.detach()
-    if own.family == "affine":
+    if encoder.family == "affine":
         return _affine(dense, format, group, bool(symmetric), importance)
     if format in TABLES:
         return _with_table(dense, format, group, nested)
     if format == "nvfp4":
         return _nvfp4(dense)
     codes, scales, _ = _encoded(dense, format, group, importance=importance)
-    if own.block_bytes:
+    if encoder.block_bytes:
         return PackedWeight.gguf(codes, format)
     if format == "mxfp4":
         return PackedWeight.mxfp4(codes, scales)

@@ -25,17 +25,19 @@ def _by_name(
     if zero_points is not None:
         parameters[f"zero_point{plural}"] = zero_points
     allowed = (dtypes.SCALES, dtypes.ZERO_POINTS)
-    for (own, tensor), choices in zip(parameters.items(), allowed, strict=False):
-        check_tensor(own, tensor, choices)
+    for (parameter, tensor), choices in zip(parameters.items(), allowed, strict=False):
+        check_tensor(parameter, tensor, choices)
         if not (single and is_host_scalar(tensor)):
-            check_device(own, tensor, name, x)
+            check_device(parameter, tensor, name, x)
     return parameters
 
 
 def check_per_tensor(name: str, x: Tensor, scale: Tensor, zero_point: Tensor | None) -> None:
-    for own, tensor in _by_name(name, x, scale, zero_point, single=True).items():
+    for parameter, tensor in _by_name(name, x, scale, zero_point, single=True).items():
         if tensor.numel() != 1:
-            raise BadArgument(f"{own} must have one element, but has shape {list(tensor.shape)}")
+            raise BadArgument(
+                f"{parameter} must have one element, but has shape {list(tensor.shape)}"
+            )
 
 
 def check_per_channel(
@@ -46,16 +48,16 @@ def check_per_channel(
     if not -x.dim() <= axis < x.dim():
         raise BadArgument(f"axis {axis} is out of range for {name} (shape {shape})")
     axis %= x.dim()
-    for own, tensor in parameters.items():
+    for parameter, tensor in parameters.items():
         if tensor.dim() > 1 and sum(not surely(size == 1) for size in tensor.shape) > 1:
             raise BadArgument(
-                f"{own} must be a vector, apart from dimensions of size 1, but has shape "
+                f"{parameter} must be a vector, apart from dimensions of size 1, but has shape "
                 f"{list(tensor.shape)}"
             )
         if not agree([count := tensor.numel()], [shape[axis]]):
             hint = f"; did you mean axis={shape.index(count)}?" if count in shape else ""
             raise BadArgument(
-                f"{own} has {count} elements, but {name} has {shape[axis]} along axis {axis} "
+                f"{parameter} has {count} elements, but {name} has {shape[axis]} along axis {axis} "
                 f"(shape {shape}){hint}"
             )
 
@@ -79,11 +81,11 @@ def check_per_block(
 ) -> None:
     parameters = _by_name(name, x, scales, zero_points)
     counts = check_block_size(name, x, block_size)
-    for own, tensor in parameters.items():
+    for parameter, tensor in parameters.items():
         if not agree(tensor.shape, counts):
             raise BadArgument(
-                f"{own} has shape {list(tensor.shape)}, but {name} (shape {list(x.shape)}) in "
-                f"blocks of {block_size} needs {counts}"
+                f"{parameter} has shape {list(tensor.shape)}, but {name} (shape {list(x.shape)}) "
+                f"in blocks of {block_size} needs {counts}"
             )
 
 

@@ -63,7 +63,10 @@ class Op:
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        return [Parameter(*own.partition("=")[0].split()) for own in self.arguments.split(", ")]
+        return [
+            Parameter(*declaration.partition("=")[0].split())
+            for declaration in self.arguments.split(", ")
+        ]
 
     @cached_property
     def writes(self) -> list[str]:
@@ -88,7 +91,10 @@ class Op:
                 if type(error) is not RuntimeError:  # not about an argument
                     raise
         try:
-            names = [own.partition("=")[0].split()[1] for own in self.arguments.split(", ")]
+            names = [
+                declaration.partition("=")[0].split()[1]
+                for declaration in self.arguments.split(", ")
+            ]
             args = tuple(self.respell(dict(zip(names, args, strict=True))).values())
         except BadArgument as error:
             raise RuntimeError(f"{self.name}: {error}") from None
@@ -162,7 +168,7 @@ class Op:
     def fill_with_reference(self, *args: Any) -> None:
         """The outs come last. C++ calls this, after its own checks, if it has no kernel."""
         inputs, outs = args[: -len(self.outs)], args[-len(self.outs) :]
-        inputs = tuple(own.detach() if isinstance(own, Tensor) else own for own in inputs)
+        inputs = tuple(value.detach() if isinstance(value, Tensor) else value for value in inputs)
         dtype = outs[0].dtype
         with torch.no_grad():
             if self.reference:
@@ -189,7 +195,7 @@ def returned(results: list[Tensor]) -> Any:
 
 
 def _copy(outs: Sequence[Tensor], values: Any) -> Any:
-    return returned([out.copy_(own) for out, own in zip(outs, as_tuple(values), strict=True)])
+    return returned([out.copy_(value) for out, value in zip(outs, as_tuple(values), strict=True)])
 
 
 def _allocate(result: Result, like: Tensor) -> Tensor:

@@ -142,7 +142,7 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
     finally:
         lines = (library.fusedops_stop_recording().decode() + _python_kernel.line).splitlines()
     kernels = tuple((path, variant) for path, variant in map(str.split, lines))
-    main = (own for own in kernels if own[1] not in _PREPARING)
+    main = (kernel for kernel in kernels if kernel[1] not in _PREPARING)
     path, variant = next(main, ("none", ""))
     return Explanation(
         path, variant, kernels, result, _steps.replayed, _steps.reason, _steps.has_prompt

@@ -39,7 +39,9 @@ def _per_sample(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tupl
                 f"{op.name}: it writes to {name}, which vmap must therefore map over"
             )
     single = op.overloads.default
-    stacks = run_per_sample(lambda own: as_tuple(single(*own)), info.batch_size, args, in_dims)
+    stacks = run_per_sample(
+        lambda sample: as_tuple(single(*sample)), info.batch_size, args, in_dims
+    )
     return returned(stacks), 0
 
 
@@ -51,8 +53,8 @@ def _batch_first(op: Op, in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> tup
     ]
     moved = [value if dim is None else value.movedim(dim, 0) for value, dim in pairs]
     one_sample = tuple(
-        own if dim is None else own.new_empty(()).expand(own.shape[1:])
-        for own, (_, dim) in zip(moved, pairs, strict=True)
+        value if dim is None else value.new_empty(()).expand(value.shape[1:])
+        for value, (_, dim) in zip(moved, pairs, strict=True)
     )
     return moved, one_sample, op.checked(one_sample, None)[0]
 

@@ -79,8 +79,10 @@ class ProductFunction(private.SingleLevelFunction):
         ctx.op, ctx.x_shape = op, named["x"].shape
         ctx.bias_shape = getattr(named["bias"], "shape", None)
         named |= {"x": None, "bias": None}  # no derivative reads them
-        tensors = [own if isinstance(own, Tensor) else None for own in named.values()]
-        ctx.plain = {name: None if isinstance(own, Tensor) else own for name, own in named.items()}
+        tensors = [value if isinstance(value, Tensor) else None for value in named.values()]
+        ctx.plain = {
+            name: None if isinstance(value, Tensor) else value for name, value in named.items()
+        }
         ctx.save_for_forward(*tensors)
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)

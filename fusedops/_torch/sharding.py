@@ -118,7 +118,9 @@ def _run_sharded(op: Op, args: Any, kwargs: Any) -> Tensor:
     sizes = enumerate(zip(args[0].shape, shape[rank - args[0].dim() :], strict=True))
     axes = {
         0: {
-            rank - args[0].dim() + dim: Follows(dim, 1) for dim, (own, full) in sizes if own == full
+            rank - args[0].dim() + dim: Follows(dim, 1)
+            for dim, (size, full) in sizes
+            if size == full
         }
     }
     for position in positions[1:]:

@@ -109,8 +109,8 @@ def _of_words(scheme: Options, parts: dict[str, Any]) -> PackedWeight:
     is_packed = zeros is None or zeros.dtype == torch.int32
     plain = scaled(blank, parts["_scale"], None if is_packed else zeros, block)
 
-    def per_row(own: Tensor) -> Tensor:
-        return own if block[0] == 1 else own[..., torch.arange(rows) // block[0], :]
+    def per_row(tensor: Tensor) -> Tensor:
+        return tensor if block[0] == 1 else tensor[..., torch.arange(rows) // block[0], :]
 
     if not is_packed:
         zeros = as_words(per_row(plain.zero_points).long() + 2 ** (bits - 1), bits, -2)
@@ -140,7 +140,11 @@ def _layer(layer: str, file: Unclaimed) -> None:
     schemes = [
         group.inner("weights") for group in file.options.each_of("config_groups", _GROUP_KEYS)
     ]
-    file.add(name, the_one_that_fits([own for own in schemes if own.values], make), name + "_scale")
+    file.add(
+        name,
+        the_one_that_fits([scheme for scheme in schemes if scheme.values], make),
+        name + "_scale",
+    )
 
 
 METHOD = Method({".weight_scale": _layer}, _checked)

@@ -35,14 +35,14 @@ def scaled(
         block = [1 if is_per_row else max(rows, 1), max(columns, 1)]
     counts = [*stack, -(-rows // block[0]), -(-columns // block[1])]
 
-    def shaped(own: Any) -> Any:
-        if own is not None and [size for size in own.shape if size != 1] != [
+    def shaped(tensor: Any) -> Any:
+        if tensor is not None and [size for size in tensor.shape if size != 1] != [
             size for size in counts if size != 1
         ]:
             raise ValueError(
-                f"its scales have shape {list(own.shape)}, but blocks of {block} need {counts}"
+                f"its scales have shape {list(tensor.shape)}, but blocks of {block} need {counts}"
             )
-        return own if own is None else own.reshape(counts)
+        return tensor if tensor is None else tensor.reshape(counts)
 
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
@@ -89,7 +89,7 @@ def _fp8(suffix: str, usual: list[int] | None, stem: str, file: Unclaimed) -> No
 
 def _fp8_method(block: list[int] | None) -> Method:
     suffixes = ("_scale_inv", "_scale", ".scale")
-    return Method({own: functools.partial(_fp8, own, block) for own in suffixes})
+    return Method({suffix: functools.partial(_fp8, suffix, block) for suffix in suffixes})
 
 
 def _mxfp4(name: str, file: Unclaimed) -> None:
@@ -120,7 +120,7 @@ def _nvfp4(stem: str, file: Unclaimed) -> None:
     halves = PackedWeight.nvfp4(packed, scales).tensors.values()
     file.contents.joined[name] = [f"{name}.0", f"{name}.1"]
     for at, part in enumerate(file.contents.joined[name]):
-        codes, inner = (own.chunk(2, 1)[at] for own in halves)
+        codes, inner = (tensor.chunk(2, 1)[at] for tensor in halves)
         file.add(part, PackedWeight.nvfp4(codes, inner, outer[:, at].contiguous()), name)
 
 

@@ -89,7 +89,7 @@ def _check_symmetric(weight: PackedWeight, bits: int, version: int) -> None:
 
 def read_gptq(layer: str, file: Unclaimed, rules: list[Options], version: int) -> None:
     qweight, scales, qzeros = (
-        file.take(f"{layer}.{own}") for own in ("qweight", "scales", "qzeros")
+        file.take(f"{layer}.{suffix}") for suffix in ("qweight", "scales", "qzeros")
     )
     g_idx, options = file.take_any(layer + ".g_idx"), file.options
     if options.flag("desc_act", False) and options.number("group_size", -1) > 0 and g_idx is None:
@@ -126,13 +126,13 @@ def _checked_awq(options: Options) -> Options:
 
 def read_awq(layer: str, file: Unclaimed, rules: list[Options]) -> None:
     qweight, scales, qzeros = (
-        file.take(f"{layer}.{own}") for own in ("qweight", "scales", "qzeros")
+        file.take(f"{layer}.{suffix}") for suffix in ("qweight", "scales", "qzeros")
     )
     options = file.options
     usual = options.number("group_size", options.number("q_group_size", 128))
 
-    def make(own: Options) -> PackedWeight:
-        size = own.number("group_size", usual)
+    def make(settings: Options) -> PackedWeight:
+        size = settings.number("group_size", usual)
         return _whole_rows(scales, PackedWeight.awq(qweight, scales, qzeros, size))
 
     file.add(layer + ".weight", the_one_that_fits([options, *rules], make), layer + ".qweight")

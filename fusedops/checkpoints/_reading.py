@@ -25,7 +25,7 @@ class Options:
         if not isinstance(values, dict):
             raise CheckpointError(f"{file}: {str(values)[:80]!r} must be a JSON object")
         self.file = file
-        self.values = {key.lower(): own for key, own in values.items() if own is not None}
+        self.values = {key.lower(): value for key, value in values.items() if value is not None}
         self._rules: dict[str, list[Options]] = {}
 
     def refusal(self, key: str, cause: str) -> CheckpointError:
@@ -132,7 +132,7 @@ def the_one_that_fits(
         except (RuntimeError, ValueError) as error:
             errors.append(error)
         else:
-            sizes = [min(own, max(weight.shape)) for own in options_of(weight)]
+            sizes = [min(size, max(weight.shape)) for size in options_of(weight)]
             fits[(weight.format, *sizes, *weight.shape, *weight.tensors)] = weight
     if len(fits) > 1:
         raise ValueError("its shapes fit more than one of the config's settings")

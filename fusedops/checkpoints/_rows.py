@@ -213,12 +213,12 @@ class Rows(Tensor):
             return weight if length == height else weight.narrow(-2, row, length)
         if numbers.dim() == 1:
             raise BadArgument("it is a part of a stack")
-        return stack([self._cut(own) for own in numbers])
+        return stack([self._cut(piece) for piece in numbers])
 
     def _gathered(self, numbers: Tensor) -> list[PackedWeight]:
         """A GGUF row holds its own scales, so these can be in any order."""
         weights: list[Any] = [source.value for source in self.sources.values()]
-        if len({own.format for own in weights}) > 1 or weights[0].format not in BLOCKS:
+        if len({weight.format for weight in weights}) > 1 or weights[0].format not in BLOCKS:
             return []
         data = weights[0].data.new_empty(numbers.numel(), weights[0].data.shape[-1])
         for source, places, rows in self._by_source(numbers.flatten()):
@@ -252,26 +252,30 @@ def _is_range(numbers: Tensor) -> bool:
 def _rearranged(op: Any, args: Any, kwargs: Any) -> Any:
     """None unless the op keeps every row whole. Its effect on the shape tells."""
     inputs, rest = tree_leaves(args[0]), [*args[1:]]
-    if not all(isinstance(own, Rows) for own in inputs):
+    if not all(isinstance(operand, Rows) for operand in inputs):
         return None
     first = inputs[0]
     width = first.shape[first.axis]
-    if width < 2 or any((own.axis, own.shape[own.axis]) != (first.axis, width) for own in inputs):
+    if width < 2 or any(
+        (operand.axis, operand.shape[operand.axis]) != (first.axis, width) for operand in inputs
+    ):
         return None
-    blanks = tree_map_only(Rows, lambda own: torch.empty(own.shape, device="meta"), args[0])
-    whole = op(blanks, *tree_map_only(Tensor, lambda own: own.to("meta"), rest), **kwargs)
+    blanks = tree_map_only(Rows, lambda operand: torch.empty(operand.shape, device="meta"), args[0])
+    whole = op(blanks, *tree_map_only(Tensor, lambda tensor: tensor.to("meta"), rest), **kwargs)
     if op.overloadpacket in (_aten.view, _aten._unsafe_view):
         if first.axis != first.dim() - 1 or whole.shape[-1:] != (width,):
             return None
         rest = [[*whole.shape[:-1], 1]]
     try:
         small = op(
-            tree_map_only(Rows, lambda own: own.numbers.contiguous(), args[0]), *rest, **kwargs
+            tree_map_only(Rows, lambda operand: operand.numbers.contiguous(), args[0]),
+            *rest,
+            **kwargs,
         )
     except (IndexError, RuntimeError):
         return None
 
-    sources = {serial: source for own in inputs for serial, source in own.sources.items()}
+    sources = {serial: source for operand in inputs for serial, source in operand.sources.items()}
     results = []
     for numbers, blank in itertools.zip_longest(tree_leaves(small), tree_leaves(whole)):
         sizes = (
@@ -297,11 +301,16 @@ def as_dense_checkpoint(
     }
     rows = {key: Rows.of(source) for key, source in sources.items()}
     tensors: dict[str, Any] = {
-        name: rows.get(id(own), own) for name, own in contents.entries.items()
+        name: rows.get(id(entry), entry) for name, entry in contents.entries.items()
     }
-    for name, own in tensors.items():
-        if is_lazy and type(own) is Tensor and own.dim() in (2, 3) and own.is_floating_point():
-            tensors[name] = Rows.of(Source(name, own))
+    for name, tensor in tensors.items():
+        if (
+            is_lazy
+            and type(tensor) is Tensor
+            and tensor.dim() in (2, 3)
+            and tensor.is_floating_point()
+        ):
+            tensors[name] = Rows.of(Source(name, tensor))
     for name, parts in contents.joined.items():
         tensors[name] = torch.cat([tensors.pop(part) for part in parts], -2)
     for name, (row_order, column_order) in contents.orders.items():

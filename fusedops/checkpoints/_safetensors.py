@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedops._formats.weight import PackedWeight
 
-from . import _auto_round, _bitsandbytes, _compressed_tensors, _floats, _gptq, _mlx, _own
+from . import _auto_round, _bitsandbytes, _compressed_tensors, _floats, _fusedops, _gptq, _mlx
 from ._contents import CheckpointError, Contents, needed, read_json
 from ._limits import check_counts
 from ._mapping import MappedFile
@@ -24,7 +24,7 @@ METHODS: dict[str, Method] = {
     "compressed-tensors": _compressed_tensors.METHOD,
     "fbgemm_fp8": _floats.FP8,
     "fp8": _floats.FP8,
-    "fusedops": _own.METHOD,
+    "fusedops": _fusedops.METHOD,
     "gptq": _gptq.GPTQ,
     "mlx": _mlx.METHOD,
     "modelopt": _floats.MODELOPT,
@@ -209,6 +209,6 @@ def read(
                     str(contents.error(part, "this part of a stack is missing"))
                 )
     if config.get("model_type") in _WITH_CONV1D:
-        packed = (name for name, own in contents.entries.items() if not isinstance(own, Tensor))
+        packed = (name for name, entry in contents.entries.items() if not isinstance(entry, Tensor))
         contents.transposed.update(name for name in packed if name.endswith(_CONV1D))
     return contents

@@ -5,9 +5,9 @@ The names in `__all__` are public. The submodules, and the printed text, may cha
 
 from ._errors import FuseError
 from ._function import trace
-from ._graph import Graph, Node
-from ._kernel import Kernel, codegen
-from ._scheduling import Schedule, Tile, schedule
+from ._graph.nodes import Graph, Node
+from ._running.kernel import Kernel, codegen
+from ._scheduling.loops import Schedule, Tile, schedule
 
 __all__ = [
     "FuseError",

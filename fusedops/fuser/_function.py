@@ -11,18 +11,18 @@ from torch import Tensor
 
 from fusedops._runtime.frames import runs_uncompiled
 
-from ._bytecode import is_sealed, literals_of
 from ._caches import keep
-from ._containers import leaves_of, map_leaves, refuse_hidden_results
-from ._dispatch import kernel_for, layouts_of
-from ._dynamo import record_with_dynamo
+from ._calls.program import Program, to_graph
 from ._errors import FuseError, at_users_line
-from ._graph import Graph
-from ._kernel import ReplayedKernel
-from ._program import Program, to_graph
-from ._recording import NO_RESULT, StandIn, Tape
-from ._scheduling import output_strides, schedule
-from ._watcher import Watcher
+from ._graph.nodes import Graph
+from ._recording.bytecode import is_sealed, literals_of
+from ._recording.containers import leaves_of, map_leaves, refuse_hidden_results
+from ._recording.dynamo import record_with_dynamo
+from ._recording.stand_ins import NO_RESULT, StandIn, Tape
+from ._recording.watcher import Watcher
+from ._running.dispatch import kernel_for, layouts_of
+from ._running.kernel import ReplayedKernel
+from ._scheduling.loops import output_strides, schedule
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _is_compiling = torch.compiler.is_compiling
@@ -40,10 +40,15 @@ def _stand_ins(tape: Tape, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
             foreign.append(value)
         # Python shares small integers, so an argument may be the very object that a literal is.
         elif tape.literals and id(value) in tape.literals:
-            tape.literals = {key: own for key, own in tape.literals.items() if key != id(value)}
+            tape.literals = {
+                key: literal for key, literal in tape.literals.items() if key != id(value)
+            }
         return value
 
-    args = [tape.stand_in(own) if type(own) is Tensor else map_leaves(replace, own) for own in args]
+    args = [
+        tape.stand_in(argument) if type(argument) is Tensor else map_leaves(replace, argument)
+        for argument in args
+    ]
     kwargs = map_leaves(replace, kwargs) if kwargs else kwargs
     return None if foreign else (args, kwargs)
 

@@ -155,7 +155,10 @@ def _more_gguf_types() -> list[Applied]:
     readers = {kind: functools.partial(_in_usual_dtype, GGUF_NAMES[kind]) for kind in added}
     return [
         Applied(host, "SUPPORTED_GGUF_QUANT_TYPES", known, [*known, *added]),
-        *(Applied(host.dequantize_functions, kind, None, own) for kind, own in readers.items()),
+        *(
+            Applied(host.dequantize_functions, kind, None, reader)
+            for kind, reader in readers.items()
+        ),
     ]
 
 

@@ -77,9 +77,9 @@ def replacing(owner: Any, name: str, wrapper: Callable[..., Any]) -> Applied:
     is_method = isinstance(held, staticmethod | classmethod)
     theirs = held.__func__ if is_method else held
     wanted = [
-        own.name
-        for own in inspect.signature(wrapper).parameters.values()
-        if own.kind is own.POSITIONAL_OR_KEYWORD
+        parameter.name
+        for parameter in inspect.signature(wrapper).parameters.values()
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
     ][1:]
     if (found := [*inspect.signature(theirs).parameters])[: len(wanted)] != wanted:
         raise ValueError(f"{name} takes ({', '.join(found)}), not ({', '.join(wanted)})")

@@ -28,7 +28,7 @@ def listed(names: Iterable[str], most: int = 3) -> str:
 def refuse_offloaded(model: Module) -> None:
     for path, module in model.named_modules():
         hook = getattr(module, "_hf_hook", None)
-        if any(getattr(own, "offload", False) for own in getattr(hook, "hooks", [hook])):
+        if any(getattr(member, "offload", False) for member in getattr(hook, "hooks", [hook])):
             raise ValueError(f"{path or 'model'} is offloaded, but its weights must be in memory")
 
 
@@ -37,8 +37,8 @@ def _adapters_of(model: Module) -> set[Module]:
     found: set[Module] = set()
     for module in model.modules():
         for name in getattr(type(module), "adapter_layer_names", ()):
-            if isinstance(own := getattr(module, name, None), Module):
-                found.update(own.modules())
+            if isinstance(container := getattr(module, name, None), Module):
+                found.update(container.modules())
     return found
 
 
@@ -71,8 +71,8 @@ class Plan:
 
         holders: dict[int, list[str]] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            path, _, own = name.rpartition(".")
-            if parameter.dim() > 1 and own in (_mixture.stack_names(modules[path]) or [own]):
+            path, _, leaf = name.rpartition(".")
+            if parameter.dim() > 1 and leaf in (_mixture.stack_names(modules[path]) or [leaf]):
                 shared = model.get_parameter(ties[name]) if ties and name in ties else parameter
                 holders.setdefault(id(shared), []).append(path)
         self.groups: list[list[str]] = []

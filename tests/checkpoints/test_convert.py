@@ -35,7 +35,7 @@ def convert(*arguments):
 def test_the_folder_that_it_writes(source, tmp_path, capsys):
     assert convert(source, tmp_path / "new/out", "--dtype=float16") == 0
     assert "100%" in capsys.readouterr().err
-    names = sorted(own.name for own in tmp_path.glob("new/**/*"))
+    names = sorted(path.name for path in tmp_path.glob("new/**/*"))
     assert names == [
         "config.json",
         "generation_config.json",
@@ -140,7 +140,8 @@ def test_an_interrupt_while_files_move_leaves_the_new_model(source, tmp_path, mo
         rename(*paths)
         found = files_in(tmp_path / "out")
         assert "config.json" not in found or found in (old, files_in(source))
-        if next(count) == renames:
+        is_naming_a_shard = Path(paths[1]).parent.name == "new"
+        if not is_naming_a_shard and next(count) == renames:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(os, "rename", interrupted)
@@ -199,8 +200,8 @@ def test_two_runs_do_not_share_a_folder(source, tmp_path, capsys):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError("No space left on device")])
 def test_an_interrupted_run_leaves_the_old_folder(source, tmp_path, monkeypatch, error):
     def save_one(tensors, file, metadata):
-        assert [own.name for own in (tmp_path / "out").iterdir()] == ["old"]
-        if "00002-of" in file.name:
+        assert [path.name for path in (tmp_path / "out").iterdir()] == ["old"]
+        if any(file.parent.glob(".0")):  # the first shard
             raise error
         save(tensors, file, metadata)
 
@@ -209,15 +210,15 @@ def test_an_interrupted_run_leaves_the_old_folder(source, tmp_path, monkeypatch,
     (tmp_path / "out").mkdir()
     (tmp_path / "out/old").touch()
     assert convert(source, tmp_path / "out", "--overwrite", "--shard-size=0.05") in (1, 130)
-    assert sorted(own.name for own in tmp_path.glob("**/*")) == ["old", "out"]
+    assert sorted(path.name for path in tmp_path.glob("**/*")) == ["old", "out"]
 
 
 def test_memory_does_not_grow_with_the_model(tmp_path):
     q, scales = torch.ones(1024, 2048).to(torch.float8_e4m3fn), torch.ones(1)
     tensors = {
-        f"{at}.{key}": own.clone()
+        f"{at}.{key}": tensor.clone()
         for at in range(60)
-        for key, own in {"weight": q, "weight_scale": scales}.items()
+        for key, tensor in {"weight": q, "weight_scale": scales}.items()
     }
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')

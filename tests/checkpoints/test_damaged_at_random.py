@@ -46,7 +46,11 @@ def _damaged_json(value, rng):
 
 def _damage(folder, rng):
     file = rng.choice(
-        [own for own in sorted(folder.iterdir()) if own.is_file() and "generation" not in own.name]
+        [
+            path
+            for path in sorted(folder.iterdir())
+            if path.is_file() and "generation" not in path.name
+        ]
     )
     content, kind = bytearray(file.read_bytes()), rng.randrange(4)
     if file.suffix == ".json":
@@ -64,17 +68,17 @@ def _damage(folder, rng):
     else:
         tensors = load_file(file)
         key = rng.choice(sorted(tensors))
-        own, other = (
+        tensor, other = (
             tensors[key].clone(),
             rng.choice([torch.int8, torch.int32, torch.float16, torch.bool, torch.float8_e4m3fn]),
         )
         choices = [
-            own.flatten(),
-            own[None],
-            own.flatten()[:0],
-            own.flatten()[0],
-            own.float().to(other),
-            own.flatten()[1:],
+            tensor.flatten(),
+            tensor[None],
+            tensor.flatten()[:0],
+            tensor.flatten()[0],
+            tensor.float().to(other),
+            tensor.flatten()[1:],
         ]
         content = safetensors.torch.save(tensors | {key: rng.choice(choices)})
     file.unlink()  # it may still be mapped
@@ -84,16 +88,17 @@ def _damage(folder, rng):
 
 def _values(folder):
     return {
-        name: own.dequantize()
-        for name, own in load(folder).items()
-        if isinstance(own, PackedWeight)
+        name: entry.dequantize()
+        for name, entry in load(folder).items()
+        if isinstance(entry, PackedWeight)
     }
 
 
 def test_damaged_at_random(originals, tmp_path):
     """Each load works or raises a CheckpointError. No change of a config changes a weight."""
     folders = {
-        own.name: shutil.copytree(own, tmp_path / own.name) for own in sorted(originals.iterdir())
+        folder.name: shutil.copytree(folder, tmp_path / folder.name)
+        for folder in sorted(originals.iterdir())
     }
     wholes = {name: _values(folder) for name, folder in folders.items()}
     refused, count = 0, int(os.environ.get("FUSEDOPS_DAMAGED_FILES", 400))

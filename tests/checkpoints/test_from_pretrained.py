@@ -105,7 +105,7 @@ def test_it_stays_packed_and_survives_saving(checkpoint, tmp_path, device, case)
 
 
 # The blocks of fp8_experts are ragged, so a GPU dequantizes them.
-@pytest.mark.parametrize("case", [own for own in CASES if own != "fp8_experts"])
+@pytest.mark.parametrize("case", [case for case in CASES if case != "fp8_experts"])
 def test_in_bfloat16_every_product_is_fused(checkpoint, device, case):
     folder, dense = checkpoint(case)
     ran = fusedops.explain(logits, load(folder, device_map=device, dtype=torch.bfloat16))
@@ -214,9 +214,9 @@ def test_a_tied_head_stays_tied(checkpoint, tmp_path):
     model = load(checkpoint("gguf_gemma")[0])
     model.save_pretrained(tmp_path)
     assert "lm_head.weight_data" not in load_file(tmp_path / "model.safetensors")
-    for own in (model, load(tmp_path), load(tmp_path).to("meta")):
-        own.tie_weights()
-        assert own.lm_head.weight_data is own.model.embed_tokens.weight_data
+    for candidate in (model, load(tmp_path), load(tmp_path).to("meta")):
+        candidate.tie_weights()
+        assert candidate.lm_head.weight_data is candidate.model.embed_tokens.weight_data
     dequantize_model(model)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert type(model.model.embed_tokens) is type(checkpoint("gguf_gemma")[1].model.embed_tokens)
@@ -227,8 +227,8 @@ def test_saving_over_the_mapped_files(checkpoint, tmp_path):
     load(folder).save_pretrained(tmp_path)
     model = load(tmp_path)
     model.save_pretrained(tmp_path)
-    for own in (model, load(tmp_path)):
-        assert_same_model(own, dense)
+    for candidate in (model, load(tmp_path)):
+        assert_same_model(candidate, dense)
 
 
 @pytest.mark.parametrize("case", ["nf4", "fp8_experts", "gguf_gemma"])
@@ -246,7 +246,7 @@ def test_offloading(checkpoint, tmp_path, device, case):
 
 def test_a_device_map_counts_packed_sizes(checkpoint, tmp_path):
     folder, dense = checkpoint("gguf")
-    half = sum(own.nbytes for own in dense.parameters()) // 2
+    half = sum(parameter.nbytes for parameter in dense.parameters()) // 2
     model = load(folder, device_map="auto", max_memory={"cpu": half}, offload_folder=tmp_path)
     assert not any(weight.is_meta for weight in model.parameters())
 
@@ -255,7 +255,9 @@ def test_a_device_map_counts_packed_sizes(checkpoint, tmp_path):
 def test_sixteen_bits(checkpoint, device, case):
     folder, dense = checkpoint(case)
     model, wide = load(folder, dtype=torch.bfloat16, device_map=device), load(folder)
-    assert {own.dtype for own in model.parameters()} == {model.dtype} == {torch.bfloat16}
+    assert (
+        {parameter.dtype for parameter in model.parameters()} == {model.dtype} == {torch.bfloat16}
+    )
     for weight, other in zip(packed_weights(model), packed_weights(wide), strict=True):
         assert torch.equal(weight.cpu(), other.bfloat16())
     assert_same_model(model, dense, 0.1)
@@ -277,10 +279,10 @@ def test_pipeline(checkpoint):
     folder, dense = checkpoint("gguf")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, gguf_file="model.gguf")
     texts = [
-        transformers.pipeline("text-generation", own, tokenizer=tokenizer, device="cpu")(
+        transformers.pipeline("text-generation", model, tokenizer=tokenizer, device="cpu")(
             "abc", max_new_tokens=4, do_sample=False
         )
-        for own in (load(folder), dense)
+        for model in (load(folder), dense)
     ]
     assert texts[0] == texts[1]
 
@@ -296,8 +298,8 @@ def test_a_process_without_fusedops_gets_an_error(tmp_path):
 def test_quantize_model_round_trips(tmp_path, architecture):
     dense, model = written.model_of(architecture), written.model_of(architecture)
     fusedops.nn.quantize_model(model, group_size=32, experts=True, embeddings=True)
-    assert sum(own.nbytes for own in model.state_dict().values()) < 0.45 * sum(
-        own.nbytes for own in dense.state_dict().values()
+    assert sum(tensor.nbytes for tensor in model.state_dict().values()) < 0.45 * sum(
+        tensor.nbytes for tensor in dense.state_dict().values()
     )
     assert_same_model(model, dense, 0.1)
     model.save_pretrained(tmp_path)
@@ -309,7 +311,7 @@ def test_a_folder_that_the_first_release_saved(tmp_path):
     model = fusedops.nn.quantize_model(written.model_of("llama"))
     model.save_pretrained(tmp_path)
     model.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    edit_tensors(tmp_path, lambda own: (own.clear(), own.update(model.state_dict())))
+    edit_tensors(tmp_path, lambda tensors: (tensors.clear(), tensors.update(model.state_dict())))
     edit_config(tmp_path, quantization_config=None)
     assert torch.equal(logits(load(tmp_path)), logits(model))
 

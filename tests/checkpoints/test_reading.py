@@ -50,15 +50,19 @@ SCHEMES = [
 
 
 def save(folder, tensors, **config):
-    save_file({key: own.contiguous() for key, own in tensors.items()}, folder / "model.safetensors")
+    save_file(
+        {key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors"
+    )
     (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
 
 
 def save_compressed(folder, layers, format, *schemes, **config):
     groups = {
-        f"g{at}": {"targets": ["re:(a+)+$"], "weights": own} for at, own in enumerate(schemes)
+        f"g{at}": {"targets": ["re:(a+)+$"], "weights": scheme} for at, scheme in enumerate(schemes)
     }
-    tensors = {f"{name}.{key}": own for name, parts in layers.items() for key, own in parts.items()}
+    tensors = {
+        f"{name}.{key}": tensor for name, parts in layers.items() for key, tensor in parts.items()
+    }
     save(
         folder,
         tensors,
@@ -92,7 +96,7 @@ def copy_of(originals, tmp_path):
 @pytest.mark.parametrize(
     ("format", "scheme"),
     SCHEMES,
-    ids=lambda own: own if isinstance(own, str) else "-".join(map(str, own.values())),
+    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
 )
 def test_every_scheme_of_compressed_tensors(tmp_path, device, format, scheme):
     torch.manual_seed(0)
@@ -107,11 +111,13 @@ def test_every_scheme_of_compressed_tensors(tmp_path, device, format, scheme):
 def test_config_groups_are_told_apart_by_shapes(tmp_path):
     schemes = [{"num_bits": 4, **GROUPS}, {"num_bits": 8, "strategy": "channel"}]
     layers = [
-        written.compressed_layer(torch.randn(8, 64), "pack-quantized", **own) for own in schemes
+        written.compressed_layer(torch.randn(8, 64), "pack-quantized", **scheme)
+        for scheme in schemes
     ]
     save_compressed(tmp_path, {"a": layers[0][0], "b": layers[1][0]}, "mixed-precision", *schemes)
     assert_same_bits(
-        tuple(own.dequantize() for own in load(tmp_path).values()), (layers[0][1], layers[1][1])
+        tuple(weight.dequantize() for weight in load(tmp_path).values()),
+        (layers[0][1], layers[1][1]),
     )
 
     schemes[1] = schemes[0] | {"group_size": 48}
@@ -163,7 +169,7 @@ def test_joined_nvfp4_experts_keep_both_global_scales(tmp_path):
         "e.up_proj_weight_scale_2": outer,
     }
     save(tmp_path, tensors, quant_method="modelopt", quant_algo="NVFP4")
-    halves = torch.cat([own.dequantize() for own in load(tmp_path).values()], 1)
+    halves = torch.cat([weight.dequantize() for weight in load(tmp_path).values()], 1)
     expected = (
         PackedWeight.nvfp4(packed, scales).dequantize() * outer.repeat_interleave(4, 1)[..., None]
     )
@@ -172,7 +178,9 @@ def test_joined_nvfp4_experts_keep_both_global_scales(tmp_path):
 
 def test_every_gguf_type_in_a_split_file(tmp_path):
     names = [
-        own.name for own in fusedops.formats() if own.name in gguf.GGMLQuantizationType.__members__
+        format.name
+        for format in fusedops.formats()
+        if format.name in gguf.GGMLQuantizationType.__members__
     ]
     names.remove("Q1_0")  # the package cannot decode it
     tensors = {name: (samples.gguf((4, 256), "cpu", name)[0].numpy(), name) for name in names}
@@ -203,18 +211,18 @@ def test_gguf_nvfp4_takes_its_global_scale(tmp_path):
 
 @pytest.mark.parametrize("name", ["gguf", "awq"])
 def test_files_are_mapped_and_never_written_to(copy_of, name):
-    (file,) = [own for own in copy_of(name).iterdir() if own.suffix != ".json"]
+    (file,) = [path for path in copy_of(name).iterdir() if path.suffix != ".json"]
     before, weights = (
         file.read_bytes(),
-        [own for own in load(file).values() if isinstance(own, PackedWeight)],
+        [entry for entry in load(file).values() if isinstance(entry, PackedWeight)],
     )
     with open("/proc/self/maps") as maps:
         ranges = [
-            [int(own, 16) for own in line.split()[0].split("-")]
+            [int(address, 16) for address in line.split()[0].split("-")]
             for line in maps
             if str(file) in line
         ]
-    for tensor in (own for weight in weights for own in weight.tensors.values()):
+    for tensor in (tensor for weight in weights for tensor in weight.tensors.values()):
         assert any(start <= tensor.data_ptr() < end for start, end in ranges)
         tensor.zero_()
     assert weights and file.read_bytes() == before
@@ -290,7 +298,7 @@ def test_a_config_that_does_not_fit(copy_of, name, changes, message):
 @pytest.mark.parametrize("name", ["gptq", "awq", "fp8", "modelopt", "nf4", "int4", "own", "mxfp4"])
 def test_no_tensor_of_a_layer_may_be_missing_or_cut(copy_of, name):
     folder = copy_of(name)
-    whole = {key: own.clone() for key, own in load_file(folder / "model.safetensors").items()}
+    whole = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
     layer = "model.layers.0.mlp.experts.down_proj" if name in ("own", "mxfp4") else DOWN
     keys = [
         key
@@ -300,7 +308,7 @@ def test_no_tensor_of_a_layer_may_be_missing_or_cut(copy_of, name):
     assert len(keys) > 1
     named = layer.replace("down_proj", "_extra_state: down_proj") if name == "own" else layer
     for key in keys:
-        others = {other: own for other, own in whole.items() if other != key}
+        others = {other: tensor for other, tensor in whole.items() if other != key}
         is_ragged = (name, key.rpartition(".")[2]) in (("awq", "qweight"), ("fp8", "weight"))
         may_cut = whole[key].dim() and not is_ragged  # a shorter last block is valid
         cuts = [others | {key: whole[key][:-1]}] if may_cut else []

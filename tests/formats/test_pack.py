@@ -31,7 +31,7 @@ CALLS = [
     ("nf4", {"nested": True}),
 ]
 every_call = pytest.mark.parametrize(
-    ("format", "options"), CALLS, ids=[f"{name}{[*own.values()]}" for name, own in CALLS]
+    ("format", "options"), CALLS, ids=[f"{name}{[*options.values()]}" for name, options in CALLS]
 )
 
 
@@ -64,8 +64,8 @@ def packed_by(backend, dense, format, **options):
 
 
 def as_bytes(weight):
-    tensors = (own.cpu().contiguous().flatten() for own in weight.tensors.values())
-    return tuple(own.view(torch.uint8) for own in tensors)
+    tensors = (tensor.cpu().contiguous().flatten() for tensor in weight.tensors.values())
+    return tuple(tensor.view(torch.uint8) for tensor in tensors)
 
 
 def error_of(values, dense):
@@ -97,7 +97,7 @@ def test_rows_longer_than_a_program_holds(backend, format):
 def test_those_calls_reach_every_shipped_variant():
     dense = sample(torch.bfloat16, (1, 1536))
     reached = {packed_by(TRITON, dense, format, **options).variant for format, options in CALLS}
-    shipped = (own for own in variants.PRECOMPILED if isinstance(own, variants.Encode))
+    shipped = (variant for variant in variants.PRECOMPILED if isinstance(variant, variants.Encode))
     assert reached >= set(map(variants.name_of, shipped))
 
 
@@ -105,8 +105,8 @@ def test_those_calls_reach_every_shipped_variant():
 def test_zeros_stay_zeros_and_nothing_hides_an_infinity(format, options):
     dense = sample(shape=(4, 1536))
     dense[0] = 0
-    for own in (dense, dense * 0):
-        assert not fusedops.pack(own, format, **options).dequantize()[0].any()
+    for given in (dense, dense * 0):
+        assert not fusedops.pack(given, format, **options).dequantize()[0].any()
     for bad in (torch.nan, torch.inf, -torch.inf):
         dense[2, 300] = bad
         values = fusedops.pack(dense, format, **options).dequantize()
@@ -173,7 +173,7 @@ def test_the_bytes_of_torchao(dtype):
         "mxfp8": mx_tensor.to_mx(dense, torch.float8_e4m3fn, 32),
         "nvfp4": (*nvfp4_tensor.nvfp4_quantize(dense, 16, outer), outer),
     }.items():
-        expected = tuple(own.flatten().view(torch.uint8) for own in (codes, scales, *rest))
+        expected = tuple(part.flatten().view(torch.uint8) for part in (codes, scales, *rest))
         assert_same_bits(as_bytes(fusedops.pack(dense, format)), expected)
 
 
@@ -217,12 +217,12 @@ def test_as_exact_as_compressed_tensors(format, symmetric, group_size, columns, 
 @pytest.mark.parametrize("format", ENCODERS)
 def test_stacks_strides_and_empty_weights(device, format):
     stack = (sample(shape=(3, 8, 256)) * torch.tensor([1, 100, 0.01])[:, None, None]).to(device)
-    expected = torch.stack([fusedops.pack(own, format).dequantize() for own in stack])
+    expected = torch.stack([fusedops.pack(matrix, format).dequantize() for matrix in stack])
     shifted = torch.cat([stack.new_zeros(1), stack.flatten()])[1:].view_as(stack)
-    for own in (stack, stack.mT.contiguous().mT, shifted, stack.clone().requires_grad_()):
-        assert_same_bits(fusedops.pack(own, format).dequantize(), expected)
-    for own in (stack[:0], stack[:, :0], stack[..., :0], stack.to("meta")):
-        assert fusedops.pack(own, format).dequantize().shape == own.shape
+    for layout in (stack, stack.mT.contiguous().mT, shifted, stack.clone().requires_grad_()):
+        assert_same_bits(fusedops.pack(layout, format).dequantize(), expected)
+    for layout in (stack[:0], stack[:, :0], stack[..., :0], stack.to("meta")):
+        assert fusedops.pack(layout, format).dequantize().shape == layout.shape
 
 
 @pytest.mark.parametrize("place", ["here", "meta"])
@@ -262,7 +262,7 @@ def test_the_op(device):
     batched = torch.vmap(lambda dense: op.overloads.default(dense, *args[1:]))(
         args[0].expand(2, 6, 40)
     )
-    assert_same_bits(tuple(own[1] for own in batched), results)
+    assert_same_bits(tuple(call[1] for call in batched), results)
 
     dense = args[0]
     for bad, changes in [
@@ -277,8 +277,8 @@ def test_the_op(device):
         for where in (device, "meta"):
             with pytest.raises(RuntimeError, match=r"^pack: ") as caught:
                 op.overloads.out(
-                    *(move(own, where) for own in bad),
-                    **{name: move(own, where) for name, own in (outs | changes).items()},
+                    *(move(argument, where) for argument in bad),
+                    **{name: move(argument, where) for name, argument in (outs | changes).items()},
                 )
             messages.append(str(caught.value))
         assert messages[0] == messages[1]

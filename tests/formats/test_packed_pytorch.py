@@ -16,13 +16,21 @@ class EveryFormat(torch.nn.Module):
     def __init__(self, device):
         super().__init__()
         self.calls = [OPS[name].sample((32, 64), device) for name in PACKED_OPS]
-        self.inputs = tuple(own for args in self.calls for own in args if torch.is_tensor(own))
-        self.calls = [[... if torch.is_tensor(own) else own for own in args] for args in self.calls]
+        self.inputs = tuple(
+            argument for args in self.calls for argument in args if torch.is_tensor(argument)
+        )
+        self.calls = [
+            [... if torch.is_tensor(argument) else argument for argument in args]
+            for args in self.calls
+        ]
 
     def forward(self, *tensors, ops=fusedops):
         remaining = iter(tensors)
         return [
-            getattr(ops, name)(*[next(remaining) if own is ... else own for own in args]) * 2
+            getattr(ops, name)(
+                *[next(remaining) if argument is ... else argument for argument in args]
+            )
+            * 2
             for name, args in zip(PACKED_OPS, self.calls, strict=True)
         ]
 
@@ -50,7 +58,7 @@ def test_export_and_aot_inductor(device, tmp_path):
 @pytest.mark.parametrize("name", PACKED_OPS)
 def test_dynamic_shapes_compile_once(device, name):
     sample = OPS[name].sample((32, 64), device)
-    constants = [own for own in sample if not torch.is_tensor(own)]
+    constants = [argument for argument in sample if not torch.is_tensor(argument)]
 
     def call(*tensors):
         args = [*tensors, *constants]
@@ -64,7 +72,11 @@ def test_dynamic_shapes_compile_once(device, name):
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
         for shape in [(416, 768), (544, 1280)]:
-            tensors = [own for own in OPS[name].sample(shape, device) if torch.is_tensor(own)]
+            tensors = [
+                argument
+                for argument in OPS[name].sample(shape, device)
+                if torch.is_tensor(argument)
+            ]
             assert_same_bits(compiled(*tensors), call(*tensors))
 
 
@@ -72,5 +84,5 @@ def test_dynamic_shapes_compile_once(device, name):
 def test_vmap(device, name):
     first, *rest = OPS[name].sample((32, 64), device)
     batch = torch.stack([first, first.flip(0)])
-    result = torch.vmap(lambda own: getattr(fusedops, name)(own, *rest))(batch)
-    assert_same_bits(result, torch.stack([getattr(oracle, name)(own, *rest) for own in batch]))
+    result = torch.vmap(lambda first: getattr(fusedops, name)(first, *rest))(batch)
+    assert_same_bits(result, torch.stack([getattr(oracle, name)(first, *rest) for first in batch]))

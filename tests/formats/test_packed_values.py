@@ -21,7 +21,9 @@ from fusedops._triton_kernels.facts import variants
 
 # Those that look rows up are tested with `embedding`.
 VARIANTS = [
-    own for own in variants.PRECOMPILED if isinstance(own, variants.Decode) and not own.looks_up
+    variant
+    for variant in variants.PRECOMPILED
+    if isinstance(variant, variants.Decode) and not variant.looks_up
 ]
 # Its groups are always aligned, so only gaps in `out` lead there.
 UNALIGNED_MLX = variants.Decode("mlx", aligned=False)

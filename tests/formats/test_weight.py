@@ -33,7 +33,7 @@ def test_values(backend, name):
     expected = weights.dense(weight, torch.bfloat16)
     moved = weight.to(backend.device)
     assert (moved.shape, moved.device.type) == ((2, 16, 256), backend.device)
-    assert moved.nbytes == sum(own.nbytes for own in weight.tensors.values())
+    assert moved.nbytes == sum(tensor.nbytes for tensor in weight.tensors.values())
     assert_same_bits(backend.explain(moved.dequantize, torch.bfloat16).result, expected)
     fake = weight.to("meta").dequantize(torch.bfloat16)
     assert (fake.shape, fake.dtype, fake.is_contiguous()) == (expected.shape, expected.dtype, True)
@@ -43,7 +43,9 @@ def test_nothing_is_copied_and_out_is_filled(device):
     args = OPS["dequantize_awq"].sample((64, 32), device)[:-1]
     weight = PackedWeight.awq(*args)
     assert [*weight.tensors] == ["qweight", "scales", "qzeros"]
-    assert all(own is given for own, given in zip(weight.tensors.values(), args, strict=False))
+    assert all(
+        tensor is given for tensor, given in zip(weight.tensors.values(), args, strict=False)
+    )
     assert repr(weight).startswith("PackedWeight(awq, shape=[32, 64], device=")
     out = torch.empty(64, 32, device=device).T
     assert weight.dequantize(out=out) is out
@@ -87,7 +89,7 @@ def test_narrow_anywhere_is_right_or_refused(name):
 def test_narrow_at_blocks_shares_memory(name, dim):
     weight = weights.make(name, 512, 512)
     for part, whole in zip(
-        *(own.tensors.values() for own in (weight.narrow(dim, 256, 256), weight)), strict=True
+        *(source.tensors.values() for source in (weight.narrow(dim, 256, 256), weight)), strict=True
     ):
         assert part.untyped_storage() is whole.untyped_storage()
 
@@ -144,11 +146,12 @@ def test_bad_arguments():
 )
 def test_the_op_checks_what_no_constructor_made(change, message):
     args = [
-        change.get(at, own) for at, own in enumerate(weights.make("packed4", 8, 128)._arguments)
+        change.get(at, argument)
+        for at, argument in enumerate(weights.make("packed4", 8, 128)._arguments)
     ]
     for device in [*DEVICES, "meta"]:
         with pytest.raises(RuntimeError, match=re.escape(f"dequantize_weight: {message}")):
-            torch.ops.fusedops.dequantize_weight(*(move(own, device) for own in args))
+            torch.ops.fusedops.dequantize_weight(*(move(argument, device) for argument in args))
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "nf4", "nvfp4", "gptq4_g_idx", "int8"])
@@ -177,7 +180,7 @@ def test_it_pickles_and_is_made_inside_a_compiled_function():
     weight = weights.make("gptq4", 32, 256)
     assert_same_bits(pickle.loads(pickle.dumps(weight)).dequantize(), weights.dense(weight))
     made = torch.compile(
-        lambda *own: PackedWeight.gptq(*own, None, 4, 128).dequantize(),
+        lambda *tensors: PackedWeight.gptq(*tensors, None, 4, 128).dequantize(),
         fullgraph=True,
         backend="aot_eager",
     )
@@ -201,13 +204,16 @@ def with_other_sign(tensor):
 def test_other_spellings_of_the_same_tensors(name):
     args = OPS[name].sample((32, 256), "cpu")
     expected = getattr(oracle, name)(*args)
-    spellings = [lambda at, own: as_array(own)]
+    spellings = [lambda at, tensor: as_array(tensor)]
     if not OPS[name].affine:  # where a sign is part of the value
-        spellings.append(lambda at, own: with_other_sign(own))
+        spellings.append(lambda at, tensor: with_other_sign(tensor))
     if name not in ("dequantize_gguf", "dequantize_mxfp4"):
-        spellings.append(lambda at, own: own[None, ..., None] if at else own)
+        spellings.append(lambda at, tensor: tensor[None, ..., None] if at else tensor)
     for spell in spellings:
-        spelled = [spell(at, own) if torch.is_tensor(own) else own for at, own in enumerate(args)]
+        spelled = [
+            spell(at, argument) if torch.is_tensor(argument) else argument
+            for at, argument in enumerate(args)
+        ]
         assert_same_bits(getattr(fusedops, name)(*spelled), expected)
 
 

@@ -15,7 +15,7 @@ from oracle import assert_same_bits, random_values
 import fusedops
 from fusedops import fuse
 from fusedops.fuser import FuseError
-from fusedops.fuser._bytecode import is_sealed
+from fusedops.fuser._recording.bytecode import is_sealed
 
 X, Y = (random_values((6, 8), torch.float32, seed) for seed in (1, 2))
 N = random_values((6, 8), torch.int16)
@@ -373,7 +373,8 @@ def test_many_tiles_on_many_threads(device, shape):
         return x * weights + rows, weights, columns * 2
 
     args = [
-        random_values(own, torch.float32, len(own)) for own in (shape, (shape[1], 1), shape[2:])
+        random_values(sizes, torch.float32, len(sizes))
+        for sizes in (shape, (shape[1], 1), shape[2:])
     ]
     results = fuse(function)(*(value.to(device) for value in args))
     for result, expected in zip(results, function(*args), strict=True):

@@ -26,10 +26,10 @@ def test_gradients_are_eager_s(name):
     function, args = model_functions.make(name, 6, 256, torch.float32, "cpu")
     inputs = tree_leaves(tree_map(torch.Tensor.requires_grad_, args))
     results = (
-        sum(own.sum() for own in tree_leaves(call(*args)))
+        sum(leaf.sum() for leaf in tree_leaves(call(*args)))
         for call in (fusedops.fuse(function), function)
     )
-    torch.testing.assert_close(*(torch.autograd.grad(own, inputs) for own in results))
+    torch.testing.assert_close(*(torch.autograd.grad(result, inputs) for result in results))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

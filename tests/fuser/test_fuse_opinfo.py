@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import fusedops
 from fusedops.fuser import FuseError
-from fusedops.fuser._formulas import FORMULAS
+from fusedops.fuser._calls.formulas import FORMULAS
 
 pytestmark = pytest.mark.xdist_group("opinfo")  # the import takes seconds
 DTYPES = [
@@ -69,8 +69,8 @@ def entries():
     from torch.testing._internal import common_methods_invocations as infos
 
     kinds = (infos.UnaryUfuncInfo, infos.BinaryUfuncInfo)
-    pointwise = [own for own in infos.op_db if isinstance(own, kinds)]
-    return pointwise, [own for own in infos.op_db if own.name in OTHERS]
+    pointwise = [info for info in infos.op_db if isinstance(info, kinds)]
+    return pointwise, [info for info in infos.op_db if info.name in OTHERS]
 
 
 def agrees(entry, sample, dtype, device):
@@ -93,7 +93,7 @@ def agrees(entry, sample, dtype, device):
     except FuseError:
         return None
     assert all(path != "reference" for path, _ in ran.kernels) or not any(
-        own.dim() for own in args if torch.is_tensor(own)
+        argument.dim() for argument in args if torch.is_tensor(argument)
     )
     for actual, wanted in zip(tree_leaves(ran.result), tree_leaves(expected), strict=True):
         is_narrow = wanted.dtype in (torch.bfloat16, torch.float16)
@@ -106,9 +106,9 @@ def agrees(entry, sample, dtype, device):
             [
                 1,
                 *(
-                    own.double().nan_to_num(0, 0, 0).abs().max().item()
-                    for own in args
-                    if torch.is_tensor(own) and own.numel()
+                    argument.double().nan_to_num(0, 0, 0).abs().max().item()
+                    for argument in args
+                    if torch.is_tensor(argument) and argument.numel()
                 ),
             ]
         )
@@ -128,7 +128,9 @@ def check(entry, dtype, device, most):
         return []
     torch.manual_seed(0)
     samples = [*entry.sample_inputs(device, dtype)]
-    return [agrees(entry, own, dtype, device) for own in samples[:: -(-len(samples) // most) or 1]]
+    return [
+        agrees(entry, sample, dtype, device) for sample in samples[:: -(-len(samples) // most) or 1]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -154,12 +156,12 @@ def test_views_reductions_and_the_rest(entries, dtype):
 
 def test_special_values(entries, backend):
     sizes = [0, 1e-30, 0.3, 0.5, 1, 2, 3, 6, 25, 1e30, math.inf, math.nan]
-    a = torch.tensor([*sizes, *(-float(own) for own in sizes)])
+    a = torch.tensor([*sizes, *(-float(size) for size in sizes)])
     for entry in entries[0]:
         name = entry.name.rpartition(".")[2]
         if name in (*FORMULAS, *fuse_oracle.LIBRARY) and name not in ("threshold", "sinc"):
             args = (a[:, None], a) if hasattr(entry, "rhs_make_tensor_kwargs") else (a,)
-            expected = entry.op(*(own.double() for own in args))
+            expected = entry.op(*(argument.double() for argument in args))
             expected = entry.op(*args) if name == "nan_to_num" else expected
             result = backend.fuse(entry.op, *args).cpu()
             torch.testing.assert_close(

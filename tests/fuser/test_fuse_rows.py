@@ -11,7 +11,7 @@ from oracle import assert_same_bits
 
 import fusedops
 from fusedops.fuser import FuseError
-from fusedops.fuser._cpu_rows import join_by_rows
+from fusedops.fuser._cpu.rows import join_by_rows
 
 
 def integers(*shape, dtype=torch.float32):
@@ -110,7 +110,7 @@ JOINED = [
 ]
 
 
-@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda backend: backend.path)
 @pytest.mark.parametrize("function, loops", JOINED, ids=range(len(JOINED)))
 @pytest.mark.parametrize("length", [7, 64, 1100, 4096])
 def test_a_cpu_loop_joins_a_reduction_of_its_own_rows_alone(backend, function, loops, length):
@@ -197,7 +197,7 @@ def test_a_gpu_moves_interleaved_elements_together(function, columns, dtype):
     assert_same_bits(TRITON.fuse(function, x), function(x))
 
 
-@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda backend: backend.path)
 @pytest.mark.parametrize("length", [64, 1000, 3000, 4096])
 def test_a_sum_has_the_same_bits_whatever_reads_it(backend, length):
     x = torch.randn(9, length, generator=torch.Generator().manual_seed(0))
@@ -293,4 +293,4 @@ def test_in_place_operators_compiled_and_differentiated(function):
     assert_same_bits(torch.compile(fused, fullgraph=True, backend="aot_eager")(x), function(x))
     if function is not in_place:  # whose backward eager refuses
         x.requires_grad_()
-        assert_same_bits(*(torch.autograd.grad(own(x).sum(), x) for own in (fused, function)))
+        assert_same_bits(*(torch.autograd.grad(call(x).sum(), x) for call in (fused, function)))

@@ -122,7 +122,7 @@ def test_no_name_or_number_of_the_user_reaches_the_source():
 
 
 def test_a_large_reread_operand_is_interleaved_and_right(monkeypatch):
-    from fusedops.fuser import _triton_loops as triton_source
+    from fusedops.fuser._gpu import loops as triton_source
 
     monkeypatch.setattr(triton_source, "_REREAD_ELEMENTS", 1000)
     work = workloads.graph((3, 7, 401, 2), TRITON.device)
@@ -134,7 +134,7 @@ def test_a_large_reread_operand_is_interleaved_and_right(monkeypatch):
 
 
 def test_64_bit_indices(monkeypatch):
-    from fusedops.fuser import _triton_loops as triton_source
+    from fusedops.fuser._gpu import loops as triton_source
 
     monkeypatch.setattr(triton_source, "_MOST_32_BIT_ELEMENTS", 100)
     for columns in (64, 67):
@@ -151,7 +151,7 @@ def test_every_operation_compiles_for_old_and_new_gpus_without_contraction():
     code = """
         import re, torch, fusedops
         from fusedops import fuser
-        from fusedops.fuser._operations import OPERATIONS
+        from fusedops.fuser._graph.operations import OPERATIONS
         from fusedops._runtime import jit
         from fusedops._triton_kernels import compiler
 

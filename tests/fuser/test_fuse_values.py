@@ -143,7 +143,7 @@ def test_transcendentals_are_within_their_bounds(backend, dtype):
         assert errors.max() <= (bound if dtype.itemsize > 2 else 1), (name, values[errors.argmax()])
 
 
-@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda backend: backend.path)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=oracle.name)
 def test_a_silu_in_16_bits_is_float32_s_rounded(backend, dtype):
     x = every_value(dtype)
@@ -261,11 +261,11 @@ def graphs(draw):
     shape = draw(strategies.shapes())
     inputs = []
     for _ in range(draw(st.integers(1, 4))):
-        own = [
+        input_sizes = [
             draw(st.sampled_from([size, size, size, 1]))
             for size in shape[draw(st.integers(0, 1)) :]
         ]
-        inputs.append(draw(strategies.tensors(own, [*ARITHMETIC, *DTYPES])))
+        inputs.append(draw(strategies.tensors(input_sizes, [*ARITHMETIC, *DTYPES])))
     values, steps = list(inputs), []
     for _ in range(draw(st.integers(3, 12))):
         drawn = draw_step(draw, values)

@@ -57,7 +57,9 @@ def test_diffusers_opens_a_file_with_every_type(tmp_path):
     from diffusers.quantizers.gguf import utils
 
     kinds = gguf.GGMLQuantizationType.__members__
-    names = [own.name for own in fusedops.formats() if own.name in kinds and own.bits < 16]
+    names = [
+        format.name for format in fusedops.formats() if format.name in kinds and format.bits < 16
+    ]
     writer, tensors = gguf.GGUFWriter(tmp_path / "m.gguf", "flux"), {}
     for name in names:
         tensors[name] = samples.gguf((4, 256), "cpu", name)[0]

@@ -44,7 +44,7 @@ def test_every_format_in_every_layer(tmp_path, device, name):
     ]:
         save_file(layer.state_dict(), file := tmp_path / type(layer).__name__)
         again = type(layer).from_state_dict(load_file(file)).to(device)
-        ran = fusedops.explain(again, *(own.to(device) for own in inputs))
+        ran = fusedops.explain(again, *(tensor.to(device) for tensor in inputs))
         assert_no_reference(ran, device)
         assert (ran.result.cpu() - expected).norm() <= 1e-5 * expected.norm()
         assert_same_bits(again.weight, experts if isinstance(layer, QuantizedExperts) else dense)

@@ -28,8 +28,8 @@ def only_warning_of(model, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         quantize_model(model, **options)
-    assert len(caught) <= 1 and all(own.filename == __file__ for own in caught)
-    return "".join(str(own.message) for own in caught)
+    assert len(caught) <= 1 and all(warning.filename == __file__ for warning in caught)
+    return "".join(str(warning.message) for warning in caught)
 
 
 def test_one_warning_says_what_stays_dense():
@@ -52,9 +52,9 @@ def test_hooks_are_kept_and_a_replaced_forward_stays_dense():
     model[1].register_forward_hook(lambda _, __, result: -result)
     expected = model(x)
     assert "0 left dense (forward was replaced)" in only_warning_of(model)
-    assert [type(own) for own in model] == [nn.Linear, QuantizedLinear]
-    for own in (model, dequantize_model(model)):
-        torch.testing.assert_close(own(x), expected, atol=0.1, rtol=0)
+    assert [type(layer) for layer in model] == [nn.Linear, QuantizedLinear]
+    for candidate in (model, dequantize_model(model)):
+        torch.testing.assert_close(candidate(x), expected, atol=0.1, rtol=0)
 
 
 def test_an_offloaded_model_is_refused_unchanged(tmp_path):
@@ -81,10 +81,12 @@ def test_a_quantized_part_of_a_model_is_never_reloaded_at_random(tmp_path, part)
 
 def test_adapters_stay_dense_and_trainable():
     model = with_lora(model_of("llama"), modules_to_save=["lm_head"])
-    trained = [own for own in model.parameters() if own.requires_grad]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     quantize_model(model)
-    assert [*map(id, trained)] == [id(own) for own in model.parameters() if own.requires_grad]
-    assert sum(isinstance(own, QuantizedLinear) for own in model.modules()) >= 14
+    assert [*map(id, trained)] == [
+        id(parameter) for parameter in model.parameters() if parameter.requires_grad
+    ]
+    assert sum(isinstance(module, QuantizedLinear) for module in model.modules()) >= 14
 
 
 @pytest.mark.parametrize(
@@ -151,8 +153,8 @@ def test_formats_by_name_and_their_fallbacks(capsys):
         warning = only_warning_of(model, format=format, **options)
         assert ("2 got int8 per row" in warning) == (expected[2] == "int8")
         assert "3/3" in capsys.readouterr().err
-        for layer, plain, own in zip(model, dense, expected, strict=True):
-            weight = fusedops.pack(plain.weight, own, **options if own == expected[0] else {})
+        for layer, plain, actual in zip(model, dense, expected, strict=True):
+            weight = fusedops.pack(plain.weight, actual, **options if actual == expected[0] else {})
             assert torch.equal(layer.weight, weight.dequantize())
     for format, options in [
         ("Q3_K", {}),

@@ -111,7 +111,10 @@ def check_call(op, device, rng):
     if not isinstance(described, str) and rng.random() < 0.3:
         likely = [filled(part.shape, part.dtype, rng) for part in as_tuple(described)]
         given = [rng.choice([out, damaged_tensor(out, rng)]) for out in likely]
-        given = [out if own is None else own for out, own in zip(likely, given, strict=True)]
+        given = [
+            out if argument is None else argument
+            for out, argument in zip(likely, given, strict=True)
+        ]
         function, outs = op.overloads.out, dict(zip(op.outs, given, strict=True))
         on_meta = {name: move(out, "meta") for name, out in outs.items()}
         described = outcome(function, *(move(value, "meta") for value in args), **on_meta)

@@ -47,18 +47,18 @@ def test_eight_threads_on_eight_streams(device):
     if device == "cuda":
         torch.cuda.synchronize()
 
-    def work(own):
+    def work(sample):
         with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
             for _ in range(10):
-                results = {name: OPS[name].overloads(*args) for name, args in own.items()}
-                results["scale_mul"] = fused(own["scale_mul"][0])
+                results = {name: OPS[name].overloads(*args) for name, args in sample.items()}
+                results["scale_mul"] = fused(sample["scale_mul"][0])
             return {name: oracle.each(torch.Tensor.cpu, result) for name, result in results.items()}
 
     with ThreadPoolExecutor(8) as pool:
-        for own, results in zip(samples, pool.map(work, samples), strict=True):
-            own["scale_mul"] = (own["scale_mul"][0], 3.0)
+        for given, results in zip(samples, pool.map(work, samples), strict=True):
+            given["scale_mul"] = (given["scale_mul"][0], 3.0)
             for name, result in results.items():
-                assert_same_bits(result, getattr(oracle, name)(*own[name]))
+                assert_same_bits(result, getattr(oracle, name)(*given[name]))
 
 
 def test_running_out_of_memory_leaves_the_library_usable(device):

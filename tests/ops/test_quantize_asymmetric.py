@@ -30,8 +30,8 @@ def test_onnx_s_conformance_cases(device, monkeypatch):
     for x, expected in found:
         results = quantize_dynamic_asymmetric(torch.tensor(x, device=device), x.shape)
         assert_same_bits(
-            tuple(own.squeeze() for own in results),
-            tuple(torch.tensor(np.array(own)) for own in expected),
+            tuple(result.squeeze() for result in results),
+            tuple(torch.tensor(np.array(values)) for values in expected),
         )
 
 
@@ -52,7 +52,9 @@ def test_each_block_is_as_in_onnx(device, block, dtype):
         )
         assert_same_bits((q[place], scales[row, column], zeros[row, column]), by_onnx(x[place]))
     signed = quantize_dynamic_asymmetric(x.to(device), block, torch.int8)
-    assert_same_bits(*(fusedops.dequantize_per_block(*own, block) for own in (signed, ran.result)))
+    assert_same_bits(
+        *(fusedops.dequantize_per_block(*parts, block) for parts in (signed, ran.result))
+    )
 
 
 def test_a_block_that_is_not_finite_stays_so(device):
@@ -63,8 +65,10 @@ def test_a_block_that_is_not_finite_stays_so(device):
 
 def test_the_op_and_its_errors(device):
     x = torch.randn(6, 8, device=device)
-    for own in (x, x.T, x[:0], x.clone().requires_grad_()):
-        torch.library.opcheck(torch.ops.fusedops.quantize_dynamic_asymmetric.default, (own, [1, 4]))
+    for layout in (x, x.T, x[:0], x.clone().requires_grad_()):
+        torch.library.opcheck(
+            torch.ops.fusedops.quantize_dynamic_asymmetric.default, (layout, [1, 4])
+        )
     for args, message in [
         ((x.int(), [1, 4]), "x is int32"),
         ((x, [4]), "block_size"),

@@ -31,7 +31,7 @@ def linear(x, weight, *args, **options):
 
 
 def kernels_of(function, x, weight, *args, **options):
-    x, *args = (move(own, BATCHES.device) for own in (x, *args))
+    x, *args = (move(argument, BATCHES.device) for argument in (x, *args))
     weight = products.on(BATCHES.device, weight)
     _, ran = products.forced(BATCHES, function, x, weight, *args, **options)
     return [name.partition("-")[0] for _, name in ran.kernels]
@@ -194,7 +194,7 @@ def test_a_nan_stays_in_its_token():
 def test_out_with_any_strides(k):
     weight = make("Q4_0", 24, k)
     dense = weights.dense(weight)
-    x, bias = (activations(own, dense, torch.bfloat16) for own in [(35, k + 8), (48,)])
+    x, bias = (activations(shape, dense, torch.bfloat16) for shape in [(35, k + 8), (48,)])
     around = torch.full((49, 36), 7, dtype=torch.bfloat16, device=BATCHES.device)
     out = around[1::2, :35].T
     linear(x[:, 8:], weight, bias[::2], out=out)

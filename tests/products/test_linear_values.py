@@ -83,8 +83,10 @@ def test_a_row_keeps_its_bits(backend, name):
             results = []
             for count in (1, 3, threads):
                 with cpu_threads(count):
-                    results.append(torch.cat([linear(backend, x[:own], weight) for own in (1, 9)]))
-            assert all(torch.equal(own, results[0]) for own in results)
+                    results.append(
+                        torch.cat([linear(backend, x[:rows], weight) for rows in (1, 9)])
+                    )
+            assert all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.parametrize("qtype", weights.REAL_GGUF_TYPES)
@@ -95,20 +97,20 @@ def test_weights_that_llama_cpp_encoded(backend, qtype):
         for tokens, outliers in [(1, False), (64, False), (64, True)]:
             x = activations((64, 768), weights.dense(weight), dtype, outliers)
             parts = [
-                linear(backend, own, weight, fused=fuses(backend, qtype, dtype))
-                for own in x.split(min(tokens, 32))
+                linear(backend, rows, weight, fused=fuses(backend, qtype, dtype))
+                for rows in x.split(min(tokens, 32))
             ]
             assert_accurate(torch.cat(parts), x, weights.dense(weight))
 
 
 def test_the_formats_above_reach_every_gpu_kernel():
-    listed = {own for own in variants.PRODUCTS if isinstance(own, variants.Linear)}
+    listed = {variant for variant in variants.PRODUCTS if isinstance(variant, variants.Linear)}
     if TRITON.device == "cpu":  # the others differ in their constants, and take too long
-        listed = {own for own in listed if (own.x, own.tokens) == ("bfloat16", 8)}
+        listed = {variant for variant in listed if (variant.x, variant.tokens) == ("bfloat16", 8)}
     ran = set()
     for name in products.FUSED:
         weight = products.on(TRITON.device, make(name, 1, 256))
-        for x, tokens in {(own.x, own.tokens) for own in listed}:
+        for x, tokens in {(variant.x, variant.tokens) for variant in listed}:
             rows = torch.ones(tokens, 256, dtype=getattr(torch, x), device=TRITON.device)
             with TRITON.forced():
                 ran |= set(
@@ -187,7 +189,9 @@ def test_nothing_is_read_past_the_last_row(backend, name):
 def nibbles_in_groups(n, k, group):
     """Counted from zeros, as levels whose blocks run on from row to row, and in groups of 16."""
     groups, blocks = -(-k // group), -(-n * k // group)
-    words, zeros = (oracle.random_bits(own, torch.int32) for own in [(n, k // 8), (n // 8, groups)])
+    words, zeros = (
+        oracle.random_bits(shape, torch.int32) for shape in [(n, k // 8), (n // 8, groups)]
+    )
     scales, codes = oracle.random_values((n, groups), torch.float32), words.view(torch.uint8)
     levels = oracle.random_values((16,), torch.float32)
     yield PackedWeight.pack_quantized(words, scales, zeros, 4, group, k)
@@ -195,7 +199,7 @@ def nibbles_in_groups(n, k, group):
     yield weights.make("nvfp4", n, k)
 
 
-@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda backend: backend.path)
 @pytest.mark.parametrize("group", [16, 24, 32, 48, 96, 128])
 @pytest.mark.parametrize("k", [80, 96, 2112, 2128])
 def test_nibbles_in_any_groups(backend, k, group):
@@ -215,7 +219,7 @@ def test_cpu_threads_take_each_row_once(name, tokens):
         with cpu_threads(count):
             results.append(fusedops.linear(x, weight, out=torch.full((tokens, len(dense)), 1e9)))
     assert_accurate(results[0], x, dense, None, None)
-    assert all(torch.equal(own, results[0]) for own in results)
+    assert all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.parametrize(("k", "group"), [(96, 1), (288, 7), (512, 1), (544, 1), (4096, 32)])
@@ -234,10 +238,10 @@ def test_g_idx_outside_the_groups_raises_on_a_cpu_and_is_clamped_on_a_gpu(backen
         linear(
             backend,
             x,
-            PackedWeight.pack_quantized(packed, scales, zeros, 4, 64, 256, own),
+            PackedWeight.pack_quantized(packed, scales, zeros, 4, 64, 256, groups),
             fused=True,
         )
-        for own in (wild, g_idx)
+        for groups in (wild, g_idx)
     )
     if backend.device == "cpu" and not backend.runs_triton:
         with pytest.raises(
@@ -342,9 +346,9 @@ def test_any_layout(backend, tokens):
     ):
         assert_accurate(linear(backend, x, weight, bias), x, dense, bias, dense_on)
     for view in (
-        lambda own: own[..., :24],
-        lambda own: own[..., ::2],
-        lambda own: own.view(tokens, 2, 48).transpose(0, 1)[..., :24],
+        lambda tensor: tensor[..., :24],
+        lambda tensor: tensor[..., ::2],
+        lambda tensor: tensor.view(tokens, 2, 48).transpose(0, 1)[..., :24],
     ):
         around = torch.full((2, tokens, 48), 7, dtype=torch.bfloat16, device=backend.device)
         out = view(around)
@@ -386,7 +390,7 @@ def test_many_tokens_may_take_the_dense_weight(backend):
     check_linear(backend, weight, 300, torch.bfloat16, fused=None)
 
 
-@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda own: own.path)
+@pytest.mark.parametrize("backend", CPU_KERNELS, ids=lambda backend: backend.path)
 @pytest.mark.parametrize("dtype", DTYPES, ids=oracle.name)
 def test_a_cpu_leaves_only_bfloat16_to_torch_and_only_on_amd_with_its_instructions(backend, dtype):
     cpu = Path("/proc/cpuinfo").read_text()

@@ -42,9 +42,9 @@ CASES = [
 
 
 @pytest.mark.parametrize("device", [*DEVICES, "meta"])
-@pytest.mark.parametrize("function, args, message", CASES, ids=[own[2] for own in CASES])
+@pytest.mark.parametrize("function, args, message", CASES, ids=[case[2] for case in CASES])
 def test_a_bad_call(device, function, args, message):
-    args = torch.utils._pytree.tree_map_only(torch.Tensor, lambda own: own.to(device), args)
+    args = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), args)
     out = torch.zeros(5, dtype=torch.float16, device=device)
     with pytest.raises(RuntimeError, match=re.escape(f"{function.__name__}: {message}")):
         function(*args, out=out)

@@ -19,7 +19,7 @@ def test_eight_threads_on_eight_streams_share_a_weight(device, name):
     weight = weights.make(name, 2048 if device == "cuda" else 256, 1024)  # enough for a batch
     dense, shared = weights.dense(weight), products.on(device, weight)
     counts = [1, 2, 3, 5, 8, 30, 40, 64]
-    inputs = [products.activations((own, 1024), dense, torch.bfloat16) for own in counts]
+    inputs = [products.activations((count, 1024), dense, torch.bfloat16) for count in counts]
 
     def work(x):
         with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
@@ -37,7 +37,7 @@ def test_eight_threads_on_eight_streams_share_a_weight(device, name):
 def test_a_weight_of_more_than_two_billion_elements(device, name):
     period, repeats = weights.make(name, PERIOD, 2048), 2**20 // PERIOD + 2
     dense = weights.dense(period)
-    weight = tree_map(lambda own: own.to(device).repeat(repeats, 1), period)
+    weight = tree_map(lambda tensor: tensor.to(device).repeat(repeats, 1), period)
     assert weight.shape.numel() > 2**31
 
     for tokens in [2, 40] if device == "cuda" else [2]:

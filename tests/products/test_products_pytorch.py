@@ -42,12 +42,12 @@ def problem(kind, device, name="Q4_K", dtype=torch.float32):
 
 
 def assert_alike(ours, theirs):
-    for own, other in zip(*map(torch.utils._pytree.tree_leaves, (ours, theirs)), strict=True):
-        assert_close(own, other, rtol=1e-4, atol=1e-5 * other.abs().max().item())
+    for leaf, other in zip(*map(torch.utils._pytree.tree_leaves, (ours, theirs)), strict=True):
+        assert_close(leaf, other, rtol=1e-4, atol=1e-5 * other.abs().max().item())
 
 
 def gradients(function, args):
-    sizes, args = [], [own.detach().requires_grad_() for own in args]
+    sizes, args = [], [argument.detach().requires_grad_() for argument in args]
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: sizes.append(t.nbytes) or t, lambda t: t
     ):
@@ -71,7 +71,7 @@ def test_forward_mode_and_second_derivatives(device, kind):
     ours, theirs, (x, bias) = problem(kind, device)
     for transform in (
         lambda f: torch.func.jvp(f, (x, bias), (x.flip(-1), bias + 1)),
-        lambda f: torch.func.jvp(lambda own: f(x, own), (bias,), (bias + 1,)),
+        lambda f: torch.func.jvp(lambda offsets: f(x, offsets), (bias,), (bias + 1,)),
         lambda f: torch.func.grad(
             lambda a: torch.func.grad(lambda b: f(b, bias).square().sum())(a).sum()
         )(x),
@@ -86,7 +86,7 @@ def test_vmap(device, kind):
     ran = fusedops.explain(torch.vmap(ours, (1, None)), xs, bias)
     assert ran.kernels == fusedops.explain(ours, x, bias).kernels  # one call, not one per sample
     assert_alike(ran.result, torch.vmap(theirs, (1, None))(xs, bias))
-    assert_alike(*(torch.vmap(own, (1, 0))(xs, biases) for own in (ours, theirs)))
+    assert_alike(*(torch.vmap(function, (1, 0))(xs, biases) for function in (ours, theirs)))
 
 
 @every_product
@@ -111,7 +111,7 @@ def model_inputs(device, tokens):
         weights.make("awq", 256, 256),
         weights.make("nf4", 32, 256, [3]),
     ]
-    return torch.arange(tokens, device=device), *(products.on(device, own) for own in packed)
+    return torch.arange(tokens, device=device), *(products.on(device, weight) for weight in packed)
 
 
 def test_a_model_compiles_once_and_exports(device, tmp_path):
@@ -134,7 +134,7 @@ def test_a_model_compiles_once_and_exports(device, tmp_path):
 def test_vmap_over_an_embedding(device):
     ids, table, *_ = model_inputs(device, 6)
     ran = fusedops.explain(
-        torch.vmap(lambda own: fusedops.embedding(own, table), 1), ids.view(2, 3)
+        torch.vmap(lambda row: fusedops.embedding(row, table), 1), ids.view(2, 3)
     )
     assert len(ran.kernels) == 1
     assert_same_bits(ran.result, table.dequantize()[ids.view(2, 3).T])
@@ -167,7 +167,9 @@ def test_eight_streams_share_a_weight():
     weight = products.on("cuda", weights.make("Q4_K", 512, 1024, [4]))
     xs = torch.randn(8, 40, 1024, device="cuda", dtype=torch.bfloat16)
     ids = torch.randint(4, (8, 40, 2), device="cuda")
-    expected = [fusedops.linear_experts(x, weight, own) for x, own in zip(xs, ids, strict=True)]
+    expected = [
+        fusedops.linear_experts(x, weight, chosen) for x, chosen in zip(xs, ids, strict=True)
+    ]
     torch.cuda.synchronize()
     results = []
     for at, stream in list(enumerate(torch.cuda.Stream() for _ in range(8))) * 10:

@@ -90,7 +90,7 @@ def test_a_changing_number_in_a_gradient(device):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(fuse(bounded), backend=counter, fullgraph=True, dynamic=True)
     for number in REALS[:4]:
-        gradients = [torch.autograd.grad(own(x, number).sum(), x) for own in (compiled, bounded)]
+        gradients = [torch.autograd.grad(call(x, number).sum(), x) for call in (compiled, bounded)]
         torch.testing.assert_close(*gradients)
     assert counter.frame_count == 1
 
@@ -108,7 +108,7 @@ def selected(name, device):
     if name == "fuse":
         return fuse(views), [random_values((8, 32), torch.half, seed).to(device) for seed in (0, 1)]
     args = OPS[name].sample((8, 256), device)
-    count = sum(torch.is_tensor(own) and own.shape[:1] == (8,) for own in args)
+    count = sum(torch.is_tensor(argument) and argument.shape[:1] == (8,) for argument in args)
     return (lambda *rows: getattr(fusedops, name)(*rows, *args[count:])), args[:count]
 
 
@@ -120,7 +120,7 @@ def test_sizes_that_depend_on_data(device, name):
     call, tensors = selected(name, device)
 
     def function(mask):
-        return call(*(own[mask] for own in tensors))
+        return call(*(tensor[mask] for tensor in tensors))
 
     backend = "inductor" if name in ("fuse", "dequantize_per_channel") else "aot_eager"
     compiled = torch.compile(function, backend=backend, fullgraph=True)

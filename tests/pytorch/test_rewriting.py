@@ -80,10 +80,10 @@ def test_the_dequantize_workload_with_any_zero_points(device):
     work = workloads.dequantize((64, 96), device, axis=0)
     q, scales, _, axis, _ = work.args
     dtypes = [torch.uint8, torch.int16, torch.int32, torch.int64, *oracle.FLOATS[2:]]
-    zeros = [(random_values((64,), torch.float32).abs() * 30).to(device, own) for own in dtypes]
+    zeros = [(random_values((64,), torch.float32).abs() * 30).to(device, dtype) for dtype in dtypes]
 
     def graph(zeros):
-        return tuple(work.eager(q, scales / 3, own, axis) for own in zeros)
+        return tuple(work.eager(q, scales / 3, points, axis) for points in zeros)
 
     compiled, rewrites = rewritten(graph, zeros)
     assert len(rewrites) == len(dtypes)
@@ -217,7 +217,10 @@ def test_a_cast_of_float64_to_16_bits_is_left_to_pytorch():
 
     q, zero, x = torch.ones(4, 4, dtype=torch.int8), torch.arange(4).int(), torch.rand(4).double()
     _, rewrites = rewritten(graph, q, zero, x, x * 100)
-    assert [own.replaced[-1] for own in rewrites] == ["aten.mul.Tensor", "aten.div.Tensor_mode"]
+    assert [rewrite.replaced[-1] for rewrite in rewrites] == [
+        "aten.mul.Tensor",
+        "aten.div.Tensor_mode",
+    ]
 
 
 def test_a_rewritten_op_fuses_and_trains(device):

@@ -147,7 +147,7 @@ def test_derivatives_are_eagers(device, name, transform):
 @pytest.mark.parametrize("name", OPS)
 def test_vmap_of_no_samples(device, name):
     first, *rest = OPS[name].sample((8, 256), device)
-    results = func.vmap(lambda own: OPS[name].overloads(own, *rest))(first[None][:0])
+    results = func.vmap(lambda first: OPS[name].overloads(first, *rest))(first[None][:0])
     singles = as_tuple(OPS[name].overloads(first, *rest))
     for result, single in zip(as_tuple(results), singles, strict=True):
         assert (result.shape, result.dtype) == ((0, *single.shape), single.dtype)
@@ -206,7 +206,9 @@ def test_other_grad_modes_inside_fuse_are_refused_only_if_they_matter(compiled):
                 continue
         assert compiled
         ones = torch.ones(3)
-        assert_same_bits(*(torch.autograd.grad(own, x, ones) for own in (result, function(x))))
+        assert_same_bits(
+            *(torch.autograd.grad(output, x, ones) for output in (result, function(x)))
+        )
 
 
 def float_out(op, args):
@@ -233,7 +235,9 @@ def test_a_tracked_out_is_refused_or_loses_its_derivative(device, name, mode):
 
     def overwritten(weight):
         out = (weight * 2).to(expected.dtype)
-        op.overloads.out(*args, **{key: own.clone() for key, own in outs.items()} | {keyword: out})
+        op.overloads.out(
+            *args, **{key: tensor.clone() for key, tensor in outs.items()} | {keyword: out}
+        )
         return out.float()
 
     def reverse(function):
@@ -265,7 +269,7 @@ def test_a_tracked_out_is_refused_or_loses_its_derivative(device, name, mode):
 @pytest.mark.parametrize("name", AFFINE)
 def test_out_refuses_an_input_with_a_tangent(device, name):
     args = list(OPS[name].sample((8, 256), device))
-    at = next(at for at, own in enumerate(args) if own.is_floating_point())
+    at = next(at for at, argument in enumerate(args) if argument.is_floating_point())
     out = OPS[name].overloads(*args)
     with forward_ad.dual_level():
         args[at] = forward_ad.make_dual(args[at], torch.ones_like(args[at]))

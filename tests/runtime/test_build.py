@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from backends import run_python
 
+from fusedops._triton_kernels.precompile import binaries_for
+
 ROOT = Path(__file__).parents[2]
 KEYS = """
     import hashlib
@@ -88,3 +90,10 @@ def test_a_kernel_must_take_its_arguments_in_their_order():
 
 def test_the_gpu_back_end_includes_nothing_of_the_cpus():
     assert not [file.name for file in ROOT.glob("csrc/cuda/*") if '"cpu/' in file.read_text()]
+
+
+def test_a_gpu_gets_the_binaries_that_the_loader_opens():
+    assert binaries_for(["89", "86", "75", "103", "121", "90"]) == [75, 80, 90, 100, 120]
+    for gpu in ("70", "110", "8.6", "sm_90"):
+        with pytest.raises(ValueError, match=f"{gpu} is none of"):
+            binaries_for([gpu])

@@ -161,8 +161,10 @@ def test_jit_stands_in_for_an_unusable_binary(tmp_path, monkeypatch, recwarn, da
         native.reset_kernels()
     assert (ran.path, ran.result.tolist()) == ("jit", [2] * 64)
     reasons = {"truncated": "its file is damaged", "refused": "the driver refused its binary (CUDA"}
-    warned = [str(own.message) for own in recwarn if own.category is fusedops.FallbackWarning]
-    assert [reasons[damage] in own for own in warned] == [True] * (damage in reasons)
+    warned = [
+        str(warning.message) for warning in recwarn if warning.category is fusedops.FallbackWarning
+    ]
+    assert [reasons[damage] in message for message in warned] == [True] * (damage in reasons)
 
 
 def calls_that_convert():
@@ -190,8 +192,8 @@ def test_the_conversions_for_older_gpus(monkeypatch, tmp_path, architecture):
         for format, group in [("fp8", 64), ("mxfp8", 32), ("int4", 128), ("Q4_1", 32)]:
             call = oracle.every_value(torch.bfloat16).view(-1, 128), format, group
             ran = Backend("cuda", "jit").explain(torch.ops.fusedops.pack, *call)
-            for own, expected in zip(ran.result, torch.ops.fusedops.pack(*call), strict=True):
-                assert_same_bits(own, expected)
+            for actual, expected in zip(ran.result, torch.ops.fusedops.pack(*call), strict=True):
+                assert_same_bits(actual, expected)
             variants_run.add(ran.variant)
     finally:
         native.reset_kernels()

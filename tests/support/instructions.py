@@ -45,7 +45,7 @@ def _funnel(text, low, high, shift):
 
 
 def _fma(text, *pairs):
-    a, b, c = (_unpacked(text, own) for own in pairs)
+    a, b, c = (_unpacked(text, pair) for pair in pairs)
     return _packed(text, a * b + c)
 
 
@@ -62,12 +62,14 @@ def _reciprocal(text, x):
 
 def _mma(text, *operands):
     *warps, threads = operands[0].shape
-    quads = [own.reshape(*warps, threads // 32, 8, 4) for own in operands]
-    lines = [_unpacked(text, own).reshape(*own.shape[:-1], 8) for own in quads[:6]]
+    quads = [operand.reshape(*warps, threads // 32, 8, 4) for operand in operands]
+    lines = [_unpacked(text, quad).reshape(*quad.shape[:-1], 8) for quad in quads[:6]]
     right = np.concatenate(lines[4:], -1).swapaxes(-1, -2)
     upper, lower = (np.concatenate(lines[half:4:2], -1) @ right for half in range(2))
     sums = upper[..., ::2], upper[..., 1::2], lower[..., ::2], lower[..., 1::2]
-    return [(own + c).reshape(operands[0].shape) for own, c in zip(sums, quads[6:], strict=True)]
+    return [
+        (total + c).reshape(operands[0].shape) for total, c in zip(sums, quads[6:], strict=True)
+    ]
 
 
 def _shuffle(text, value, thread, limits):
@@ -89,7 +91,9 @@ def _load_global(text, address, wanted):
     assert not (address[wanted != 0] % size).any()
     unique, places = np.unique(address[wanted != 0], return_inverse=True)
     if len(unique):
-        words[wanted != 0] = np.stack([_read(own, size).view(np.uint32) for own in unique])[places]
+        words[wanted != 0] = np.stack([_read(address, size).view(np.uint32) for address in unique])[
+            places
+        ]
     return list(np.moveaxis(words, -1, 0))
 
 
@@ -167,7 +171,7 @@ def _bulk_copy(text, target, source, size, signal, wanted):
         assert np.count_nonzero(wanted) == 1 and state[1] is None
         assert address % 16 == 0 and target.flat[0] % 16 == 0 and count % 16 == 0
         places = int(target.flat[0]) - _START + np.arange(count)
-        assert not any(np.isin(own, places).any() for own in _products)
+        assert not any(np.isin(pending, places).any() for pending in _products)
         _memory[places] = 0xFF
         state[1] = places, _read(address, count)
     return target
@@ -198,14 +202,17 @@ def _group_products(text, *operands):
     for tokens, left, right in re.findall(r"m64n(\d+)k16\S+ {.*?}, {(.*?)}, \$(\d+)", text):
         (descriptor,) = map(int, np.unique(by_number[int(right)]))
         start, along_k, along_n = (16 * (descriptor >> at & 0x3FFF) for at in (0, 16, 32))
-        a = [by_number[int(own)] for own in re.findall(r"\d+", left)]
+        a = [by_number[int(number)] for number in re.findall(r"\d+", left)]
         lane, added = np.arange(a[0].shape[-1]) % 32, []
         for eight in range(int(tokens) // 8):
             first = start + eight * along_n + 4 * lane
             read += [_places(first + half * along_k, 4) for half in range(2)]
-            b = [np.broadcast_to(_memory[own].view("u4")[..., 0], a[0].shape) for own in read[-2:]]
+            b = [
+                np.broadcast_to(_memory[address].view("u4")[..., 0], a[0].shape)
+                for address in read[-2:]
+            ]
             added += _mma(text, *a, *b, *sums[4 * eight : 4 * eight + 4])
-        sums = [own.astype(np.float32) for own in added]
+        sums = [total.astype(np.float32) for total in added]
     # Threads run in step here, so the products of all sixteens of rows count as one.
     _products.append(np.concatenate(read))
     return _wait_for_products(text, *sums)
@@ -248,8 +255,8 @@ def inline_asm_elementwise(text, constraints, args, dtype, is_pure, pack, **_):
     # Threads run in step here, so a barrier that follows an instruction adds nothing to it.
     instruction = text.removesuffix(" bar.warp.sync -1;")
     (twin,) = (twin for name, twin in _TWINS.items() if name in instruction)
-    results = twin(text, *np.broadcast_arrays(*(own.handle.data for own in args)))
-    is_scalar = not any(own.type.is_block() for own in args)
+    results = twin(text, *np.broadcast_arrays(*(argument.handle.data for argument in args)))
+    is_scalar = not any(argument.type.is_block() for argument in args)
 
     def tensor(values, element):
         data = np.asarray(values).astype(interpreter._get_np_dtype(element))

@@ -115,8 +115,10 @@ def make(name, tokens, hidden, dtype, device):
 
 def assert_like_eager(result, expected):
     """A sum or a transcendental may move a rounding, in few elements."""
-    results, wanted = (own if isinstance(own, tuple) else (own,) for own in (result, expected))
-    for actual, own in zip(results, wanted, strict=True):
-        assert (actual.dtype, actual.shape) == (own.dtype, own.shape)
-        error = (actual.double() - own.double()).norm() / own.double().norm()
-        assert error <= max(torch.finfo(own.dtype).eps / 8, 5e-7)
+    results, wanted = (
+        value if isinstance(value, tuple) else (value,) for value in (result, expected)
+    )
+    for actual, reference in zip(results, wanted, strict=True):
+        assert (actual.dtype, actual.shape) == (reference.dtype, reference.shape)
+        error = (actual.double() - reference.double()).norm() / reference.double().norm()
+        assert error <= max(torch.finfo(reference.dtype).eps / 8, 5e-7)

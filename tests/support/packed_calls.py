@@ -136,7 +136,7 @@ def calls(draw, name):
         is_nested = draw(flag)
         nested = [None] * 3
         if is_nested:
-            nested = [_flat(draw, own, FLOAT32) for own in (up(count, size * 256), 256)]
+            nested = [_flat(draw, length, FLOAT32) for length in (up(count, size * 256), 256)]
             nested.append(draw(tensors([], oracle.FLOATS[2:])))
         absmax = _flat(draw, up(count, size), BYTES if is_nested else SCALES)
         return packed, absmax, _flat(draw, 16, FLOAT32), size, shape, *nested, out_dtype

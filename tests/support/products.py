@@ -31,7 +31,9 @@ def make(name, n, k):
 
 
 def on(device, weight):
-    return tree_map(lambda own: move(own, device) if own.dim() else own.to(device), weight)
+    return tree_map(
+        lambda tensor: move(tensor, device) if tensor.dim() else tensor.to(device), weight
+    )
 
 
 def is_fused(ran):
@@ -68,7 +70,7 @@ def call(backend, function, x, weight, *args, fused=None, **options):
 
     "batch" asks for the one for many tokens.
     """
-    x, *args = (move(own, backend.device) for own in (x, *args))
+    x, *args = (move(argument, backend.device) for argument in (x, *args))
     backend, ran = forced(backend, function, x, on(backend.device, weight), *args, **options)
     if fused is not None and backend.path != "reference":
         assert is_fused(ran) == bool(fused), ran.kernels
@@ -136,12 +138,12 @@ def assert_accurate(result, x, dense, bias=None, dense_on=None):
     exact, best_dense = product(torch.float32), product(x.dtype).to(x.dtype)
     if dense_on == "cuda":
         moved = [
-            None if own is None else move(own, "cuda")
-            for own in (x.contiguous(), dense.to(x.dtype), bias)
+            None if tensor is None else move(tensor, "cuda")
+            for tensor in (x.contiguous(), dense.to(x.dtype), bias)
         ]
         best_dense = F.linear(*moved).cpu()
     assert result.dtype == x.dtype and result.shape == exact.shape
-    error, dense_error = ((own - exact).norm() / exact.norm() for own in (result, best_dense))
+    error, dense_error = ((values - exact).norm() / exact.norm() for values in (result, best_dense))
     assert error <= max(1.25 * dense_error, 1e-5)
 
 

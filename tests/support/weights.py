@@ -17,7 +17,7 @@ from fusedops._formats.checking import Stored
 
 def dense(weight, dtype=torch.float32):
     """From its tensors by name, through the oracle of the function that has those arguments."""
-    tensors = {name: own.cpu() for name, own in weight.tensors.items()}
+    tensors = {name: tensor.cpu() for name, tensor in weight.tensors.items()}
     options = list(Stored(*weight._arguments).options or ())
 
     def call(name, required=(), **more):
@@ -158,14 +158,16 @@ def make(name, n, k, stack=()):
         return rolled.view(tensor.dtype).view(*stack, *tensor.shape)
 
     return torch.utils._pytree.tree_map(
-        lambda own: stacked(own) if own.dim() else own.expand(stack).clone(), weight
+        lambda tensor: stacked(tensor) if tensor.dim() else tensor.expand(stack).clone(), weight
     )
 
 
 @functools.cache
 def _real_tensors():
     reader = gguf.GGUFReader(Path(__file__).parent.parent / "data/distilgpt2-slice.gguf")
-    return {own.tensor_type.name: torch.from_numpy(own.data.copy()) for own in reader.tensors}
+    return {
+        tensor.tensor_type.name: torch.from_numpy(tensor.data.copy()) for tensor in reader.tensors
+    }
 
 
 REAL_GGUF_TYPES = list(_real_tensors())

@@ -93,7 +93,9 @@ def edit_config(folder, **changes):
 
 
 def edit_tensors(folder, edit):
-    tensors = {key: own.clone() for key, own in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()
+    }
     edit(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
@@ -112,7 +114,7 @@ def _by_layer(folder, architecture, config, encode):
         for key, parts in packed.items():
             del tensors[key]
             layer = key.removesuffix("weight")
-            tensors.update({layer + name: own.contiguous() for name, own in parts.items()})
+            tensors.update({layer + name: tensor.contiguous() for name, tensor in parts.items()})
 
     edit_tensors(folder, round_weights)
     dense = copy.deepcopy(load(folder))
@@ -171,7 +173,7 @@ def compressed_tensors(folder, architecture, format, **arguments):
         "ignore": ["lm_head"],
     }
     return _by_layer(
-        folder, architecture, config, lambda own: compressed_layer(own, format, **arguments)
+        folder, architecture, config, lambda weight: compressed_layer(weight, format, **arguments)
     )
 
 

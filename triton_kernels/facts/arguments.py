@@ -404,8 +404,8 @@ def types_of(fields: Any, repeats: dict[str, int], **choices: str) -> Any:
     if isinstance(fields, str):
         return fields.format(**choices)
     return fields._make(
-        (types_of(own[0], repeats, **choices),) * repeats[name]
-        if isinstance(own, list)
-        else types_of(own, repeats, **choices)
-        for name, own in fields._asdict().items()
+        (types_of(field[0], repeats, **choices),) * repeats[name]
+        if isinstance(field, list)
+        else types_of(field, repeats, **choices)
+        for name, field in fields._asdict().items()
     )

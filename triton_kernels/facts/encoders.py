@@ -49,7 +49,7 @@ def _float32(value: float) -> float:
 
 
 # What each of bitsandbytes' codes stands for.
-_FP4 = [_float32(own / 12) for own in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_FP4 = [_float32(value / 12) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 TABLES = {
     "nf4": [
         *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
@@ -57,14 +57,18 @@ TABLES = {
         *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
         *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
     ],
-    "fp4": [*_FP4, *(0.0 - own for own in _FP4)],
+    "fp4": [*_FP4, *(0.0 - value for value in _FP4)],
 }
 # A value's rank is how many bounds it exceeds. RANKED has the codes by rank, a nibble each.
-_ORDERS = {name: sorted(range(16), key=own.__getitem__) for name, own in TABLES.items()}
-RANKED = {name: sum(code << 4 * at for at, code in enumerate(own)) for name, own in _ORDERS.items()}
+_ORDERS = {name: sorted(range(16), key=table.__getitem__) for name, table in TABLES.items()}
+RANKED = {
+    name: sum(code << 4 * at for at, code in enumerate(order)) for name, order in _ORDERS.items()
+}
 BOUNDS = {
-    name: tuple(_float32(TABLES[name][own[at]] + TABLES[name][own[at + 1]]) / 2 for at in range(15))
-    for name, own in _ORDERS.items()
+    name: tuple(
+        _float32(TABLES[name][order[at]] + TABLES[name][order[at + 1]]) / 2 for at in range(15)
+    )
+    for name, order in _ORDERS.items()
 }
 # For a magnitude. Every other bound lies just below the midpoint, so that ties go to even codes.
 BOUNDS["e2m1"] = (0.25, 0.75 - 2**-24, 1.25, 1.75 - 2**-23, 2.5, 3.5 - 2**-22, 5.0)
@@ -81,7 +85,7 @@ _CENTRED = tuple((stretch, 0.0) for stretch in (-2, -1.5, -1, -0.75, -0.5, -0.25
 
 def _trials(steps: int, pairs: tuple[tuple[float, float], ...]) -> tuple[float, ...]:
     numbers = (((steps + stretch) / GRID, shift) for stretch, shift in pairs)
-    return tuple(_float32(own) for pair in numbers for own in pair)
+    return tuple(_float32(number) for pair in numbers for number in pair)
 
 
 # In turn, the factor and the shift that take an integer of the grid to its code.

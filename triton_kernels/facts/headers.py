@@ -31,14 +31,16 @@ def _dtypes() -> Iterator[str]:
     yield "#define FUSEDOPS_FOR_EACH_DTYPE(X) \\"
     yield " ".join(f"X({cpp}, {name}, {width})" for name, (cpp, width) in dtypes.TABLE.items())
     yield "#define FUSEDOPS_FOR_EACH_DTYPE_SET(X) \\"
-    sets = {key: own for key, own in vars(dtypes).items() if type(own) is tuple and key[0] != "_"}
-    yield " ".join(f"X({_constant(key)}, {_set_of(own)})" for key, own in sets.items())
+    sets = {
+        key: value for key, value in vars(dtypes).items() if type(value) is tuple and key[0] != "_"
+    }
+    yield " ".join(f"X({_constant(key)}, {_set_of(members)})" for key, members in sets.items())
 
 
 def _codes() -> Iterator[str]:
     for kind in IntEnum.__subclasses__():
         if kind.__module__ == codes.__name__:
-            members = ", ".join(f"{_constant(own.name)} = {own.value}" for own in kind)
+            members = ", ".join(f"{_constant(member.name)} = {member.value}" for member in kind)
             yield f"enum {kind.__name__} {{ {members} }};"
     yield f"inline constexpr int kSlotCount = {len(codes.Slot)};"
     yield f"inline constexpr int64_t kMostPackedElements = {MOST_ELEMENTS};"
@@ -64,18 +66,25 @@ def _blocks() -> Iterator[str]:
         for name, block in formats.BLOCKS.items()
     )
     families = dict.fromkeys(row.family for row in formats.ROWS.values())
-    yield f"#define FUSEDOPS_FOR_EACH_FAMILY(X) {' '.join(f'X({own})' for own in families)}"
+    yield f"#define FUSEDOPS_FOR_EACH_FAMILY(X) {' '.join(f'X({family})' for family in families)}"
 
 
 def _encoders() -> Iterator[str]:
     yield "inline constexpr Encoder kEncoders[] = {"
-    for number, (name, own) in enumerate(encoders.ENCODERS.items()):
-        scales = dtypes.TABLE.get(own.scales, ["Unsupported"])[0]
-        fields = [f'"{name}"', number, own.bits, own.group, own.block_bytes, f"DType::{scales}"]
-        fields += [own.offset, encoders.RANKED.get(name, 0)]
+    for number, (name, encoder) in enumerate(encoders.ENCODERS.items()):
+        scales = dtypes.TABLE.get(encoder.scales, ["Unsupported"])[0]
+        fields = [
+            f'"{name}"',
+            number,
+            encoder.bits,
+            encoder.group,
+            encoder.block_bytes,
+            f"DType::{scales}",
+        ]
+        fields += [encoder.offset, encoders.RANKED.get(name, 0)]
         yield f"  {{{', '.join(map(_text, fields))}u}},"
     yield "};"
-    pairs = (f"X({own.family}, {at})" for at, own in enumerate(encoders.ENCODERS.values()))
+    pairs = (f"X({encoder.family}, {at})" for at, encoder in enumerate(encoders.ENCODERS.values()))
     yield f"#define FUSEDOPS_FOR_EACH_ENCODER(X) {' '.join(pairs)}"
     for kind, tables in (("bounds", encoders.BOUNDS), ("trials", encoders.TRIALS)):
         for name, values in tables.items():
@@ -86,7 +95,7 @@ def _encoders() -> Iterator[str]:
 
 
 def _series() -> Iterator[str]:
-    yield f"#define FUSEDOPS_NORMAL_TAIL {', '.join(f'{own}f' for own in series.NORMAL_TAIL)}"
+    yield f"#define FUSEDOPS_NORMAL_TAIL {', '.join(f'{term}f' for term in series.NORMAL_TAIL)}"
 
 
 class _Expression(Written):
@@ -134,8 +143,10 @@ class _Names:
 
 
 def _applies(part: Part, row: Row) -> str:
-    earlier = [own for own in row.parts[: row.parts.index(part)] if own.slot == part.slot]
-    return " && ".join([*(f"!{own.when(_Names())}" for own in earlier), _text(part.when(_Names()))])
+    earlier = [other for other in row.parts[: row.parts.index(part)] if other.slot == part.slot]
+    return " && ".join(
+        [*(f"!{other.when(_Names())}" for other in earlier), _text(part.when(_Names()))]
+    )
 
 
 def _declaration(name: str, value: str) -> str:
@@ -178,7 +189,7 @@ def _binding(row: Row) -> Iterator[str]:
 def _formats() -> Iterator[str]:
     for row in formats.ROWS.values():
         yield from _binding(row)
-        products = ", ".join(f"{{{', '.join(map(_text, own))}}}" for own in row.products)
+        products = ", ".join(f"{{{', '.join(map(_text, form))}}}" for form in row.products)
         kind = f"std::array<Format::Product, {len(row.products)}>"
         yield f"inline constexpr {kind} k{row.name}Products{{{{{products}}}}};"
     yield "inline constexpr Format kFormats[] = {"
@@ -203,7 +214,7 @@ def _formats() -> Iterator[str]:
             "block_bytes": block.size if block else 0,
             "has_codebook": bool(block and block.codebook),
         }
-        yield f"  {{{', '.join(f'.{key} = {_text(own)}' for key, own in fields.items())}}},"
+        yield f"  {{{', '.join(f'.{key} = {_text(value)}' for key, value in fields.items())}}},"
     yield "};"
 
 
@@ -220,7 +231,7 @@ def _kernels() -> Iterator[str]:
         if isinstance(kind, type) and hasattr(kind, "_fields"):
             yield f"struct {kind.__name__} {{"
             yield from (
-                f"  {_argument_type(own)} {name};" for name, own in kind()._asdict().items()
+                f"  {_argument_type(field)} {name};" for name, field in kind()._asdict().items()
             )
             yield f"  void add_to(auto& launch) const {{ launch.add({', '.join(kind._fields)}); }}"
             yield "};"

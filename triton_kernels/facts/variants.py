@@ -273,7 +273,9 @@ def name_of(variant: Variant) -> str:
 def parse(name: str) -> Variant:
     kernel, *fields = name.split("-")
     pairs = (field.split("=") for field in fields)
-    return _KERNELS[kernel](**{key: int(own) if own.isdigit() else own for key, own in pairs})
+    return _KERNELS[kernel](
+        **{key: int(value) if value.isdigit() else value for key, value in pairs}
+    )
 
 
 def runs_on(variant: Variant, architecture: int) -> bool:
@@ -342,19 +344,19 @@ def _decode(row: Row) -> list[Decode]:
             )
         if not row.block:  # a file's blocks are aligned
             variants.append(plain._replace(aligned=False))
-    lookups = [own._replace(looks_up=True) for own in variants if own.rows == 1]
+    lookups = [variant._replace(looks_up=True) for variant in variants if variant.rows == 1]
     return variants + lookups if row.cells else lookups
 
 
 def _linear(row: Row) -> list[Linear | LinearBatch | LinearSingle]:
     variants: list[Linear | LinearBatch | LinearSingle] = []
-    for own, x in product(row.products, _HALVES):
-        few = (8, 16, 32) if own.is_common else (8, 16)
-        variants += [Linear(row.decoder, x, tokens, *own[:-1]) for tokens in few]
-        if not own.indexed:
-            many = (64, 128, 256) if own.is_common and not row.packs_rows else (64, 128)
-            variants += [LinearBatch(row.decoder, x, tokens, *own[:-2]) for tokens in many]
-            variants.append(LinearSingle(row.decoder, x, 1, *own[:-2]))
+    for form, x in product(row.products, _HALVES):
+        few = (8, 16, 32) if form.is_common else (8, 16)
+        variants += [Linear(row.decoder, x, tokens, *form[:-1]) for tokens in few]
+        if not form.indexed:
+            many = (64, 128, 256) if form.is_common and not row.packs_rows else (64, 128)
+            variants += [LinearBatch(row.decoder, x, tokens, *form[:-2]) for tokens in many]
+            variants.append(LinearSingle(row.decoder, x, 1, *form[:-2]))
     return variants
 
 
@@ -366,9 +368,9 @@ def is_shipped(decoder: str, bits: int, x: str) -> bool:
 
 
 def _encode(name: str) -> list[Variant]:
-    own = ENCODERS[name]
-    spans = [64] if own.family == "table" else [32, 64, 128, 1024, 4096]
-    return [Encode(name, "uint16", span) for span in ([own.group] if own.group else spans)]
+    encoder = ENCODERS[name]
+    spans = [64] if encoder.family == "table" else [32, 64, 128, 1024, 4096]
+    return [Encode(name, "uint16", span) for span in ([encoder.group] if encoder.group else spans)]
 
 
 PRODUCTS = [variant for row in ROWS.values() for variant in _linear(row)]

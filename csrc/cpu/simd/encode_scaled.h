@@ -29,7 +29,7 @@ inline void table(const Encoding& encoding, int64_t index, float* values, uint8_
 
 inline void put_e4m3(uint8_t* out, const float* values, int64_t count, auto scaled) {
   transform<Float32, E4M3>(reinterpret_cast<const char*>(values), reinterpret_cast<char*>(out),
-                           count, [&](Floats own, auto...) { return scaled(own); });
+                           count, [&](Floats vector, auto...) { return scaled(vector); });
 }
 
 template <int kNumber>
@@ -46,7 +46,8 @@ inline void microscaled(const Encoding& encoding, int64_t index, float* values, 
     encoding.scales[index] = std::byte(!range.is_finite ? 255 : exponent > 0 ? exponent : 0);
     factor = power_of_two(127 - (exponent > 1 ? exponent : 1));
   }
-  if (kRow.bits == 8) return put_e4m3(out, values, 32, [&](Floats own) { return own * factor; });
+  if (kRow.bits == 8)
+    return put_e4m3(out, values, 32, [&](Floats vector) { return vector * factor; });
   put_codes<4>(out, values, kRow.group, [&](float value) {
     return rank_among(kE2M1Bounds, __builtin_fabsf(value) * factor) | (bits_of(value) >> 28 & 8);
   });
@@ -69,7 +70,7 @@ inline void affine_of(const Encoding& encoding, int64_t index, float* values, ui
   scale = put<kDType>(encoding.scales + index * width_of(kDType), scale == 0 ? 1 : scale,
                       range.is_finite);
   if (!kRow.offset) {
-    return put_e4m3(out, values, encoding.group, [&](Floats own) { return own / scale; });
+    return put_e4m3(out, values, encoding.group, [&](Floats vector) { return vector / scale; });
   }
   int zero = 0;
   if (encoding.zero_points) {

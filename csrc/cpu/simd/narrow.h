@@ -10,7 +10,9 @@ namespace {
 // its low bits clear, so rounding leaves it one.
 template <class Function>
 inline Bits on_pairs(Bits a, Bits b) {
-  const auto rounded = [](Floats own) { return Bits(own) + 0x7FFF + (Bits(own) >> 16 & 1); };
+  const auto rounded = [](Floats vector) {
+    return Bits(vector) + 0x7FFF + (Bits(vector) >> 16 & 1);
+  };
   const Bits low = rounded(Function()(Floats(a << 16), Floats(b << 16)));
   const Bits high = rounded(Function()(Floats(a & 0xFFFF0000), Floats(b & 0xFFFF0000)));
   return low >> 16 | (high & 0xFFFF0000);
@@ -28,9 +30,9 @@ template <DType kFirst, DType kSecond, DType kOut, class Function>
       write(out, on_pairs<Function>(read<Bits>(a), read<Bits>(b)));
     }
   }
-  transform<kFirst, kOut>(a, out, count, [=](Floats own, int64_t at, int64_t lanes) {
-    if (lanes == kLanes) return Function()(own, load<kSecond>(b + at * width_of(kSecond)));
-    return Function()(own, load_rest<kSecond>(b + at * width_of(kSecond), lanes));
+  transform<kFirst, kOut>(a, out, count, [=](Floats vector, int64_t at, int64_t lanes) {
+    if (lanes == kLanes) return Function()(vector, load<kSecond>(b + at * width_of(kSecond)));
+    return Function()(vector, load_rest<kSecond>(b + at * width_of(kSecond), lanes));
   });
 }
 

@@ -1,4 +1,4 @@
-// The steps of fused functions, by the names that fusedops/fuser/_operations.py gives them.
+// The steps of fused functions, by the names that fusedops/fuser/_graph/operations.py gives them.
 #pragma once
 
 #include "cpu/kernels.h"

@@ -18,7 +18,7 @@ inline void for_token_tiles(int64_t first, int64_t tokens, auto tile) {
 // The tiles' sizes are such that their sums just fit the registers.
 void multiply_rows(const Panel& panel, const float* const* xs, int64_t tokens, float* sums) {
   for_token_tiles<kLanes == 16 ? 6 : 3>(0, tokens, [&]<int kTokens>(int64_t first) {
-    Floats own[kTokens][Panel::kRows] = {};
+    Floats partial[kTokens][Panel::kRows] = {};
     for (int64_t at = 0; at < panel.length; at += kLanes) {
       Floats x[kTokens];
 #pragma GCC unroll 6
@@ -29,14 +29,14 @@ void multiply_rows(const Panel& panel, const float* const* xs, int64_t tokens, f
         const Floats weights = read<Floats>(panel.lines + row * panel.stride + at);
 #pragma GCC unroll 6
         for (int token = 0; token < kTokens; ++token)
-          own[token][row] = multiply_add(weights, x[token], own[token][row]);
+          partial[token][row] = multiply_add(weights, x[token], partial[token][row]);
       }
     }
 #pragma GCC unroll 6
     for (int token = 0; token < kTokens; ++token) {
 #pragma GCC unroll 4
       for (int row = 0; row < Panel::kRows; ++row)
-        sums[(first + token) * Panel::kSumsPerToken + row] += sum_of(own[token][row]);
+        sums[(first + token) * Panel::kSumsPerToken + row] += sum_of(partial[token][row]);
     }
   });
 }
@@ -45,7 +45,7 @@ void multiply_columns(const Panel& panel, const float* const* xs, int64_t tokens
   constexpr int kVectors = kLanes == 16 ? 4 : 2;
   for_token_tiles<6>(0, tokens, [&]<int kTokens>(int64_t first) {
     for (int64_t row = 0; row < panel.length; row += kVectors * kLanes) {
-      Floats own[kTokens][kVectors] = {};
+      Floats partial[kTokens][kVectors] = {};
       for (int64_t line = 0; line < panel.count; ++line) {
 #pragma GCC unroll 6
         for (int token = 0; token < kTokens; ++token) {
@@ -54,7 +54,7 @@ void multiply_columns(const Panel& panel, const float* const* xs, int64_t tokens
           for (int at = 0; at < kVectors; ++at) {
             const Floats weights =
                 read<Floats>(panel.lines + line * panel.stride + row + at * kLanes);
-            own[token][at] = multiply_add(weights, x, own[token][at]);
+            partial[token][at] = multiply_add(weights, x, partial[token][at]);
           }
         }
       }
@@ -63,7 +63,7 @@ void multiply_columns(const Panel& panel, const float* const* xs, int64_t tokens
 #pragma GCC unroll 4
         for (int at = 0; at < kVectors; ++at) {
           float* sum = sums + (first + token) * Panel::kSumsPerToken + row + at * kLanes;
-          write(sum, read<Floats>(sum) + own[token][at]);
+          write(sum, read<Floats>(sum) + partial[token][at]);
         }
       }
     }

@@ -150,8 +150,10 @@ def _off_the_host(values: Sequence[Any]) -> list[Any]:
         return list(values)
     to_device = lowerings[torch.ops.prims.device_put.default]
     return [
-        to_device(own, device) if isinstance(own, IRNode) and own.get_device() != device else own
-        for own in values
+        to_device(value, device)
+        if isinstance(value, IRNode) and value.get_device() != device
+        else value
+        for value in values
     ]
 
 

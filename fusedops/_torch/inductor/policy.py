@@ -68,7 +68,9 @@ def _value(node: Node) -> Any:
 
 
 def _tensor_inputs(node: Node) -> list[Node]:
-    return [own for own in node.all_input_nodes if isinstance(_value(own), torch.Tensor)]
+    return [
+        operand for operand in node.all_input_nodes if isinstance(_value(operand), torch.Tensor)
+    ]
 
 
 def _elements(node: Node) -> int:

@@ -167,7 +167,7 @@ def _build_fused(x: Node, scale: Any, zero: Any, steps: Steps, emit: Emitter) ->
     centred = call("sub", operand(x, steps.difference), operand(zero, steps.difference))
     product = call("mul", cast(centred, steps.product), operand(scale, steps.product))
     result = cast(product, steps.result)
-    program = repr((1, tuple(calls), (result,)))  # version 1 of fusedops/fuser/_program.py
+    program = repr((1, tuple(calls), (result,)))  # version 1 of fusedops/fuser/_calls/program.py
     fused = emit(torch.ops._fusedops.fused.default, program, tensors, [], *numbers.values(), False)
     return emit(operator.getitem, fused, 0)
 
@@ -189,7 +189,7 @@ def build_affine(x: Node, scale: Any, zero: Any, dtype: torch.dtype, emit: Emitt
     rank = tensor_of(x).dim()
     axes = [_varying_axes(tensor_of(parameter), rank) for parameter in parameters]
     varying = set.union(*axes)
-    if any(own != varying for own in axes) or len(varying) > 1:
+    if any(axis != varying for axis in axes) or len(varying) > 1:
         counts = [emit.size(x, axis) if axis in varying else 1 for axis in range(rank)]
         parameters = [emit(aten.expand.default, parameter, counts) for parameter in parameters]
     scales, zeros = (*parameters, None)[:2]

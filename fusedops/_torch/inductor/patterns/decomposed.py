@@ -78,13 +78,13 @@ def match_quantized_decomposed(root: Node) -> Match | None:
         return Match([root], build)
 
     shape = tensor_of(q).shape
-    if kind == "per_channel" and all(known_equal(own, [shape[args[3]]]) for own in shapes):
+    if kind == "per_channel" and all(known_equal(found, [shape[args[3]]]) for found in shapes):
         return with_op(ours.dequantize_per_channel, args[3])
-    if kind == "per_token" and all(known_equal(own, [*shape[:-1], 1]) for own in shapes):
+    if kind == "per_token" and all(known_equal(found, [*shape[:-1], 1]) for found in shapes):
         return Match([root], partial(build_affine, q, scales, zeros, dtype))
     if kind == "per_channel_group" and len(shape) == 2:
         group = args[6] if len(args) > 6 else 128
         counts = [shape[0], (shape[1] + group - 1) // group] if isinstance(group, int) else []
-        if all(known_equal(own, counts) for own in shapes):
+        if all(known_equal(found, counts) for found in shapes):
             return with_op(ours.dequantize_per_block, [1, group])
     return None

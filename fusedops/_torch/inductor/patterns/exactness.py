@@ -58,4 +58,6 @@ class Steps(NamedTuple):
         if may_round_twice(self.product, self.result):
             return False
         computed = (self.difference, self.product, self.result)
-        return self.result in WIDE_FLOATS and all(own in CHAIN for own in (*operands, *computed))
+        return self.result in WIDE_FLOATS and all(
+            dtype in CHAIN for dtype in (*operands, *computed)
+        )

@@ -1,0 +1,1 @@
+"""From PyTorch's calls to a graph's nodes."""

@@ -1,0 +1,1 @@
+"""From loops to the instructions that C++ interprets."""

@@ -1,0 +1,1 @@
+"""The typed graph, and the elementwise operations of its nodes."""

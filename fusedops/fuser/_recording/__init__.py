@@ -1,0 +1,1 @@
+"""Notes the calls that a user's function makes."""

@@ -1,0 +1,1 @@
+"""Runs a schedule on its back end, with its gradients."""

@@ -1,0 +1,1 @@
+"""From a graph to loops of steps, for any back end."""
