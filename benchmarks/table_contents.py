@@ -327,7 +327,7 @@ TABLES = {
         },
         {
             name: Column("cuda models", "model {}", name, "tokens a second")
-            for name in ("fusedops", "llama.cpp")
+            for name in ("fusedops", "llama.cpp", "stock")
         },
     ),
     "GPU getting ready": Table(

@@ -200,6 +200,7 @@ def test_a_custom_op_is_replayed_and_a_raw_launch_is_not(model, inputs):
 
 
 @needs_tested_transformers
+@pytest.mark.usefixtures("plain_prompts")
 def test_plain_code_is_recorded_in_place_of_kernels_from_the_hub(model, inputs, recordings):
     from kernels._internals.layer.layer import _replace_forward
 
@@ -218,8 +219,7 @@ def test_plain_code_is_recorded_in_place_of_kernels_from_the_hub(model, inputs, 
     swap(model.model.norm)
     swap(model.model.layers[0].self_attn._kernel_funcs["rotary_pos_emb"])
     assert generate(model, inputs).replayed == 5
-    # For the prompt and for the plain step that checks the replay. A GPU also looks for the heads.
-    assert len(launches) == 2 * (3 if model.device.type == "cuda" else 2)
+    assert len(launches) == 2 * 2  # for the prompt, and for the plain step that checks the replay
     check(model, inputs)
     assert len({len(replay.recording.calls) for replay in recordings}) == 1
 

@@ -44,11 +44,6 @@ def ask(device):
     return lambda *lengths: prompts(*lengths, device=device)
 
 
-@pytest.fixture
-def plain_prompts(monkeypatch):
-    monkeypatch.setattr("fusedops._generation.hook._REPLAYS_PROMPTS", ())
-
-
 @pytest.mark.usefixtures("plain_prompts")
 def test_the_models_python_does_not_run(model, ask, monkeypatch):
     generate(model, ask(4))
