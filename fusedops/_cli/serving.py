@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from transformers.cli.serve import Serve
@@ -26,6 +27,8 @@ class _PackedServer(Serve):
 
 
 def serve(model: str, host: str, port: int) -> int:
+    name = ":".join(filter(None, split_name(model)))  # the server's spelling of a GGUF file
+    print(f"Requests name this model {name!r}, or none", file=sys.stderr)
     with integrations.enable("transformers", packed=True):  # for the config and the tokenizer
-        _PackedServer(":".join(filter(None, split_name(model))), host=host, port=port)
+        _PackedServer(name, host=host, port=port)
     return 0
