@@ -23,12 +23,9 @@ from fusedops.checkpoints._rows import Rows, as_dense_checkpoint
 from fusedops.checkpoints._safetensors import CONFIG_KEYS, SIDE_FILES
 
 from .replacing import check_target, new_folder
-from .sources import local_path
+from .sources import OTHER_WEIGHTS, local_path
 
-_WEIGHTS = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|npz|ot|tflite|index\.json)",
-    re.IGNORECASE,
-)
+_WEIGHTS = re.compile(rf".*\.(safetensors|{'|'.join(OTHER_WEIGHTS)}|index\.json)", re.IGNORECASE)
 _NOT_COPIED = ("README.md", "quantization_config.json", *SIDE_FILES)  # they tell of quantizing
 _LARGEST_COMPANION = 2**28  # bytes; many times the largest tokenizer
 # Chat templates, and sentence-transformers' modules such as 1_Pooling.

@@ -15,8 +15,10 @@ from fusedops.checkpoints import _locating
 from fusedops.checkpoints._contents import needed
 
 _WINDOW = 512  # tokens
-# Other copies of the weights, which a repository may also hold.
-_UNREAD = ("bin", "pt", "pth", "ckpt", "gguf", "onnx", "onnx_data", "h5", "msgpack", "ot", "tflite")
+# The suffixes of other copies of the weights, which a repository may also hold.
+OTHER_WEIGHTS = (
+    "bin", "pt", "pth", "ckpt", "gguf", "onnx", "onnx_data", "h5", "msgpack", "npz", "ot", "tflite",
+)  # fmt: skip
 _EXTRAS = (".*", "README.md", "runs/*", "*.mlmodel")
 
 
@@ -51,7 +53,7 @@ def local_path(model: str) -> Path:
             for part in _locating.part_names(Path(file)):
                 found = hub.hf_hub_download(name, str(part))
             return Path(found)
-        left_out = [*(f"*.{suffix}" for suffix in _UNREAD), "*/*.safetensors", *_EXTRAS]
+        left_out = [*(f"*.{suffix}" for suffix in OTHER_WEIGHTS), "*/*.safetensors", *_EXTRAS]
         return Path(hub.snapshot_download(name, ignore_patterns=left_out))
     except Exception as error:  # its HTTP library's are no OSError
         cause = " ".join(str(error).split())
