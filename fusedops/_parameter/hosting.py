@@ -76,6 +76,12 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _await(arrival: torch.cuda.Event, copies: dict[str, Tensor]) -> None:
+    """If a pass ends early, the memory of `copies` must not be used again while they arrive."""
+    with driver.sparing_captures():
+        arrival.synchronize()
+
+
 class _Transfer:
     """Of a whole stack, beside the work of the current stream."""
 
@@ -90,15 +96,13 @@ class _Transfer:
             for key, source in stack.tensors.items():
                 self._copies[key].copy_(source, non_blocking=True)
         self._arrival = copying.record_event()
+        self._if_unused = weakref.finalize(self, _await, self._arrival, self._copies)
+        self._if_unused.atexit = False
 
     def finished(self) -> dict[str, Tensor]:
         self._stream.wait_event(self._arrival)
+        self._if_unused.detach()
         return self._copies
-
-    def __del__(self) -> None:
-        """If a pass ends early, its memory must not be used again while the copy runs."""
-        if hasattr(self, "_arrival"):
-            self.finished()
 
 
 def for_prompt(packing: Packing, choices: int) -> Packing | None:

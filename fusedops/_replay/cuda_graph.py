@@ -17,10 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops._runtime.driver import check, driver
+from fusedops._runtime.driver import RELAXED, check, driver, sparing_captures
 
 _C: Any = torch._C
-_RELAXED = 2  # the mode in which a capture forbids nothing to other threads, and allows allocation
 _capturing, _launching = threading.Lock(), threading.Lock()
 _last_streams: dict[torch.device, torch.cuda.Stream] = {}
 
@@ -68,7 +67,8 @@ def _reserve_workspaces(device: torch.device) -> None:
 
 def _destroy(executable: c_void_p, device: torch.device, pool: Any) -> None:
     if executable:
-        driver().cuGraphExecDestroy(executable)
+        with sparing_captures():
+            driver().cuGraphExecDestroy(executable)
     _C._cuda_releasePool(device.index, pool)
 
 
@@ -101,7 +101,7 @@ class CudaGraph:
     def _capture(self, stream: c_void_p) -> Tensor:
         graph = c_void_p()
         try:
-            check(driver().cuStreamBeginCapture_v2(stream, _RELAXED))
+            check(driver().cuStreamBeginCapture_v2(stream, RELAXED))
             result = self._function()
         finally:
             status = driver().cuStreamEndCapture(stream, byref(graph))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import weakref
-from ctypes import byref, c_size_t, c_void_p
+from collections.abc import Iterator
+from ctypes import byref, c_int, c_size_t, c_void_p
 
 import torch
 from torch import Tensor
 
 _PORTABLE_AND_MAPPED = 3
+RELAXED = 2  # the mode of a capture that forbids nothing, to its thread or to others
 
 
 @functools.cache
@@ -25,10 +28,21 @@ def check(status: int) -> None:
         raise RuntimeError(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
 
 
-def _free(address: c_void_p, device: torch.device) -> None:
-    with torch.cuda.device(device):
-        torch.cuda.synchronize()  # a kernel may still read it
-        driver().cuMemFreeHost(address)
+@contextlib.contextmanager
+def sparing_captures() -> Iterator[None]:
+    """For finalizers: they may run while a CUDA graph is captured, which their calls would spoil."""
+    mode = c_int(RELAXED)
+    driver().cuThreadExchangeStreamCaptureMode(byref(mode))
+    try:
+        yield
+    finally:
+        driver().cuThreadExchangeStreamCaptureMode(byref(mode))
+
+
+def _free(address: c_void_p) -> None:
+    """The driver first waits for the kernels that may still read it."""
+    with sparing_captures():
+        check(driver().cuMemFreeHost(address))
 
 
 def pinned(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -41,7 +55,7 @@ def pinned(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
         torch.cuda.current_stream().synchronize()  # gives a new thread its context
         check(driver().cuMemHostAlloc(byref(address), c_size_t(size), _PORTABLE_AND_MAPPED))
         memory = (ctypes.c_uint8 * size).from_address(address.value or 0)
-        weakref.finalize(memory, _free, address, device).atexit = False
+        weakref.finalize(memory, _free, address).atexit = False
         described = {
             "shape": (size,),
             "typestr": "|u1",
