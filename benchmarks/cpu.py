@@ -20,7 +20,7 @@ import transformers
 import fusedops
 from fusedops._formats import samples
 
-FORMATS = ["dense", "packed4", "awq", "nf4", "Q4_K", "Q6_K", "Q8_0"]
+FORMATS = ["dense", "int4", "awq", "nf4", "Q4_K", "Q6_K", "Q8_0"]
 _ROUNDS, _TOKENS = 3, 32
 # The prompt's length, and llama-bench's arguments.
 _CASES = {
@@ -85,7 +85,7 @@ def _error(contender: str, name: str) -> float | None:
     """Relative, against float64, on one token. The result is taken as the contender gives it."""
     generator = torch.Generator().manual_seed(0)
     dense, x = (torch.randn(rows, 4096, generator=generator) for rows in (1024, 1))
-    packable = {"dense": "Q4_K", "packed4": "int4", "awq": None}.get(name, name)
+    packable = {"dense": "Q4_K", "awq": None}.get(name, name)
     weight = (
         fusedops.pack(dense, packable) if packable else samples.WEIGHTS[name](dense.shape, "cpu")
     )

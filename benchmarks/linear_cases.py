@@ -45,7 +45,7 @@ def _dense(name: str, weight: PackedWeight) -> tuple[Call, int]:
 
 
 _HUMMING = {
-    "packed4": {"dtype": "int4", "group_size": 128},
+    "int4": {"dtype": "int4", "group_size": 128},
     "int8": {"dtype": "int8"},
     "fp8": {"dtype": "float8e4m3"},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
@@ -80,7 +80,7 @@ def _bitsandbytes(name: str, weight: PackedWeight) -> tuple[Call, int] | None:
 
 def _torch_int4(name: str, weight: PackedWeight) -> tuple[Call, int] | None:
     """On other random codes: it has no quantizer."""
-    if name != "packed4" or weight.device.type != "cpu":
+    if name != "int4" or weight.device.type != "cpu":
         return None
     n, k = weight.shape
     codes = torch.randint(16, (n, k), dtype=torch.int32)

@@ -13,6 +13,7 @@ import torch
 
 import fusedops
 from fusedops._formats import samples
+from fusedops._formats.names import in_words
 from fusedops._ops.registry import OPS
 from fusedops._triton_kernels.facts.formats import BLOCKS
 
@@ -59,7 +60,7 @@ CASES: dict[str, Callable[[tuple[int, int], str], Case]] = {
     "gptq4_g_idx_transposed": _case("gptq", samples.gptq, 1, True, indexed=True),
     "awq": _case("awq", samples.awq),
     "awq_transposed": _case("awq", samples.awq, True),
-    **{f"packed{bits}": _case("packed", samples.pack_quantized, bits=bits) for bits in (3, 4, 8)},
+    **{in_words(bits): _case("packed", samples.pack_quantized, bits=bits) for bits in (3, 4, 8)},
 }
 
 

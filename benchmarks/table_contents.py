@@ -21,7 +21,7 @@ class Table(NamedTuple):
 _PEERS = "humming|bitsandbytes|torch int4|llama.cpp"
 _LIBRARIES = "bitsandbytes|comfy_kitchen|torchao|vllm_gguf"
 _COMMON = {
-    "pack-quantized, 4 bits": "packed4",
+    "int4": "int4",
     "GPTQ, 4 bits": "gptq4",
     "AWQ": "awq",
     "NF4, nested": "nf4",
@@ -74,7 +74,7 @@ def _layer(device: str, *tokens: int) -> dict[str, Column]:
 
 
 def _dense(device: str, *tokens: int) -> Table:
-    columns = {"dense bfloat16": Column(device, "layer packed4, {} tokens", "dense")}
+    columns = {"dense bfloat16": Column(device, "layer int4, {} tokens", "dense")}
     columns["dequantize, then `F.linear`"] = columns["dense bfloat16"]._replace(
         contender="dequantize first"
     )
@@ -92,7 +92,7 @@ TABLES = {
         "Weight, and tokens",
         {
             f"{label}, {tokens}": f"{name}, {tokens}"
-            for label, name in [("int4", "packed4"), ("Q4_K", "Q4_K"), ("FP8 by rows", "fp8_rows")]
+            for label, name in [("int4", "int4"), ("Q4_K", "Q4_K"), ("FP8 by rows", "fp8_rows")]
             for tokens in (512, 1024, 2048)
         },
         {
@@ -111,7 +111,7 @@ TABLES = {
     ),
     "CPU products": Table(
         "Format",
-        {"dense bfloat16": "dense", "int4": "packed4", "AWQ": "awq", "NF4": "nf4"}
+        {"dense bfloat16": "dense", "int4": "int4", "AWQ": "awq", "NF4": "nf4"}
         | {name: name for name in ("Q4_K", "Q6_K", "Q8_0")},
         {
             title: Column(device, "product {}", contender, figure)
@@ -166,7 +166,7 @@ TABLES = {
         "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S "
         "IQ2_XS IQ2_XXS IQ1_S IQ1_M TQ1_0 TQ2_0 Q1_0 Q2_0 MXFP4 NVFP4 nf4 nf4_nested mxfp4 "
         "mxfp4_transposed nvfp4 nvfp4_comfy gptq2 gptq3 gptq4 gptq8 gptq4_transposed gptq4_g_idx "
-        "gptq4_g_idx_transposed awq awq_transposed packed3 packed4 packed8",
+        "gptq4_g_idx_transposed awq awq_transposed int3 int4 packed8",
         {
             "H100 us": Column("cuda", "packed {}"),
             "Of the floor": Column("cuda", "packed {}", figure="floor"),

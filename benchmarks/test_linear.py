@@ -13,7 +13,7 @@ from skipping import call_or_skip
 import fusedops
 from fusedops._formats import samples
 
-COMMON = ["packed4", "gptq4", "awq", "Q4_K", "nf4", "mxfp4", "int8", "fp8"]
+COMMON = ["int4", "gptq4", "awq", "Q4_K", "nf4", "mxfp4", "int8", "fp8"]
 # Relative errors. The first two quantize the weight anew, and llama.cpp the activations.
 COARSER = {"humming": 0.3, "bitsandbytes": 0.3, "llama.cpp": 0.03, "FP8 activations": 0.06}
 
@@ -70,14 +70,14 @@ def test_common_formats(report, device, name, tokens, contender):
 
 @pytest.mark.parametrize("contender", ["fusedops", "FP8 activations", "dense"])
 @pytest.mark.parametrize("tokens", [512, 1024, 2048])
-@pytest.mark.parametrize("name", ["packed4", "Q4_K", "fp8_rows"])
+@pytest.mark.parametrize("name", ["int4", "Q4_K", "fp8_rows"])
 def test_prompts(report, device, name, tokens, contender):
     if device != "cuda":
         pytest.skip("a GPU benchmark")
     report_sum(report, device, contender, name, LAYER, tokens, "layer")
 
 
-@pytest.mark.parametrize("name", ["packed4", "Q4_K"])
+@pytest.mark.parametrize("name", ["int4", "Q4_K"])
 def test_a_large_matrix(report, device, name):
     report_sum(report, device, "fusedops", name, [LARGEST], 1, "large")
 

@@ -42,7 +42,7 @@ def test_bandwidth(report, device, name, contender):
 
 @pytest.mark.parametrize("contender", ["fusedops", "multiply"])
 @pytest.mark.parametrize(
-    "name", ["Q4_K", "IQ2_XS", "nf4_nested", "mxfp4", "nvfp4", "gptq4", "awq", "packed4"]
+    "name", ["Q4_K", "IQ2_XS", "nf4_nested", "mxfp4", "nvfp4", "gptq4", "awq", "int4"]
 )
 def test_call_cost(report, device, name, contender):
     call, moved = prepare(packed_cases.CASES[name]((256, 512), device), "fusedops")

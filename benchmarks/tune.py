@@ -31,21 +31,32 @@ from fusedops._ops.registry import bytes_moved
 from fusedops._runtime import jit, native
 from fusedops._triton_kernels import tiles
 from fusedops._triton_kernels.facts import variants
+from fusedops._triton_kernels.facts.kernels.elementwise import (
+    Chain,
+    Columns,
+    Looping,
+    Paired,
+    Resident,
+    Runs,
+)
+from fusedops._triton_kernels.facts.kernels.products import PRODUCTS, Linear
+from fusedops._triton_kernels.facts.kernels.row import KERNELS, Tile, Variant
+from fusedops._triton_kernels.facts.kernels.weights import Decode, Encode
 
 ROWS, COLUMNS = cases.large_shape("cuda")
 Problem = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def random_input(variant: Any, dtype: str, shape: tuple[int, int]) -> torch.Tensor:
-    is_strided = variant.lanes == 1 and isinstance(variant, variants.Runs | variants.Chain)
+    is_strided = variant.lanes == 1 and isinstance(variant, Runs | Chain)
     offset = is_strided or not getattr(variant, "aligned", True)  # a misaligned start
     values = random_int8([shape[0] * shape[1] + offset], "cuda").to(getattr(torch, dtype))
     values = values[offset:].view(shape)
     return values[:, : shape[1] - 2 | 1] if is_strided else values  # odd, with gaps
 
 
-def affine_problems(variant: variants.Runs | variants.Columns) -> Iterator[Problem]:
-    by_column = isinstance(variant, variants.Columns)
+def affine_problems(variant: Runs | Columns) -> Iterator[Problem]:
+    by_column = isinstance(variant, Columns)
     odd = getattr(variant, "straddles", False)
     source = variant.x.replace("uint", "float") if variant.quantizes else variant.x
     x = random_input(variant, source, (ROWS - odd, COLUMNS - odd))
@@ -65,14 +76,14 @@ def affine_problems(variant: variants.Runs | variants.Columns) -> Iterator[Probl
             yield fusedops.scale_mul, (x, scales, getattr(torch, variant.out))
 
 
-def paired_problems(variant: variants.Paired) -> Iterator[Problem]:
+def paired_problems(variant: Paired) -> Iterator[Problem]:
     pair = (random_input(variant, dtype, (ROWS, COLUMNS)) for dtype in (variant.x, variant.scale))
     yield fusedops.scale_mul, tuple(pair)
 
 
-def dynamic_problems(variant: variants.Resident | variants.Looping) -> Iterator[Problem]:
+def dynamic_problems(variant: Resident | Looping) -> Iterator[Problem]:
     source = variant.x.replace("uint", "float")
-    if isinstance(variant, variants.Resident):
+    if isinstance(variant, Resident):
         width = variant.span if variant.lanes > 1 else max(2, variant.span * 3 // 4 | 1)
     elif variant.scale_per_lane:
         x = random_input(variant, source, (ROWS, COLUMNS))
@@ -85,7 +96,7 @@ def dynamic_problems(variant: variants.Resident | variants.Looping) -> Iterator[
         yield fusedops.quantize_dynamic, (x, [1, width], dtype)
 
 
-def chain_problems(variant: variants.Chain) -> Iterator[Problem]:
+def chain_problems(variant: Chain) -> Iterator[Problem]:
     kind = "float" if variant.values.startswith("any") and variant.x != "uint8" else "int"
     x = random_input(variant, variant.x.replace("uint", kind), (ROWS, COLUMNS))
     middle = "int64" if variant.values.endswith("64") else "int32"
@@ -99,7 +110,7 @@ def _packed_variant(name: str) -> str:
         return fusedops.explain(case.op, *case.args).variant
 
 
-def packed_problems(variant: variants.Decode) -> Iterator[Problem]:
+def packed_problems(variant: Decode) -> Iterator[Problem]:
     for name, make in packed_cases.CASES.items():
         if _packed_variant(name) == variants.name_of(variant):
             case = make((ROWS, COLUMNS), "cuda")
@@ -114,7 +125,7 @@ def _linear_variant(name: str, tokens: int, dtype: str) -> str:
         return fusedops.explain(fusedops.linear, x, weight).variant
 
 
-def linear_problems(variant: variants.Linear) -> Iterator[Problem]:
+def linear_problems(variant: Linear) -> Iterator[Problem]:
     """The layer, in the first format that takes the variant. One token stands for eight."""
     tokens, wanted = 1 if variant.tokens == 8 else variant.tokens, variants.name_of(variant)
     names = (
@@ -126,7 +137,7 @@ def linear_problems(variant: variants.Linear) -> Iterator[Problem]:
         yield fusedops.linear, (x, weight)
 
 
-def encode_problems(variant: variants.Encode) -> Iterator[Problem]:
+def encode_problems(variant: Encode) -> Iterator[Problem]:
     dense = torch.randn(ROWS, COLUMNS, dtype=torch.bfloat16, device="cuda")
     outer = torch.ones((), device="cuda") if variant.encoder == "nvfp4" else None
     for group in [4096, COLUMNS] if variant.span == 4096 else [variant.span]:
@@ -134,29 +145,29 @@ def encode_problems(variant: variants.Encode) -> Iterator[Problem]:
 
 
 PROBLEMS: dict[type, Callable[[Any], Iterator[Problem]]] = {
-    variants.Runs: affine_problems,
-    variants.Columns: affine_problems,
-    variants.Paired: paired_problems,
-    variants.Resident: dynamic_problems,
-    variants.Looping: dynamic_problems,
-    variants.Chain: chain_problems,
-    variants.Decode: packed_problems,
-    variants.Linear: linear_problems,
-    variants.Encode: encode_problems,
+    Runs: affine_problems,
+    Columns: affine_problems,
+    Paired: paired_problems,
+    Resident: dynamic_problems,
+    Looping: dynamic_problems,
+    Chain: chain_problems,
+    Decode: packed_problems,
+    Linear: linear_problems,
+    Encode: encode_problems,
 }
 
 
-def compile_ahead(variant: variants.Variant, tile: tiles.Tile, architecture: int) -> None:
+def compile_ahead(variant: Variant, tile: Tile, architecture: int) -> None:
     tiles.winners[tiles.tuning_key(variant)] = tile
     jit.image_of(variants.name_of(variant), architecture)
 
 
-def floor_fraction(problem: Problem, variant: variants.Variant) -> float:
+def floor_fraction(problem: Problem, variant: Variant) -> float:
     op, args = problem
     ran = fusedops.explain(op, *args)
     if ran.variant != variants.name_of(variant):
         raise RuntimeError(f"a problem meant for {variants.name_of(variant)} ran {ran.variant}")
-    if isinstance(variant, variants.Linear):
+    if isinstance(variant, Linear):
         x, weight = args
         measure = linear_cases.cold_time(linear_cases.cold_calls("fusedops", "", weight), x)
         moved = weight.nbytes
@@ -167,7 +178,7 @@ def floor_fraction(problem: Problem, variant: variants.Variant) -> float:
     return moved / timing.copy_rate("cuda") / seconds
 
 
-def best_tile(variant: variants.Variant, candidates: list[tiles.Tile]) -> tiles.Tile:
+def best_tile(variant: Variant, candidates: list[Tile]) -> Tile:
     key = tiles.tuning_key(variant)
     problems, scores = list(PROBLEMS[type(variant)](variant)) if candidates else [], {}
     if not problems:
@@ -194,9 +205,11 @@ def main() -> None:
         parser.error("tuning needs a CUDA device")
 
     # The first variant of each key stands for the others.
-    by_key = {tiles.tuning_key(variant): variant for variant in reversed(variants.PRECOMPILED)}
+    by_key = {
+        tiles.tuning_key(variant): variant for variant in reversed(variants.PRECOMPILED + PRODUCTS)
+    }
     candidates = [
-        (variant, tiles.candidates_of(variant))
+        (variant, KERNELS[type(variant)].candidates(variant))
         for key, variant in sorted(by_key.items())
         if key.startswith(tuple(options.keys))
     ]
@@ -209,7 +222,10 @@ def main() -> None:
     with fusedops.force_path("jit"):
         for variant, some in candidates:
             print("winner:", best_tile(variant, some), flush=True)
-    lines = [f"  {json.dumps(key)}: {list(tile)}" for key, tile in sorted(tiles.winners.items())]
+    lines = [
+        f"  {json.dumps(key)}: {list(tile[:4] if tile.registers else tile[:3])}"
+        for key, tile in sorted(tiles.winners.items())
+    ]
     options.output.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

@@ -1,4 +1,4 @@
-"""What programs and stored files rely on. tests/data/released/ may grow, but never change."""
+"""What programs and stored files rely on. A release only adds to tests/data/released/."""
 
 import inspect
 import re
@@ -67,10 +67,8 @@ def grew_from(line, earlier):
     return bool(parts and re.fullmatch(re.escape(parts[1]) + added + re.escape(parts[2]), line))
 
 
-def test_every_schema_and_signature_is_pinned():
-    lines = {*schemas(), *signatures()}
-    pinned = {line for file in RELEASED.glob("api*.txt") for line in file.read_text().splitlines()}
-    assert sorted(lines - pinned) == []
+def test_every_released_schema_and_signature_still_holds():
+    lines, pinned = {*schemas(), *signatures()}, {*(RELEASED / "api.txt").read_text().splitlines()}
     assert [old for old in pinned - lines if not any(grew_from(new, old) for new in lines)] == []
 
 

@@ -1,3 +1,5 @@
+import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -6,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import written
+from backends import needs_tested_transformers
 
 import fusedops
 from fusedops._ops.registry import OPS
@@ -46,6 +49,25 @@ def test_the_documented_schemas_are_the_real_ones():
     for op in OPS.values():
         schema = str(op.overloads.default._schema)
         assert schema.removeprefix("fusedops::").removesuffix(" -> Tensor") in documented
+
+
+PRIVATE_NAMES = re.findall(
+    r"^\| `([\w.]+)` \| (`_.*`) \|$", (ROOT / "docs/architecture.md").read_text(), re.M
+)
+
+
+def test_the_listed_private_names_are_in_use():
+    ours = "".join(file.read_text() for file in ROOT.glob("fusedops/**/*.py"))
+    names = [name for _, row in PRIVATE_NAMES for name in re.findall(r"\w+", row)]
+    assert names and [name for name in names if not re.search(rf"\b{name}\b", ours)] == []
+
+
+@needs_tested_transformers
+@pytest.mark.parametrize(("module", "row"), PRIVATE_NAMES, ids=dict(PRIVATE_NAMES))
+def test_a_host_still_has_the_private_names_that_we_use(module, row):
+    source = inspect.getsource(importlib.import_module(module))
+    gone = [name for name in re.findall(r"\w+", row) if not re.search(rf"\b{name}\b", source)]
+    assert not gone, f"{module} has renamed {', '.join(gone)}: search fusedops/ for its uses"
 
 
 def test_the_tables_show_the_recorded_figures():

@@ -18,6 +18,14 @@ from fusedops._cli import main as cli
 from fusedops._cli import workloads
 from fusedops._runtime import native, paths
 from fusedops._triton_kernels.facts import variants
+from fusedops._triton_kernels.facts.kernels.generation import Attend
+from fusedops._triton_kernels.facts.kernels.products import (
+    Arrange,
+    Linear,
+    LinearBatch,
+    LinearSingle,
+    Total,
+)
 
 ROOT = Path(__file__).parent.parent
 KERNEL_FOLDERS = sorted(native.KERNEL_FOLDER.glob("sm_*"))  # none, in a build without a GPU
@@ -65,10 +73,8 @@ def test_the_binary_needs_only_the_stable_abi():
 
 def variants_for(folder):
     """Products and attention need sm_80, and those of a batch sm_90."""
-    lacking = (
-        [] if folder.name == "sm_90" else [variants.LinearBatch, variants.Arrange, variants.Total]
-    )
-    lacking += [variants.Linear, variants.LinearSingle, variants.Attend] * (folder.name == "sm_75")
+    lacking = [] if folder.name == "sm_90" else [LinearBatch, Arrange, Total]
+    lacking += [Linear, LinearSingle, Attend] * (folder.name == "sm_75")
     return [variant for variant in variants.PRECOMPILED if type(variant) not in lacking]
 
 

@@ -29,10 +29,12 @@ def _row(heads: Heads, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> t
 
 
 @triton.jit
-def _slots(cache: tl.tensor, counts: tl.tensor, room: tl.tensor, row_bytes: tl.tensor) -> tl.tensor:
+def _entries(
+    cache: tl.tensor, counts: tl.tensor, room: tl.tensor, row_bytes: tl.tensor
+) -> tl.tensor:
     """The addresses of positions, counted from a multiple of `room` and below twice that."""
-    slots = tl.where(counts < room, counts, counts - room)
-    return cache + slots.to(tl.int64) * row_bytes
+    entries = tl.where(counts < room, counts, counts - room)
+    return cache + entries.to(tl.int64) * row_bytes
 
 
 @triton.constexpr_function
@@ -138,7 +140,7 @@ def _part_of(
     most_parts: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """The length; the position in slot 0; a part's first and end position; the number of parts."""
+    """The length; the position in entry 0; a part's first and end position; the number of parts."""
     length = tl.minimum(tl.maximum(tl.load(lengths), 0), _LONGEST).to(tl.int32)
     end = length + tokens
     oldest = tl.maximum(tl.maximum(length - scoring.window + 1, end - room), 0)
@@ -153,7 +155,7 @@ def _prefetch(
     cache: tl.tensor, first: tl.tensor, stop: tl.tensor, room: tl.tensor, row_bytes: tl.tensor
 ) -> None:
     counts = first + tl.arange(0, _PREFETCHED)
-    rows = _slots(cache, counts, room, row_bytes)
+    rows = _entries(cache, counts, room, row_bytes)
     for offset in range(0, row_bytes, 128):
         ptx.prefetch(rows + offset, counts < stop)
 
@@ -184,7 +186,6 @@ def attend(
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
     VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """`group` heads of queries share one of keys. `arrivals` has a zero per tile, and keeps it."""
@@ -240,8 +241,8 @@ def attend(
                 new_rows, batch, new, is_new, key_width, rotation, key_norm, X, WIDTH, ARCH
             )
             new_keys = rotary.rotated(of_keys, key_width, rotation, key_norm, X, ARCH)
-        _store(_slots(keys, fresh - lap, room, key_bytes), is_new, key_width, new_keys)
-        _store(_slots(values, fresh - lap, room, value_bytes), is_new, value_width, new_values)
+        _store(_entries(keys, fresh - lap, room, key_bytes), is_new, key_width, new_keys)
+        _store(_entries(values, fresh - lap, room, value_bytes), is_new, value_width, new_values)
     if X != "float32":
         queries = rotary.rotated(operands, key_width, rotation, query_norm, X, ARCH)
     tl.debug_barrier()
@@ -255,8 +256,8 @@ def attend(
         position = start + tl.arange(0, BLOCK)
         exists = position < stop
         is_token = tl.load(mask + position, exists & (position < mask_length), 1) != 0
-        key_rows = _slots(keys, position - lap, room, key_bytes)
-        value_rows = _slots(values, position - lap, room, value_bytes)
+        key_rows = _entries(keys, position - lap, room, key_bytes)
+        value_rows = _entries(values, position - lap, room, value_bytes)
         some_keys = _load(key_rows, exists, key_width, HELD, WIDTH)
         some_values = _load(value_rows, exists, value_width, HELD, WIDTH)
 

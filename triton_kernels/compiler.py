@@ -14,8 +14,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from .facts.kernels.row import Tile
 from .signatures import Signature
-from .tiles import Tile
 
 
 class Compiled(NamedTuple):
@@ -50,7 +50,9 @@ def _with_wait(ptx: str) -> str:
     return f"{ptx[:body]}\n\t{_WAIT}{ptx[body:]}"
 
 
-def _run_stages(source: ASTSource, target: GPUTarget, settings: dict[str, Any]) -> Compiled:
+def _run_stages(
+    source: ASTSource, target: GPUTarget, settings: dict[str, Any], last: str
+) -> Compiled:
     """`triton.compile` without its cache, whose key hashes all of Triton: half of a first call."""
     from triton._C.libtriton import ir
     from triton.compiler import make_backend
@@ -70,17 +72,21 @@ def _run_stages(source: ASTSource, target: GPUTarget, settings: dict[str, Any]) 
             module = _with_wait(module)
         if isinstance(module, str | bytes):
             compiled.asm[name] = module
+        if name == last:
+            break
     return compiled
 
 
 def _constant(value: Any) -> tl.constexpr:
     """Triton takes the fields of a constant for constants only if they say so."""
     if dataclasses.is_dataclass(value):
-        value = type(value)(**{name: tl.constexpr(own) for name, own in vars(value).items()})  # type: ignore[misc]
+        value = type(value)(**{name: tl.constexpr(field) for name, field in vars(value).items()})  # type: ignore[misc]
     return tl.constexpr(value)
 
 
-def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Compiled:
+def compile_kernel(
+    signature: Signature, tile: Tile, architecture: int, last_stage: str = "cubin"
+) -> Compiled:
     names = signature.function.arg_names
     if (taken := [name for name in names if name not in signature.constants]) != [*signature.types]:
         raise TypeError(f"{signature.function} takes {taken}, but is given {[*signature.types]}")
@@ -96,7 +102,7 @@ def compile_kernel(signature: Signature, tile: Tile, architecture: int) -> Compi
     options = _settings(tile)
     target = GPUTarget("cuda", architecture, 32)
     try:
-        return _run_stages(source, target, options)
+        return _run_stages(source, target, options, last_stage)
     except _INTERNALS_MOVED:
         kernel = triton.compile(source, target=target, options=options)
         return Compiled(kernel.metadata._asdict(), kernel.asm)
@@ -134,13 +140,12 @@ def pack_image(
     cubin: bytes,
 ) -> bytes:
     """A line of text that says how to launch the kernel, then its binary."""
-    elements = signature.constants.get("VECTORS", 0) * signature.constants.get("LANES", 0)
     fields = (
         "fusedops",
         entry,
         32 * tile.warps,
         shared,
-        elements,
+        signature.elements,
         tile.repeats,
         int(waits),
         widths,
@@ -163,9 +168,9 @@ def image_of(kernel: Compiled, signature: Signature, tile: Tile) -> bytes:
         raise RuntimeError("Triton built a kernel that needs scratch memory or extra warps")
     ptx, cubin = kernel.asm["ptx"], kernel.asm["cubin"]
     widths = _parameter_widths(ptx)
-    own = getattr(signature.constants.get("FORM"), "shared_bytes", 0)
-    if own and built["shared"]:
+    laid_out = getattr(signature.constants.get("FORM"), "shared_bytes", 0)
+    if laid_out and built["shared"]:
         raise RuntimeError("Triton moves data between the threads of a kernel that must not")
     return pack_image(
-        signature, tile, built["name"], own or built["shared"], _WAIT in ptx, widths, cubin
+        signature, tile, built["name"], laid_out or built["shared"], _WAIT in ptx, widths, cubin
     )

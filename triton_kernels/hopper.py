@@ -1,4 +1,4 @@
-"""Instructions that only sm_90 has. Like those of ptx.py, each has a twin in the tests."""
+"""Instructions that only sm_90 has. Like those of ptx.py, each is emulated in the tests."""
 
 import triton
 import triton.language as tl

@@ -13,19 +13,23 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from .facts.variants import (
-    ARCHITECTURES,
-    PRECOMPILED,
-    Linear,
-    LinearSingle,
-    Variant,
-    name_of,
-    runs_on,
-)
+from .facts.kernels.row import KERNELS, Tile, Variant
+from .facts.variants import ARCHITECTURES, PRECOMPILED, name_of
 from .tiles import tile_of
 
 # Triton's own ptxas may be CUDA 13's, whose binaries a CUDA 12 driver refuses.
 _ASSEMBLER = "nvidia-cuda-nvcc-cu12"
+_TESTED_TRITONS = ("3.6", "3.7", "3.8", "3.9")  # pyproject.toml has the same bounds
+
+
+def _check_triton() -> None:
+    """For a build without isolation, in which pip applies no bounds."""
+    version = importlib.metadata.version("triton")
+    if ".".join(version.split(".")[:2]) not in _TESTED_TRITONS:
+        raise SystemExit(
+            f"The kernels were tested with Triton {', '.join(_TESTED_TRITONS)}, but this is "
+            f"{version}. Build without --no-build-isolation, or with FUSEDOPS_ARCHITECTURES empty."
+        )
 
 
 def _ptxas() -> str:
@@ -43,19 +47,21 @@ def _write_images(folder: Path, cache: Path, variant: Variant, architectures: li
     from .fingerprint import fingerprint
     from .signatures import signature_of
 
-    tile, shared = tile_of(variant), None
+    row = KERNELS[type(variant)]
     tools = (compiler, triton.__version__, importlib.metadata.version(_ASSEMBLER))
-    newest = 80 if isinstance(variant, Linear | LinearSingle) else 90  # later GPUs get the same PTX
-    for architecture in sorted(number for number in architectures if runs_on(variant, number)):
-        source = min(architecture, newest)
+    compiled: dict[tuple[Tile, int], compiler.Compiled] = {}
+    for architecture in (number for number in architectures if number in row.architectures):
+        tile, source = tile_of(variant, architecture), min(architecture, row.newest_ptx)
         signature = signature_of(variant, tile, source)
         inputs = fingerprint((signature, tile, architecture, *tools), set())
         cached = cache / hashlib.sha256(inputs.encode()).hexdigest()[:32]
         if not cached.exists():
-            if source == newest:
-                kernel = shared = shared or compiler.compile_kernel(signature, tile, source)
-            else:
-                kernel = compiler.compile_kernel(signature, tile, source)
+            if (tile, source) not in compiled:
+                last_stage = "cubin" if source in architectures else "ptx"
+                compiled[tile, source] = compiler.compile_kernel(
+                    signature, tile, source, last_stage
+                )
+            kernel = compiled[tile, source]
             if source != architecture:
                 kernel = compiler.reassemble(kernel, architecture, _ptxas())
             partial = cached.with_suffix(f".{os.getpid()}")
@@ -111,6 +117,8 @@ def main() -> None:
         architectures = _of_this_machine() if is_native else binaries_for(asked)
     except ValueError as error:
         parser.error(f"FUSEDOPS_ARCHITECTURES: {error}")
+    if architectures:
+        _check_triton()
     shutil.rmtree(options.folder, ignore_errors=True)
     for folder in (options.folder, options.cache):
         folder.mkdir(parents=True, exist_ok=True)

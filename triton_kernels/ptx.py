@@ -1,4 +1,4 @@
-"""Instructions that Triton has no word for. tests/support/instructions.py has a twin of each.
+"""Instructions that Triton has no word for. tests/support/instructions.py emulates each.
 
 They work on tensors whose last axis is the program's threads. A pair is a word of two halves.
 """

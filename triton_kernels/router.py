@@ -76,7 +76,6 @@ def choose_experts(
     takes_softmax: tl.tensor,
     X: tl.constexpr,
     VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """Tensors are contiguous. `arrivals` has a zero for each token, and keeps it."""

@@ -43,8 +43,6 @@ def truncate(
     tops: tl.tensor,
     findings: tl.tensor,
     VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
-    ARCH: tl.constexpr,
 ) -> None:
     """It keeps `count` scores and their ties, or else drops a share of the weight.
 

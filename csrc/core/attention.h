@@ -17,7 +17,7 @@ struct Heads {
   }
 };
 
-// The cache, in contiguous tensors. Position p lies in slot p % room.
+// The cache, in contiguous tensors. Position p lies in entry p % room.
 // A `place` is these five words, in this order, in the device's memory.
 struct Ring {
   std::byte* keys = nullptr;    // [batch, key heads, room, key width]

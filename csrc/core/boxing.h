@@ -15,28 +15,28 @@
 
 namespace fusedops {
 
-// `take` assumes ownership of a stack slot; `make` returns a slot that owns a copy.
+// `take` assumes ownership of a value on the stack; `make` returns one that owns a copy.
 template <class T>
 struct Box {
-  static T take(StableIValue slot) { return std::bit_cast<T>(slot); }
+  static T take(StableIValue boxed) { return std::bit_cast<T>(boxed); }
   static StableIValue make(T value) { return std::bit_cast<StableIValue>(value); }
 };
 
 template <>
 struct Box<bool> {
-  static bool take(StableIValue slot) { return slot & 0xFF; }
+  static bool take(StableIValue boxed) { return boxed & 0xFF; }
   static StableIValue make(bool value) { return value; }
 };
 
 template <>
 struct Box<DType> {
-  static DType take(StableIValue slot) { return dtype_from_torch(static_cast<int32_t>(slot)); }
+  static DType take(StableIValue boxed) { return dtype_from_torch(static_cast<int32_t>(boxed)); }
   static StableIValue make(DType dtype) { return dtype_to_torch(dtype); }
 };
 
 template <>
 struct Box<Tensor> {
-  static Tensor take(StableIValue slot) { return Tensor(Box<AtenTensorHandle>::take(slot)); }
+  static Tensor take(StableIValue boxed) { return Tensor(Box<AtenTensorHandle>::take(boxed)); }
   static StableIValue make(const Tensor& tensor) {
     return Box<AtenTensorHandle>::make(tensor.new_handle());
   }
@@ -44,8 +44,8 @@ struct Box<Tensor> {
 
 template <>
 struct Box<std::string> {
-  static std::string take(StableIValue slot) {
-    const auto handle = Box<StringHandle>::take(slot);
+  static std::string take(StableIValue boxed) {
+    const auto handle = Box<StringHandle>::take(boxed);
     size_t length = 0;
     const char* characters = nullptr;
     check_torch(torch_string_length(handle, &length));
@@ -63,9 +63,9 @@ struct Box<std::string> {
 
 template <class T>
 struct Box<std::optional<T>> {
-  static std::optional<T> take(StableIValue slot) {
-    if (slot == 0) return std::nullopt;
-    const std::unique_ptr<StableIValue> inner(Box<StableIValue*>::take(slot));
+  static std::optional<T> take(StableIValue boxed) {
+    if (boxed == 0) return std::nullopt;
+    const std::unique_ptr<StableIValue> inner(Box<StableIValue*>::take(boxed));
     return Box<T>::take(*inner);
   }
   static StableIValue make(const std::optional<T>& value) {
@@ -75,8 +75,8 @@ struct Box<std::optional<T>> {
 
 template <class T>
 struct Box<std::vector<T>> {
-  static std::vector<T> take(StableIValue slot) {
-    const auto list = Box<StableListHandle>::take(slot);
+  static std::vector<T> take(StableIValue boxed) {
+    const auto list = Box<StableListHandle>::take(boxed);
     size_t size = 0;
     check_torch(torch_list_size(list, &size));
     std::vector<T> values;
@@ -97,7 +97,7 @@ struct Box<std::vector<T>> {
   }
 };
 
-// Returns the result's slot, if the op has one. The stable ABI drops the text of an error.
+// Returns the boxed result, if the op has one. The stable ABI drops the text of an error.
 template <class... Arguments>
 StableIValue call_op(const char* name, const char* overload, const Arguments&... arguments) {
   Tape::spoil_call();

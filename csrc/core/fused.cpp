@@ -27,17 +27,18 @@ uint64_t integer_bits(int64_t number, DType dtype, int64_t use) {
 
 template <class Number>
 Number argument(std::span<const Number> numbers, size_t index) {
-  if (index >= numbers.size()) fail("the call has fewer scalars than its plan");
+  if (index >= numbers.size()) fail("the call has fewer scalars than its bytecode");
   return numbers[index];
 }
 
 }  // namespace
 
-std::vector<uint64_t> read_scalars(WordReader& plan, Ints integers, std::span<const double> reals) {
-  std::vector<uint64_t> scalars(plan.word());
+std::vector<uint64_t> read_scalars(WordReader& bytecode, Ints integers,
+                                   std::span<const double> reals) {
+  std::vector<uint64_t> scalars(bytecode.word());
   for (uint64_t& bits : scalars) {
-    const int64_t source = plan.word(), word = plan.word(), use = plan.word();
-    const DType dtype = plan.dtype();
+    const int64_t source = bytecode.word(), word = bytecode.word(), use = bytecode.word();
+    const DType dtype = bytecode.dtype();
     if (source == kInteger || source == kConstantInteger) {
       bits = integer_bits(source == kInteger ? argument(integers, word) : word, dtype, use);
     } else {

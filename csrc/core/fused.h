@@ -1,5 +1,5 @@
-// A call of a fused function. fusedops/fuser/_running/plan.py writes its plan, as a sequence of
-// words.
+// A call of a fused function. fusedops/fuser/_running/bytecode.py writes its bytecode, as a
+// sequence of words.
 #pragma once
 
 #include <vector>
@@ -14,7 +14,8 @@ class WordReader {
   explicit WordReader(Ints words) : words_(words) {}
 
   Ints take(size_t count) {
-    if (count > words_.size()) fail("the plan is not what the library reads; reinstall fusedops");
+    if (count > words_.size())
+      fail("the bytecode is not what the library reads; reinstall fusedops");
     const Ints taken = words_.first(count);
     words_ = words_.subspan(count);
     return taken;
@@ -34,10 +35,11 @@ class WordReader {
 struct FusedProblem {
   std::vector<std::byte*> tensors;  // the inputs, then the outputs
   std::vector<uint64_t> scalars;    // the bits of each, in its register type
-  WordReader plan;                  // at the part for the back end
+  WordReader bytecode;              // at the part for the back end
 };
 
-// Reads the plan's scalars, and converts the numbers of this call to them.
-std::vector<uint64_t> read_scalars(WordReader& plan, Ints integers, std::span<const double> reals);
+// Reads the bytecode's scalars, and converts the numbers of this call to them.
+std::vector<uint64_t> read_scalars(WordReader& bytecode, Ints integers,
+                                   std::span<const double> reals);
 
 }  // namespace fusedops

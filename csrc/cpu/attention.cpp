@@ -49,9 +49,9 @@ class Head {
 
   void write_new_tokens() const {
     for (int64_t token = 0; token < problem_.tokens; ++token) {
-      std::memcpy(slot_of(ring_.keys, problem_.key_width, length_ + token),
+      std::memcpy(entry_of(ring_.keys, problem_.key_width, length_ + token),
                   problem_.k.row(batch_, key_head_, token), problem_.key_width * size_);
-      std::memcpy(slot_of(ring_.values, problem_.value_width, length_ + token),
+      std::memcpy(entry_of(ring_.values, problem_.value_width, length_ + token),
                   problem_.v.row(batch_, key_head_, token), problem_.value_width * size_);
     }
   }
@@ -107,7 +107,7 @@ class Head {
   }
 
  private:
-  std::byte* slot_of(std::byte* cache, int64_t width, int64_t position) const {
+  std::byte* entry_of(std::byte* cache, int64_t width, int64_t position) const {
     return cache + (number_ * ring_.room + position % ring_.room) * width * size_;
   }
 
@@ -130,8 +130,8 @@ class Head {
       const int64_t end = length_ + token_of(at) + 1;
       queries[at].visible = before(end) & ~before(end - problem_.window) & ~padding;
     }
-    const KeyBlock block{slot_of(ring_.keys, problem_.key_width, first),
-                         slot_of(ring_.values, problem_.value_width, first),
+    const KeyBlock block{entry_of(ring_.keys, problem_.key_width, first),
+                         entry_of(ring_.values, problem_.value_width, first),
                          count,
                          problem_.key_width,
                          problem_.value_width,

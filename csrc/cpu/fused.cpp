@@ -24,9 +24,9 @@ struct Step {
   int64_t per_run;  // it has one element for each run along the tile's first axis
 };
 
-std::span<const Step> read_steps(WordReader& plan) {
+std::span<const Step> read_steps(WordReader& bytecode) {
   constexpr size_t kWords = sizeof(Step) / sizeof(int64_t);
-  const Ints words = plan.list(kWords);
+  const Ints words = bytecode.list(kWords);
   return {reinterpret_cast<const Step*>(words.data()), words.size() / kWords};
 }
 
@@ -42,24 +42,26 @@ struct Access {
 // A tile takes `extents` positions of each axis. Those of the `repeated` axis are taken one by one,
 // and the steps that do not depend on it run for the first only.
 struct Loop {
-  Loop(WordReader& plan, const FusedProblem& problem)
-      : sizes(plan.list()),
-        extents(plan.take(sizes.size())),
-        repeated(plan.word()),
-        reduced(plan.word()) {
+  Loop(WordReader& bytecode, const FusedProblem& problem)
+      : sizes(bytecode.list()),
+        extents(bytecode.take(sizes.size())),
+        repeated(bytecode.word()),
+        reduced(bytecode.word()) {
     for (size_t axis = 0; axis < sizes.size(); ++axis) {
       tiles *= ceil_div(sizes[axis], extents[axis]);
       elements *= sizes[axis];
       if (axis != repeated) capacity *= extents[axis];
       if (axis < reduced) tiles_per_row = tiles, row_in_tile = capacity;
     }
-    for (int64_t left = plan.word(); left > 0; --left) {
-      std::byte* const tensor = problem.tensors.at(plan.word());
-      accesses.push_back({tensor + plan.word(), width_of(plan.dtype()), plan.take(sizes.size())});
+    for (int64_t left = bytecode.word(); left > 0; --left) {
+      std::byte* const tensor = problem.tensors.at(bytecode.word());
+      accesses.push_back(
+          {tensor + bytecode.word(), width_of(bytecode.dtype()), bytecode.take(sizes.size())});
       classify(accesses.back());
     }
-    registers = plan.word();
-    per_thread = read_steps(plan), per_tile = read_steps(plan), per_repeat = read_steps(plan);
+    registers = bytecode.word();
+    per_thread = read_steps(bytecode), per_tile = read_steps(bytecode),
+    per_repeat = read_steps(bytecode);
   }
 
   void classify(Access& access) const {
@@ -315,8 +317,8 @@ class Interpreter {
 
 std::vector<Loop> loops_of(const FusedProblem& problem) {
   std::vector<Loop> loops;
-  WordReader plan = problem.plan;
-  for (int64_t left = plan.word(); left > 0; --left) loops.emplace_back(plan, problem);
+  WordReader bytecode = problem.bytecode;
+  for (int64_t left = bytecode.word(); left > 0; --left) loops.emplace_back(bytecode, problem);
   return loops;
 }
 

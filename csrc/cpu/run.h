@@ -50,7 +50,7 @@ inline bool takes(const RowLookup&) { return true; }
 inline bool takes(const Attention& problem) { return !problem.rotation.half; }
 bool takes(const Product& product);
 
-// The number by which a fused plan names an operation, or -1.
+// The number by which a fused function names an operation, or -1.
 int find_operation(std::string_view name);
 
 // One element, rounded as the kernels would round it.

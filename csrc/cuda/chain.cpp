@@ -8,7 +8,7 @@
 namespace fusedops::cuda {
 namespace {
 
-constexpr size_t kFewestSlots = 16;
+constexpr size_t kLeastCapacity = 16;
 
 Operation encode(const Instruction& instruction) {
   const int32_t header = code_of(instruction.source) | code_of(instruction.target) << 8;
@@ -28,7 +28,7 @@ struct Program {
   explicit Program(const ChainProblem& problem) {
     const DType input = problem.plan.operands[kInput].dtype;
     wide = width_of(input) == 8;
-    instructions.reserve(kFewestSlots);
+    instructions.reserve(kLeastCapacity);
     for (const Instruction& instruction : problem.program) {
       const DType source = instruction.source, target = instruction.target;
       wide |= width_of(target) == 8;
@@ -51,7 +51,7 @@ void add_launch(Launches& launches, const Program& program, const Plan& plan, in
                 bool aligned, int64_t begin, int64_t end) {
   const int64_t length = program.instructions.size(),
                 rank = lanes > 1 ? kVectorRank : strided_rank(plan);
-  const int64_t slots = std::bit_ceil(std::max<size_t>(length, kFewestSlots));
+  const int64_t capacity = std::bit_ceil(std::max<size_t>(length, kLeastCapacity));
   const char* const values[2][2] = {{"int32", "int64"}, {"any32", "any64"}};
   const Operand &x = plan.operands[kInput], &out = plan.operands[kOut];
   const auto launch = launches.add(Chain{.x = bits_name(x.dtype),
@@ -59,10 +59,10 @@ void add_launch(Launches& launches, const Program& program, const Plan& plan, in
                                          .lanes = lanes,
                                          .values = values[program.floats][program.wide],
                                          .aligned = aligned,
-                                         .slots = slots,
+                                         .capacity = capacity,
                                          .rank = rank});
   if (!launch) return;
-  std::vector<Operation> padded(slots, {.header = 0, .operand = 0});
+  std::vector<Operation> padded(capacity, {.header = 0, .operand = 0});
   std::ranges::copy(program.instructions, padded.begin());
   launch.fill(ceil_div(end - begin, launch.kernel().tile_elements),
               {.out = out.data,

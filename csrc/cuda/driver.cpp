@@ -170,9 +170,14 @@ void* upload_codebooks(int device) {
   return copy.data;
 }
 
+std::atomic<int> pretended_architecture = 0;
+
 }  // namespace
 
+void pretend_architecture(int architecture) { pretended_architecture = architecture; }
+
 int architecture_of(int device) {
+  if (const int pretended = pretended_architecture) return pretended;
   if (!driver().load_library.call || !driver().current_stream.call) return 0;
   int major = 0, minor = 0;
   check(driver().device_attribute(&major, kMajorAttribute, handle_of(device)));

@@ -10,6 +10,9 @@ namespace fusedops::cuda {
 // Major and minor as one number, such as 90. Zero where the device is not NVIDIA's (ROCm).
 int architecture_of(int device);
 
+// For tests, which so run on one GPU what an older one would choose. 0 ends it.
+void pretend_architecture(int architecture);
+
 // The interpreter, whose device is negative, has an H100's.
 int multiprocessors_of(int device);
 

@@ -8,7 +8,7 @@
 namespace fusedops::cuda {
 namespace {
 
-// The spans of triton_kernels/facts/variants.py.
+// The spans of triton_kernels/facts/kernels/elementwise.py.
 constexpr int64_t kLanes = 8;
 constexpr int64_t kLongestResident = 32768;
 constexpr int64_t kLongestResidentAlong = 2048;

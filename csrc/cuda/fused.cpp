@@ -1,4 +1,4 @@
-// Launches a generated kernel with the arguments that its plan lists.
+// Launches a generated kernel with the arguments that its bytecode lists.
 #include "core/divider.h"
 #include "cuda/launch.h"
 #include "cuda/run.h"
@@ -24,20 +24,21 @@ uint64_t value_of(const FusedProblem& problem, int64_t kind, int64_t first, int6
 }  // namespace
 
 bool run(const FusedProblem& problem, int device) {
-  WordReader plan = problem.plan;
+  WordReader bytecode = problem.bytecode;
   Launches launches(device);
-  Launch* launch = launches.add(Variant{"fused", kSource, {plan.word()}});
+  Launch* launch = launches.add(Variant{"fused", kSource, {bytecode.word()}});
   if (!launch) return false;
 
-  // The plan has the arguments twice: with vectors, and without for pointers that are unaligned.
+  // The bytecode has the arguments twice: with vectors, and without for pointers that are
+  // unaligned.
   bool aligned = true;
-  for (WordReader needs(plan.list(3)); !needs.done();) {
+  for (WordReader needs(bytecode.list(3)); !needs.done();) {
     const int64_t tensor = needs.word(), offset = needs.word();
     aligned &= (address_of(problem, tensor, offset) & (needs.word() - 1)) == 0;
   }
-  if (!aligned) plan.word(), plan.list(3);
-  launch->programs = plan.word();
-  const Ints arguments = plan.list(3);
+  if (!aligned) bytecode.word(), bytecode.list(3);
+  launch->programs = bytecode.word();
+  const Ints arguments = bytecode.list(3);
   for (size_t at = 0; at < arguments.size(); at += 3) {
     launch->add(Integer(value_of(problem, arguments[at], arguments[at + 1], arguments[at + 2])));
   }

@@ -14,21 +14,22 @@
 namespace fusedops::cuda {
 namespace {
 
-// Each slot decodes the weight again. For more, dequantizing once and a dense product are quicker.
-constexpr int64_t kMostSlots = 2;
+// Each bundle decodes the weight again. For more, dequantizing once and a dense product are
+// quicker.
+constexpr int64_t kMostBundles = 2;
 // With few tokens, warps split K until the GPU has about this many rows to work on.
 constexpr int64_t kRowsInFlight = 1 << 15;
-// The largest slot of the kernel for few tokens. That for a batch has up to eight times as many.
+// The largest bundle of the kernel for few tokens. That for a batch has up to eight times as many.
 constexpr int64_t kFewTokens = 32;
 
-// How the tokens are cut into slots, which each share a matrix.
-struct Plan {
-  bool is_batch() const { return slot_size > kFewTokens; }
-  bool is_single() const { return slot_size == 1 && !form->indexed; }
-  bool operator==(const Plan&) const = default;
+// How the tokens are cut into bundles, which each share a matrix.
+struct Bundling {
+  bool is_batch() const { return size > kFewTokens; }
+  bool is_single() const { return size == 1 && !form->indexed; }
+  bool operator==(const Bundling&) const = default;
 
   const Format::Product* form;
-  int64_t slot_size, slots;
+  int64_t size, count;
   bool is_routed = false;
 };
 
@@ -58,7 +59,7 @@ bool batch_is_quicker(const Product& product) {
   return millions >= (tokens > kFewTokens && tokens <= 64 ? 2 : 8);
 }
 
-Plan plan_of(const Product& product, int device) {
+Bundling bundling_of(const Product& product, int device) {
   const Format::Product* form = form_of(product.weight, false);
   const int64_t tokens = product.tokens, matrices = product.weight.matrices();
   const bool is_routed = product.ids.data;
@@ -82,13 +83,13 @@ Plan plan_of(const Product& product, int device) {
 using Members = std::span<const Product* const>;
 
 // Without experts it depends on the weights alone, and so do a token's bits.
-int halvings_of(Members members, const Plan& plan) {
+int halvings_of(Members members, const Bundling& bundling) {
   const Product& product = *members[0];
   int64_t rows = 0;
   uint64_t fewest = 1;
   for (const Product* member : members) {
     const Weight& weight = member->weight;
-    rows += weight.N * (product.ids.data ? std::min(plan.slots, product.tokens) : 1);
+    rows += weight.N * (product.ids.data ? std::min(bundling.count, product.tokens) : 1);
     if (weight.is_indexed()) {
       fewest = std::max<uint64_t>(fewest, ceil_div(weight.groups, kIndexedGroupsPerWarp));
     }
@@ -106,7 +107,7 @@ class ProductLaunches {
       : members_(members),
         product_(*members[0]),
         weight_(product_.weight),
-        plan_(plan_of(product_, device)),
+        bundling_(bundling_of(product_, device)),
         device_(device),
         launches_(device),
         experts_(product_.ids) {}
@@ -116,10 +117,10 @@ class ProductLaunches {
       parts_[at] = members_[at]->weight.parts;
       if (!add_fetches(*members_[at], parts_[at], launches_, workspace_, device_)) return false;
     }
-    if (plan_.is_routed && !add_routing()) return false;
-    const bool is_complete = plan_.is_batch()    ? add_batch()
-                             : plan_.is_single() ? add_single()
-                                                 : add_few_tokens();
+    if (bundling_.is_routed && !add_routing()) return false;
+    const bool is_complete = bundling_.is_batch()    ? add_batch()
+                             : bundling_.is_single() ? add_single()
+                                                     : add_few_tokens();
     return is_complete && launches_.start();
   }
 
@@ -127,73 +128,75 @@ class ProductLaunches {
   bool add_routing() {
     const LaunchOf<Route> launch = launches_.add(Route{});
     if (!launch) return false;
-    order_ = allocate(plan_.slots * (plan_.slot_size + 1), DType::Int32);
-    experts_ = {order_ + 4 * plan_.slots * plan_.slot_size, DType::Int32};
+    order_ = allocate(bundling_.count * (bundling_.size + 1), DType::Int32);
+    experts_ = {order_ + 4 * bundling_.count * bundling_.size, DType::Int32};
     launch.fill(weight_.matrices() + 1, {.order = order_,
                                          .experts = experts_.data,
                                          .ids = product_.ids.data,
                                          .dtype = code_of(product_.ids.dtype),
                                          .count = product_.tokens,
                                          .matrices = weight_.matrices(),
-                                         .per_slot = plan_.slot_size});
+                                         .per_bundle = bundling_.size});
     return true;
   }
 
-  // The members as a kernel takes them, and the programs that each slot needs.
+  // The members as a kernel takes them, and the programs that each bundle needs.
   std::pair<std::vector<Member>, int64_t> share_out(int64_t rows_per_program) const {
-    int64_t per_slot = 0;
+    int64_t per_bundle = 0;
     std::vector<Member> members;
     members.reserve(kLinearMembers);
     for (const Product* member : members_) {
       members.push_back({.out = out_of(*member),
                          .bias = bias_of(*member),
                          .weight = weight_of(members.size()),
-                         .first_program = per_slot});
-      per_slot += ceil_div(member->weight.N, rows_per_program);
+                         .first_program = per_bundle});
+      per_bundle += ceil_div(member->weight.N, rows_per_program);
     }
     while (members.size() < kLinearMembers) {
-      members.emplace_back(members[0]).first_program = per_slot;  // which no program reaches
+      members.emplace_back(members[0]).first_program = per_bundle;  // which no program reaches
     }
-    return {std::move(members), per_slot};
+    return {std::move(members), per_bundle};
   }
 
   bool add_single() {
     const LaunchOf<LinearSingle> launch = launches_.add(variant_as<LinearSingle>());
     if (!launch) return false;
-    const int halvings = halvings_of(members_, plan_);
-    auto [members, per_slot] = share_out(rows_of(launch.kernel()) >> halvings);
+    const int halvings = halvings_of(members_, bundling_);
+    auto [members, per_bundle] = share_out(rows_of(launch.kernel()) >> halvings);
     const fusedops::Gate& gate = product_.gate;
-    launch.fill(plan_.slots * per_slot, {.tokens = tokens(),
-                                         .members = std::move(members),
-                                         .programs_per_slot = divisor(per_slot),
-                                         .halvings = halvings,
-                                         .is_settled = product_.is_settled,
-                                         .norm = argument_of(product_.norm),
-                                         .gate = {.up = gate.up.data,
-                                                  .up_stride = gate.up.row_stride,
-                                                  .linear = -std::numbers::log2e * gate.linear,
-                                                  .cubic = -std::numbers::log2e * gate.cubic},
-                                         .residual = product_.residual});
+    launch.fill(bundling_.count * per_bundle,
+                {.tokens = tokens(),
+                 .members = std::move(members),
+                 .programs_per_bundle = divisor(per_bundle),
+                 .halvings = halvings,
+                 .is_settled = product_.is_settled,
+                 .norm = argument_of(product_.norm),
+                 .gate = {.up = gate.up.data,
+                          .up_stride = gate.up.row_stride,
+                          .linear = -std::numbers::log2e * gate.linear,
+                          .cubic = -std::numbers::log2e * gate.cubic},
+                 .residual = product_.residual});
     return true;
   }
 
   bool add_few_tokens() {
     Linear variant = variant_as<Linear>();
-    variant.tokens = std::max<int64_t>(plan_.slot_size, 8), variant.indexed = plan_.form->indexed;
+    variant.tokens = std::max<int64_t>(bundling_.size, 8);
     const LaunchOf<Linear> launch = launches_.add(variant);
     if (!launch) return false;
-    const int halvings = halvings_of(members_, plan_);
-    auto [members, per_slot] = share_out(rows_of(launch.kernel()) >> halvings);
-    launch.fill(plan_.slots * per_slot, {.tokens = tokens(),
-                                         .members = std::move(members),
-                                         .programs_per_slot = divisor(per_slot),
-                                         .halvings = halvings,
-                                         .is_settled = product_.is_settled});
+    const int halvings = halvings_of(members_, bundling_);
+    auto [members, per_bundle] = share_out(rows_of(launch.kernel()) >> halvings);
+    launch.fill(bundling_.count * per_bundle, {.tokens = tokens(),
+                                               .members = std::move(members),
+                                               .programs_per_bundle = divisor(per_bundle),
+                                               .halvings = halvings,
+                                               .is_settled = product_.is_settled});
     return true;
   }
 
   bool add_batch() {
-    const int64_t steps = ceil_div(weight_.K, kLinearStep), places = plan_.slots * plan_.slot_size;
+    const int64_t steps = ceil_div(weight_.K, kLinearStep),
+                  places = bundling_.count * bundling_.size;
     const LaunchOf<Arrange> arrange = launches_.add(Arrange{});
     if (!arrange) return false;
     const std::byte* arranged = allocate(places * steps * kLinearStep, product_.x.dtype);
@@ -201,21 +204,21 @@ class ProductLaunches {
                                       .tokens = tokens(),
                                       .columns = weight_.K,
                                       .steps = divisor(steps),
-                                      .width = std::min(plan_.form->group, 32) / 4});
+                                      .width = std::min(bundling_.form->group, 32) / 4});
 
     const LaunchOf<LinearBatch> launch = launches_.add(variant_as<LinearBatch>());
     if (!launch) return false;
     const int64_t tiles = ceil_div(weight_.N, rows_of(launch.kernel()));
-    const int64_t parts = parts_for(plan_.slots * tiles, steps);
+    const int64_t parts = parts_for(bundling_.count * tiles, steps);
     const int64_t count = product_.tokens * weight_.N;
     const std::byte* sums = parts > 1 ? allocate(parts * count, DType::Float32) : nullptr;
-    launch.fill(plan_.slots * tiles * parts,
+    launch.fill(bundling_.count * tiles * parts,
                 {.out = sums ? dense(sums, 4 * count, 4 * weight_.N, 4) : out_of(product_),
                  .bias = bias_of(product_),
                  .tokens = tokens(),
                  .arranged = arranged,
                  .weight = weight_of(0),
-                 .programs_per_slot = divisor(tiles * parts),
+                 .programs_per_bundle = divisor(tiles * parts),
                  .parts = divisor(parts),
                  .is_settled = product_.is_settled});
     return !sums || add_total(sums, parts, count);
@@ -223,7 +226,7 @@ class ProductLaunches {
 
   // Whole waves of programs, and as few as will do.
   int64_t parts_for(int64_t programs, int64_t steps) const {
-    if (plan_.is_routed) return 1;
+    if (bundling_.is_routed) return 1;
     const int64_t per_wave = std::max<int64_t>(multiprocessors_of(device_) / programs, 1);
     return std::min(
         {ceil_div(fewest_parts(product_), per_wave) * per_wave, steps, kMostBatchParts});
@@ -245,12 +248,13 @@ class ProductLaunches {
   Kind variant_as() const {
     return {.decoder = weight_.format->decoder,
             .x = name_of(product_.x.dtype),
-            .tokens = plan_.slot_size,
-            .group = plan_.form->group,
-            .bits = plan_.form->bits,
-            .down = plan_.form->down,
-            .nested = plan_.form->nested,
-            .fp8 = plan_.form->fp8};
+            .tokens = bundling_.size,
+            .group = bundling_.form->group,
+            .bits = bundling_.form->bits,
+            .down = bundling_.form->down,
+            .nested = bundling_.form->nested,
+            .fp8 = bundling_.form->fp8,
+            .indexed = bundling_.form->indexed};
   }
 
   // Of all of a program's warps together.
@@ -277,7 +281,7 @@ class ProductLaunches {
             .x_stride = product_.x.row_stride,
             .per_row = divisor(product_.per_row),
             .count = product_.tokens,
-            .per_slot = plan_.slot_size,
+            .per_bundle = bundling_.size,
             .order = order_,
             .experts = experts_.data,
             .experts_dtype = code_of(experts_.dtype),
@@ -287,7 +291,7 @@ class ProductLaunches {
   PackedWeight weight_of(size_t member) const {
     const Weight& weight = members_[member]->weight;
     const StackAxis stack = weight.stack.empty() ? StackAxis{} : weight.stack[0];
-    const int64_t unit = plan_.form->indexed ? weight.group : plan_.form->group;
+    const int64_t unit = bundling_.form->indexed ? weight.group : bundling_.form->group;
     return argument_of(weight, parts_[member], stack, unit, device_);
   }
 
@@ -298,12 +302,12 @@ class ProductLaunches {
   const Members members_;
   const Product& product_;  // the first
   const Weight& weight_;
-  const Plan plan_;
+  const Bundling bundling_;
   const int device_;
   Launches launches_;
   std::vector<Tensor> workspace_;
   std::array<Parts, kLinearMembers> parts_;  // of each member, once it is on the GPU
-  Ids experts_;                              // of each slot
+  Ids experts_;                              // of each bundle
   const std::byte* order_ = nullptr;
 };
 
@@ -314,11 +318,11 @@ bool takes(const Product& product, int device) {
   if (!has_tensor_cores || product.x.dtype == DType::Float32 || !form_of(product.weight, false)) {
     return false;
   }
-  const Plan plan = plan_of(product, device);
-  if (product.has_neighbours() && !plan.is_single()) return false;
+  const Bundling bundling = bundling_of(product, device);
+  if (product.has_neighbours() && !bundling.is_single()) return false;
   const int64_t most =
-      kMostCount / kLinearMembers / std::max(plan.slot_size, ceil_div(product.weight.N, 16));
-  return plan.slots <= (product.needs_fusion() ? most : kMostSlots);
+      kMostCount / kLinearMembers / std::max(bundling.size, ceil_div(product.weight.N, 16));
+  return bundling.count <= (product.needs_fusion() ? most : kMostBundles);
 }
 
 bool is_quicker_in_fp8(const Product& product, int device) {
@@ -337,9 +341,9 @@ bool run(const ProductGroup& group, int device) {
   for (const Product& product : group) left.push_back(&product);
   while (!left.empty()) {
     const Product* first = left[0];
-    const Plan plan = plan_of(*first, device);
+    const Bundling bundling = bundling_of(*first, device);
     const auto others = std::ranges::stable_partition(left, [&](const Product* other) {
-      return other == first || (!plan.is_batch() && plan_of(*other, device) == plan &&
+      return other == first || (!bundling.is_batch() && bundling_of(*other, device) == bundling &&
                                 other->weight.matrices() == first->weight.matrices());
     });
     if (!ProductLaunches({left.begin(), others.begin()}, device).start()) return false;

@@ -1,4 +1,4 @@
-// A variant of any kernel in triton_kernels/facts/variants.py. Comparing and hashing touch no text.
+// A variant of any kernel in triton_kernels/facts/kernels/. Comparing and hashing touch no text.
 #pragma once
 
 #include <array>

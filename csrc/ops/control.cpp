@@ -5,6 +5,7 @@
 #include "cpu/isa.h"
 #include "cpu/run.h"
 #include "cpu/threads.h"
+#include "cuda/driver.h"
 #include "cuda/kernel_table.h"
 
 #define FUSEDOPS_EXPORT extern "C" [[gnu::visibility("default")]]
@@ -20,6 +21,9 @@ FUSEDOPS_EXPORT int fusedops_find_operation(const char* name) { return cpu::find
 FUSEDOPS_EXPORT void fusedops_start_recording() { start_recording(); }
 FUSEDOPS_EXPORT const char* fusedops_stop_recording() { return stop_recording().c_str(); }
 FUSEDOPS_EXPORT void fusedops_set_kernel_folder(const char* folder) { cuda::reset_kernels(folder); }
+FUSEDOPS_EXPORT void fusedops_pretend_architecture(int number) {
+  cuda::pretend_architecture(number);
+}
 FUSEDOPS_EXPORT void fusedops_prefer_huge_pages(std::byte* data, size_t bytes) {
   cpu::prefer_huge_pages(data, bytes);
 }

@@ -1,4 +1,4 @@
-// Runs the plan of a fused function: allocates its results and hands over to a back end.
+// Runs the bytecode of a fused function: allocates its results and hands over to a back end.
 #include "core/fused.h"
 
 #include <algorithm>
@@ -10,8 +10,8 @@ namespace fusedops {
 namespace {
 
 struct Layout {
-  explicit Layout(WordReader& plan)
-      : dtype(plan.dtype()), sizes(plan.list()), strides(plan.take(sizes.size())) {}
+  explicit Layout(WordReader& bytecode)
+      : dtype(bytecode.dtype()), sizes(bytecode.list()), strides(bytecode.take(sizes.size())) {}
 
   bool describes(const Tensor& tensor) const {
     return tensor.dtype == dtype && std::ranges::equal(tensor.sizes, sizes) &&
@@ -24,26 +24,27 @@ struct Layout {
 };
 
 // No results mean that no kernel could run, and that Python has to.
-std::vector<Tensor> run_plan(Tensor& words, std::vector<Tensor>& inputs, Ints integers,
-                             std::span<const double> reals) {
-  words.inspect("the plan");
+std::vector<Tensor> run_bytecode(Tensor& words, std::vector<Tensor>& inputs, Ints integers,
+                                 std::span<const double> reals) {
+  words.inspect("the bytecode");
   if (words.dtype != DType::Int64 || !words.device.is_cpu() ||
       words.extent != words.numel * width_of(words.dtype)) {
-    fail("the plan must be a dense int64 tensor on the CPU");
+    fail("the bytecode must be a dense int64 tensor on the CPU");
   }
-  FusedProblem problem{.plan = WordReader({reinterpret_cast<int64_t*>(words.data),
-                                           static_cast<size_t>(words.numel)})};
-  WordReader& plan = problem.plan;
-  const bool for_triton = plan.word();
-  if (plan.word() != std::ssize(inputs) || inputs.empty()) fail("the plan is for other inputs");
+  FusedProblem problem{.bytecode = WordReader({reinterpret_cast<int64_t*>(words.data),
+                                               static_cast<size_t>(words.numel)})};
+  WordReader& bytecode = problem.bytecode;
+  const bool for_triton = bytecode.word();
+  if (bytecode.word() != std::ssize(inputs) || inputs.empty())
+    fail("the bytecode is for other inputs");
   problem.tensors.reserve(2 * inputs.size() + 2);
   for (Tensor& input : inputs) {
     input.inspect("an input");
     check_same_device(input, inputs[0]);
-    if (!Layout(plan).describes(input)) fail("an input has another layout than its plan");
+    if (!Layout(bytecode).describes(input)) fail("an input has another layout than its bytecode");
     problem.tensors.push_back(input.data);
   }
-  problem.scalars = read_scalars(plan, integers, reals);
+  problem.scalars = read_scalars(bytecode, integers, reals);
 
   const Device device = inputs[0].device;
   const Path path = forced_path();
@@ -52,8 +53,8 @@ std::vector<Tensor> run_plan(Tensor& words, std::vector<Tensor>& inputs, Ints in
   }
   std::vector<Tensor> results;
   bool all_empty = true;
-  for (int64_t left = plan.word(); left > 0; --left) {
-    const Layout layout(plan);
+  for (int64_t left = bytecode.word(); left > 0; --left) {
+    const Layout layout(bytecode);
     const Tensor& result =
         results.emplace_back(Tensor::allocate(layout.sizes, layout.strides, layout.dtype, device));
     if (device.is_cpu()) cpu::prefer_huge_pages(result.data, result.extent);
@@ -75,8 +76,8 @@ void run_boxed(StableIValue* stack, uint64_t, uint64_t) {
   const auto integers = Box<std::optional<std::vector<int64_t>>>::take(stack[2]);
   const auto reals = Box<std::optional<std::vector<double>>>::take(stack[3]);
   try {
-    stack[0] = Box<std::vector<Tensor>>::make(run_plan(words, inputs, integers ? *integers : Ints(),
-                                                       reals ? *reals : std::span<const double>()));
+    stack[0] = Box<std::vector<Tensor>>::make(run_bytecode(
+        words, inputs, integers ? *integers : Ints(), reals ? *reals : std::span<const double>()));
   } catch (const Error& error) {
     throw std::runtime_error(concat("fuse: ", error.what()));
   }
@@ -84,7 +85,7 @@ void run_boxed(StableIValue* stack, uint64_t, uint64_t) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(_fusedops, CPU, library) { library.impl("run_plan", run_boxed); }
-STABLE_TORCH_LIBRARY_IMPL(_fusedops, CUDA, library) { library.impl("run_plan", run_boxed); }
+STABLE_TORCH_LIBRARY_IMPL(_fusedops, CPU, library) { library.impl("run_bytecode", run_boxed); }
+STABLE_TORCH_LIBRARY_IMPL(_fusedops, CUDA, library) { library.impl("run_bytecode", run_boxed); }
 
 }  // namespace fusedops

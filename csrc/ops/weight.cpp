@@ -1,4 +1,4 @@
-// The twin of fusedops/_formats/checking.py, with the same messages.
+// It mirrors fusedops/_formats/checking.py, with the same messages.
 #include "ops/weight.h"
 
 #include <algorithm>

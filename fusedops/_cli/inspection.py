@@ -17,16 +17,10 @@ _MOST_PROBLEMS = 20
 
 def _format_of(value: Tensor | PackedWeight) -> str:
     if isinstance(value, Tensor):
-        return name_of(value.dtype)
+        return f"dense {name_of(value.dtype)}"
     w = checked_of(value)
-    if value.format == "affine":
-        return f"{_format_of(value.q)}, scaled"
-    if value.format == "bnb4":
-        return "nf4" if value.code[0] == -1 else "fp4"
     if hasattr(w, "group_size"):
-        return f"{value.format}, {w.bits} bits, " + (
-            f"groups of {w.group}" if w.group < w.K else "per row"
-        )
+        return f"{value.format}, " + (f"groups of {w.group}" if w.group < w.K else "per row")
     return value.format
 
 

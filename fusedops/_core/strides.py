@@ -1,4 +1,4 @@
-"""The strides that eager gives an elementwise result. The twin of csrc/core/layout.cpp."""
+"""The strides that eager gives an elementwise result. It mirrors csrc/core/layout.cpp."""
 
 from __future__ import annotations
 

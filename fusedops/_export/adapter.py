@@ -53,7 +53,7 @@ def _tuned(blank: Any, folder: Path) -> Any:
     if config.layer_replication or config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise ValueError("it adds layers to the model")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of ties, which are settled by the merged values
+        warnings.simplefilter("ignore")  # PEFT warns of tied layers, which Merged deals with
         tuned = peft.get_peft_model(blank, config, low_cpu_mem_usage=True)
         report = tuned.load_adapter(folder, "default", torch_device="cpu", low_cpu_mem_usage=True)
     if strays := [*report.unexpected_keys, *report.missing_keys]:

@@ -50,7 +50,7 @@ def config_of(
 
 
 def _of_bitsandbytes(weight: PackedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
-    held, kind = weight.tensors, "nf4" if weight.code[0] == -1 else "fp4"
+    held, kind = weight.tensors, weight.format
     state = {
         "quant_type": kind,
         "blocksize": checked_of(weight).group,
@@ -78,7 +78,7 @@ def as_words(weight: PackedWeight) -> PackedWeight:
 def tensors_of(weight: PackedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
     """By what follows "weight" in their names. `dtype` is the model's."""
     held = weight.tensors
-    if weight.format == "bnb4":
+    if weight.format in BITSANDBYTES:
         return _of_bitsandbytes(weight, dtype)
     if weight.format == "nvfp4":  # the library divides by it
         outer = {"_global_scale": held["global_scale"].reciprocal().reshape(1)}
@@ -86,7 +86,7 @@ def tensors_of(weight: PackedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
     if weight.format == "mxfp4":
         return {"_packed": held["packed"].flatten(1), "_scale": held["scales"].view(torch.uint8)}
     zeros = {"_zero_point": held["zero_points"]} if "zero_points" in held else {}
-    if weight.format == "affine":
+    if "q" in held:
         return {"": held["q"], "_scale": held["scales"]} | zeros
     shape = torch.tensor(weight.shape)
     return {"_packed": held["packed"], "_scale": held["scales"], "_shape": shape} | zeros

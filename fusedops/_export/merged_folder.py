@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops._formats.weight import PackedWeight, checked_of, options_of
+from fusedops._formats.weight import PackedWeight, checked_of, constructor_of, options_of
 from fusedops._ops.pack import pack, pack_nvfp4
 from fusedops._ops.quantize import quantize_dynamic
 from fusedops.checkpoints._contents import needed
@@ -21,16 +21,17 @@ from .shards import Item, items_of
 def _packer_like(old: PackedWeight) -> Callable[[Tensor], PackedWeight] | None:
     """From float32 to the same format. None if there is no such encoder."""
     held, group = old.tensors, checked_of(old).group
-    if old.format == "bnb4":
-        kind, nested = "nf4" if old.code[0] == -1 else "fp4", "nested_absmax" in held
-        return lambda dense: pack(dense, kind, group_size=group, nested=nested)
-    if old.format == "mxfp4":
+    if constructor_of(old) == "bnb4":
+        return lambda dense: pack(
+            dense, old.format, group_size=group, nested="nested_absmax" in held
+        )
+    if constructor_of(old) == "mxfp4":
         return lambda dense: pack(dense, "mxfp4")
-    if old.format == "nvfp4":  # it shares this scale with its neighbours
+    if constructor_of(old) == "nvfp4":  # it shares this scale with its neighbours
         outer = held["global_scale"].reciprocal().reshape(())
         return lambda dense: pack_nvfp4(dense, outer.to(dense.device))
     dtype, symmetric = held["scales"].dtype, "zero_points" not in held
-    if old.format == "affine" and symmetric and dtype.itemsize > 1:
+    if constructor_of(old) == "affine" and symmetric and dtype.itemsize > 1:
         block = options_of(old)
 
         def by_blocks(dense: Tensor) -> PackedWeight:
@@ -38,7 +39,11 @@ def _packer_like(old: PackedWeight) -> Callable[[Tensor], PackedWeight] | None:
             return PackedWeight.affine(codes, scales, None, block)
 
         return by_blocks
-    bits = checked_of(old).bits if old.format == "pack_quantized" and "g_idx" not in held else 0
+    bits = (
+        checked_of(old).bits
+        if constructor_of(old) == "pack_quantized" and "g_idx" not in held
+        else 0
+    )
     if bits == 4:
         return lambda dense: pack(dense.to(dtype), "int4", group_size=group, symmetric=symmetric)
     if bits == 8 and symmetric and group >= old.shape[-1]:
@@ -56,7 +61,7 @@ class MergedFolder:
             entry = contents.entries[name]
             if isinstance(entry, PackedWeight):
                 is_ours = contents.kind in ("compressed-tensors", "bitsandbytes")
-                is_int8 = contents.kind == "bitsandbytes" and entry.format != "bnb4"
+                is_int8 = contents.kind == "bitsandbytes" and entry.format == "int8"
                 if not is_ours or is_int8 or not (packer := _packer_like(entry)):
                     raise contents.error(name, "fusedops cannot write its format: give a --format")
                 self._packers[name] = packer

@@ -22,14 +22,14 @@ def _place(entry: Any) -> tuple[Any, ...] | None:
 
 
 class Merged:
-    """Names are the model's, unless they are called stored."""
+    """A `name` is the model's for a tensor. A "stored" name is the file's."""
 
     def __init__(self, contents: Contents, adapter: Path | None) -> None:
         self.contents = contents
         self.model, self.arranged = _whole_model.blank_for(contents)
         self.adapter = Adapter(adapter, self.model) if adapter else None
         self.changed: set[str] = self.adapter.names if self.adapter else set()
-        self.values = functools.lru_cache(maxsize=2)(self._values)  # a layer's two stacks
+        self.values = functools.lru_cache(maxsize=2)(self._values)  # both stacks of a layer
         self.ties = dict(self.arranged.ties)
         for name, other in self.arranged.ties.items():
             if self.changed & {name, other} and not self.values(name).equal(self.values(other)):

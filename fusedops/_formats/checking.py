@@ -1,4 +1,4 @@
-"""Checks the tensors of any format against its row. The twin of csrc/ops/weight.cpp."""
+"""Checks the tensors of any format against its row. It mirrors csrc/ops/weight.cpp."""
 
 from __future__ import annotations
 

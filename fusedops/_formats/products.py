@@ -65,7 +65,7 @@ def by_expert(
 ) -> Tensor:
     """`x[i] @ matrices[ids[i]] + bias[ids[i]]`, or zeros for an id outside the stack.
 
-    Rows are sorted into slots of one size and one matrix each, so no shape depends on the ids.
+    Rows are sorted into bundles of one size and one matrix each, so no shape depends on the ids.
     """
     (experts, inner, outer), count = matrices.shape, ids.numel()
     if experts == 0 or count == 0:
@@ -75,16 +75,18 @@ def by_expert(
     chosen, order = torch.where(is_known, ids, 0).flatten().long().sort(stable=True)
     size = (count + experts - 1) // experts
     place = (torch.arange(count, device=ids.device) - torch.searchsorted(chosen, chosen)) % size
-    slot, slots = (place == 0).cumsum(0) - 1, torch.sym_min(count, 2 * experts)
-    rows = x.new_zeros(slots, size, inner).index_put((slot, place), x.reshape(count, inner)[order])
-    owners = chosen.new_zeros(slots).scatter(0, slot, chosen)
-    most = min(slots, 2 * experts) if isinstance(slots, int) else 2 * experts
+    bundle, bundles = (place == 0).cumsum(0) - 1, torch.sym_min(count, 2 * experts)
+    rows = x.new_zeros(bundles, size, inner).index_put(
+        (bundle, place), x.reshape(count, inner)[order]
+    )
+    owners = chosen.new_zeros(bundles).scatter(0, bundle, chosen)
+    most = min(bundles, 2 * experts) if isinstance(bundles, int) else 2 * experts
     chunks = max(min(most, most * inner * outer // _AT_ONCE + 1), 1)
     parts = [
         part @ matrices[owner].to(x.dtype)
         for part, owner in zip(rows.tensor_split(chunks), owners.tensor_split(chunks), strict=True)
     ]
-    sums = torch.cat(parts)[slot, place]
+    sums = torch.cat(parts)[bundle, place]
     sums = (sums if bias is None else sums + bias[chosen])[order.argsort()].view(*ids.shape, outer)
     return torch.where(is_known[..., None], sums, 0)
 

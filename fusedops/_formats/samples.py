@@ -13,6 +13,7 @@ from fusedops._core.samples import random_int8, random_scales
 from fusedops._triton_kernels.facts.formats import BLOCKS
 from fusedops._triton_kernels.facts.rows import up
 
+from .names import in_words
 from .weight import PackedWeight
 
 Shape = tuple[int, int]
@@ -37,9 +38,11 @@ def gguf(shape: Shape, device: str, qtype: str = "Q4_K") -> Arguments:
     return data.flatten(1), qtype, torch.bfloat16
 
 
-def bnb4(shape: Shape, device: str, nested: bool = True) -> Arguments:
+def bnb4(shape: Shape, device: str, nested: bool = True, is_fp4: bool = False) -> Arguments:
     count = shape[0] * shape[1]
     packed, code = _bytes(device, up(count, 2), 1), torch.linspace(-1, 1, 16, device=device)
+    if is_fp4:
+        code[0] = 0
     blocks = up(count, 64)
     absmax = _bytes(device, blocks) if nested else random_scales([blocks], device)
     sizes: tuple[list[int], ...] = ([up(blocks, 256)], [256], [])
@@ -113,14 +116,14 @@ def _maker(build: Any, arguments: Any, transposed: bool = False, **options: Any)
 WEIGHTS: dict[str, Maker] = {
     **{name: _maker(PackedWeight.gguf, gguf, qtype=name) for name in BLOCKS},
     "nf4": _maker(PackedWeight.bnb4, bnb4),
-    "fp4": _maker(PackedWeight.bnb4, bnb4, nested=False),
+    "fp4": _maker(PackedWeight.bnb4, bnb4, nested=False, is_fp4=True),
     "mxfp4": _maker(PackedWeight.mxfp4, mxfp4),
     "nvfp4": _maker(PackedWeight.nvfp4, nvfp4),
     **{f"gptq{bits}": _maker(PackedWeight.gptq, gptq, True, bits=bits) for bits in (2, 3, 4, 8)},
     "gptq4_g_idx": _maker(PackedWeight.gptq, gptq, True, indexed=True),
     "awq": _maker(PackedWeight.awq, awq, True),
     **{
-        f"packed{bits}": _maker(PackedWeight.pack_quantized, pack_quantized, bits=bits)
+        in_words(bits): _maker(PackedWeight.pack_quantized, pack_quantized, bits=bits)
         for bits in range(1, 9)
     },
     **{f"mlx{bits}": functools.partial(_mlx, bits=bits) for bits in (4, 6)},

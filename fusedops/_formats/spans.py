@@ -13,7 +13,7 @@ from fusedops._triton_kernels.facts.formats import CODES, ROWS, SCALES, ZEROS
 from .checking import Stored
 from .cutting import entries_along
 from .reference import block_scales, flat_bytes, unswizzled
-from .weight import PackedWeight, checked_of, from_named, options_of, wrap
+from .weight import PackedWeight, checked_of, constructor_of, from_named, options_of, wrap
 
 
 def separable(weight: PackedWeight, dim: int) -> PackedWeight:
@@ -90,7 +90,7 @@ def with_tensors(
     weight: PackedWeight, tensors: Mapping[str, Tensor], shape: Sequence[int]
 ) -> PackedWeight:
     """A weight of the same format and of this shape, in which these tensors replace others."""
-    named, format = weight.tensors | dict(tensors), weight.format
+    named, format = weight.tensors | dict(tensors), constructor_of(weight)
     if ROWS[format].flat:
         named = {name: tensor.contiguous() for name, tensor in named.items()}
     return wrap(from_named(format, options_for(format, options_of(weight), shape), named))

@@ -11,7 +11,7 @@ from fusedops._core.checks import BadArgument
 from fusedops._triton_kernels.facts.formats import ROWS
 
 from .reference import block_scales, flat_bytes
-from .weight import PackedWeight, checked_of, from_named, options_of, wrap
+from .weight import PackedWeight, checked_of, constructor_of, from_named, options_of, wrap
 
 
 def _of_flat(weights: Sequence[PackedWeight]) -> PackedWeight:
@@ -38,10 +38,10 @@ def _tensors_of(weight: PackedWeight, needs_g_idx: bool) -> dict[str, Tensor]:
 
 
 def stack(weights: Sequence[PackedWeight]) -> PackedWeight:
-    kinds = {(weight.format, *options_of(weight), *weight.shape) for weight in weights}
+    kinds = {(constructor_of(weight), *options_of(weight), *weight.shape) for weight in weights}
     if len(kinds) > 1:
         raise BadArgument("their formats differ")
-    if ROWS[weights[0].format].flat:
+    if ROWS[constructor_of(weights[0])].flat:
         return _of_flat(weights)
     needs_g_idx = any("g_idx" in weight.tensors for weight in weights)
     each = [_tensors_of(weight, needs_g_idx) for weight in weights]
@@ -49,4 +49,4 @@ def stack(weights: Sequence[PackedWeight]) -> PackedWeight:
     if any(layout != layouts[0] for layout in layouts):
         raise BadArgument("their tensors differ")
     tensors = {name: torch.stack([one[name] for one in each]) for name in each[0]}
-    return wrap(from_named(weights[0].format, options_of(weights[0]), tensors))
+    return wrap(from_named(constructor_of(weights[0]), options_of(weights[0]), tensors))

@@ -16,7 +16,7 @@ from fusedops._triton_kernels.facts.formats import ROWS
 
 from .checking import Checked, Stored, find_row
 from .cutting import narrowed
-from .names import gguf_name
+from .names import format_of, gguf_name
 from .spelling import Respelled
 
 _ops = torch.ops.fusedops
@@ -159,8 +159,8 @@ class PackedWeight:
 
     @property
     def format(self) -> str:
-        """The GGUF type, such as "Q4_K", or else the name of the constructor."""
-        return Stored(*self._arguments).format
+        """Its name in `formats()`. Without data, "nf4" and "fp4" look alike, and are "bnb4"."""
+        return format_of(Stored(*self._arguments))
 
     @property
     def device(self) -> torch.device:
@@ -169,7 +169,7 @@ class PackedWeight:
     @property
     def tensors(self) -> dict[str, Tensor]:
         """By the names of the constructor's arguments."""
-        given = {part.name: self._arguments[part.slot] for part in ROWS[self.format].parts}
+        given = {part.name: self._arguments[part.slot] for part in ROWS[constructor_of(self)].parts}
         return {name: tensor for name, tensor in given.items() if tensor is not None}
 
     @property
@@ -238,6 +238,11 @@ def checked_of(weight: PackedWeight) -> Checked:
     return Checked(Stored(*weight._arguments))
 
 
+def constructor_of(weight: PackedWeight) -> str:
+    """Its name, or the GGUF type: what an op takes as `format`."""
+    return Stored(*weight._arguments).format
+
+
 def options_of(weight: PackedWeight) -> list[int]:
     return [*(weight._arguments[-1] or ())]
 
@@ -250,7 +255,7 @@ def _mapped(weight: PackedWeight, change: Callable[[Tensor], Tensor]) -> PackedW
 def _flatten(weight: PackedWeight) -> tuple[list[Tensor], list[Any]]:
     """Exported programs store the context as JSON."""
     tensors = weight.tensors
-    return [*tensors.values()], [weight.format, [*tensors], options_of(weight)]
+    return [*tensors.values()], [constructor_of(weight), [*tensors], options_of(weight)]
 
 
 def _unflatten(tensors: Any, context: list[Any]) -> PackedWeight:

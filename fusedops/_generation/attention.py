@@ -29,7 +29,7 @@ _current: contextvars.ContextVar[Placeholders] = contextvars.ContextVar("placeho
 
 @dataclass
 class _Layer:
-    """One that attends."""
+    """A layer of the cache that holds keys and values."""
 
     keys: Tensor  # the placeholders
     values: Tensor
@@ -77,10 +77,10 @@ def _scoring_of(host: str, options: dict[str, Any], window: int | None) -> tuple
 
 
 class Placeholders:
-    """For one recorded step. `width` is the number of tokens that they claim, with its own."""
+    """For one recorded step. They claim that the cache has `width` tokens, with the new ones."""
 
     def __init__(self, length: Tensor, batch: int, tokens: int, width: int) -> None:
-        self.memory = torch.zeros(8, dtype=torch.bool, device=length.device)  # of them all
+        self.memory = torch.zeros(8, dtype=torch.bool, device=length.device)  # every placeholder's
         self._length, self._batch, self._tokens, self._width = length, batch, tokens, width
         self.padding = self.of(torch.bool, batch, width)
         self._layers: dict[int, _Layer] = {}  # by the id of its keys
@@ -131,7 +131,7 @@ class Placeholders:
         raise NotReplayable("its attention's mask is not the causal one, with padding and a window")
 
     def _is_padding(self, mask: Any) -> bool:
-        """Or a view of the same shape."""
+        """Whether it is the placeholder for padding, or a view of that with its shape."""
         is_ours = mask is not None and mask.untyped_storage() is self.memory.untyped_storage()
         return is_ours and mask.shape == self.padding.shape
 

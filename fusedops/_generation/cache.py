@@ -79,20 +79,23 @@ def copy_with_state(cache: Any, replace: Callable[[Tensor], Tensor]) -> Any:
     return parts[0]
 
 
+def _heads_of(layer: Any) -> list[Any]:
+    if isinstance(layer, RingLayer):
+        return layer.heads
+    pair = (layer.keys, layer.values) if holds_keys(layer) else ()
+    return [(states.shape[:2], states.shape[3:], states.dtype, states.device) for states in pair]
+
+
 def layout_of(cache: Any) -> str:
     """All that a recording may depend on: everything but the length and the tensors' values."""
-    for layer in cache.layers:
+    heads, (_, *layers) = [*map(_heads_of, cache.layers)], _parts_of(cache)
+    for layer, attends in zip(layers, heads, strict=True):
         is_hosts = type(layer).__module__ == cache_utils.__name__
-        if not is_hosts or (holds_keys(layer) and type(layer).update not in _PLAIN_UPDATES):
+        if not is_hosts or (attends and type(layer).update not in _PLAIN_UPDATES):
             raise NotReplayable(f"its cache has a {type(layer).__name__}")
-    heads = [
-        (states.shape[:2], states.shape[3:], states.dtype, states.device)
-        for layer in filter(holds_keys, cache.layers)
-        for states in (layer.keys, layer.values)
-    ]
-    states = [*map(_state_of, _parts_of(cache))]
+    states = [*map(_state_of, (cache, *layers))]
     state = _map_state(lambda tensor: (tensor.shape, tensor.dtype, tensor.device), states)
-    return repr(([(type(layer), holds_keys(layer)) for layer in cache.layers], heads, state))
+    return repr(([*map(type, layers)], heads, state))
 
 
 def _tokens_in(layer: Any) -> int:
@@ -137,7 +140,7 @@ def _unrolled(ring: Tensor, first: int, end: int) -> Tensor:
 
 
 def _as_ring(states: Tensor, end: int, room: int, dtype: torch.dtype) -> Tensor:
-    """`states` are the last positions before `end`, and fit. Position p goes to slot p % room."""
+    """`states` are the last positions before `end`, and fit. Position p goes to entry p % room."""
     batch, heads, count, width = states.shape
     ring = states.new_empty(batch, heads, room, width, dtype=dtype)
     if count:
@@ -155,7 +158,7 @@ class RingLayer(cache_utils.CacheLayerMixin):
         self.layer, self.length, self.window = layer, _tokens_in(layer), window_of(layer)
         self.is_sliding = self.window is not None
         self.record_past = getattr(layer, "record_past", False)  # the loop sets and clears it
-        self._dtypes = layer.keys.dtype, layer.values.dtype
+        self.heads, self._dtypes = _heads_of(layer), (layer.keys.dtype, layer.values.dtype)
         self._most_room = self.window and self.window + most_new - 1
         room = min(room, self._most_room or room)
         self.rings = [
@@ -206,7 +209,7 @@ class HeldCache:
     """The host's cache, from `take` to `give_back`."""
 
     def __init__(self, cache: Any, mask: Tensor | None, device: torch.device) -> None:
-        self.cache, self.layout, self._room = cache, layout_of(cache), 0
+        self.cache, self._room = cache, 0
         self._mask = None if mask is None else mask.to(device, torch.bool).contiguous()
         self._layers: dict[int, RingLayer] = {}
         self._places: list[Tensor] = []

@@ -15,6 +15,7 @@ from typing import Any
 from transformers import GenerationMixin, PrefixConstrainedLogitsProcessor
 from transformers.generation.utils import DeferredStopCheck
 
+from fusedops._runtime.hooks import wrapping
 from fusedops._runtime.paths import note_step
 from fusedops.nn._pretrained import has_packed_part
 
@@ -70,53 +71,39 @@ def _call_no_user_code(callbacks: Iterable[Any]) -> bool:
     )
 
 
-def _replaying(loop: Any, checks_drafts: bool) -> Any:
-    @functools.wraps(loop)
-    def sample(model: Any, *args: Any, **options: Any) -> Any:
-        if not has_packed_part(model):
-            return loop(model, *args, **options)
-        if reason := obstacle_to(model, options):
-            note_step(reason)
-            return loop(model, *args, **options)
-        callbacks = [*options["logits_processor"], *options["stopping_criteria"]]
-        may_run_ahead = not checks_drafts and _call_no_user_code(callbacks)
-        if not checks_drafts:  # a drafter looks for the host's processors, and for the tokenizer
-            options["logits_processor"] = without_sorting(options["logits_processor"])
-            options.pop("tokenizer", None)  # this loop would only pass it on to the model
-        returns_cache = options["generation_config"].return_dict_in_generate
-        with Stepper(model, returns_cache, checks_drafts) as stepper:
-            stepper.callback(_may_run_ahead.reset, _may_run_ahead.set(may_run_ahead))
-            return loop(_Proxy(model, stepper, checks_drafts), *args, **options)
-
-    return sample
-
-
-def _explained(loop: Any, reason: str) -> Any:
-    @functools.wraps(loop)
-    def search(model: Any, *args: Any, **options: Any) -> Any:
+def _replaying(checks_drafts: bool, loop: Any, model: Any, /, *args: Any, **options: Any) -> Any:
+    if not has_packed_part(model):
+        return loop(model, *args, **options)
+    if reason := obstacle_to(model, options):
         note_step(reason)
         return loop(model, *args, **options)
+    callbacks = [*options["logits_processor"], *options["stopping_criteria"]]
+    may_run_ahead = not checks_drafts and _call_no_user_code(callbacks)
+    if not checks_drafts:  # a drafter looks for the host's processors, and for the tokenizer
+        options["logits_processor"] = without_sorting(options["logits_processor"])
+        options.pop("tokenizer", None)  # this loop would only pass it on to the model
+    returns_cache = options["generation_config"].return_dict_in_generate
+    with Stepper(model, returns_cache, checks_drafts) as stepper:
+        stepper.callback(_may_run_ahead.reset, _may_run_ahead.set(may_run_ahead))
+        return loop(_Proxy(model, stepper, checks_drafts), *args, **options)
 
-    return search
+
+def _beam_search(loop: Any, *args: Any, **options: Any) -> Any:
+    note_step("beams reorder the cache")
+    return loop(*args, **options)
 
 
-def _also_on_cuda(is_supported: Any) -> Any:
+def _also_on_cuda(
+    is_supported: Any, device: Any, cache: Any, cache_is_returned: bool, is_assistant: bool
+) -> bool:
     """transformers 5.17 runs ahead only on Apple's GPUs, although its code serves NVIDIA's too."""
-
-    def wider(device: Any, cache: Any, cache_is_returned: bool, is_assistant: bool) -> bool:
-        is_ours = _may_run_ahead.get() and device.type == "cuda"
-        is_simple = not (cache_is_returned or is_assistant)
-        return (is_ours and is_simple) or is_supported(
-            device, cache, cache_is_returned, is_assistant
-        )
-
-    return staticmethod(wider)
+    is_ours = _may_run_ahead.get() and device.type == "cuda"
+    is_simple = not (cache_is_returned or is_assistant)
+    return (is_ours and is_simple) or is_supported(device, cache, cache_is_returned, is_assistant)
 
 
 if "is_compiled" not in inspect.signature(DeferredStopCheck.is_supported).parameters:
-    DeferredStopCheck.is_supported = _also_on_cuda(DeferredStopCheck.is_supported)
-GenerationMixin._sample = _replaying(GenerationMixin._sample, checks_drafts=False)
-GenerationMixin._beam_search = _explained(GenerationMixin._beam_search, "beams reorder the cache")
-GenerationMixin._assisted_decoding = _replaying(
-    GenerationMixin._assisted_decoding, checks_drafts=True
-)
+    wrapping(DeferredStopCheck, "is_supported", _also_on_cuda).install()
+wrapping(GenerationMixin, "_sample", functools.partial(_replaying, False)).install()
+wrapping(GenerationMixin, "_assisted_decoding", functools.partial(_replaying, True)).install()
+wrapping(GenerationMixin, "_beam_search", _beam_search).install()

@@ -13,6 +13,8 @@ from transformers import DynamicCache
 from fusedops._parameter.sharding import is_distributed
 from fusedops._runtime import private
 
+from .memory import memory_of
+
 # Hooks from these modules do nothing in a step that is replayed.
 _IDLE_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
 
@@ -43,6 +45,8 @@ def _module_obstacle(module: Module, may_be_sharded: bool) -> str | None:
 def _model_obstacle(model: Module) -> str | None:
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         return "all modules have a hook"
+    if memory_of(model).refresh(model):  # it had none at its last recording, and is as it was then
+        return None
     modules: list[Any] = [model]
     seen = {None, model}
     may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -23,7 +23,7 @@ _TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-3, 0.1
 
 
 class Disagrees(NotReplayable):
-    """It may be chance, as when a rounding tips a router's choice."""
+    """The replay's logits are off. That may be chance, as when a rounding tips a router."""
 
 
 class _Forward:
@@ -63,7 +63,7 @@ class _Forward:
 
 
 def record_step(model: Any, arguments: Arguments, held: HeldCache, tensors: StepTensors) -> Replay:
-    """`tensors` hold this step's values. The cache's slots for the new tokens are overwritten."""
+    """`tensors` hold this step's values. The cache's entries for the new tokens are overwritten."""
     shadow, width = shadow_of(model), (held.length or 1) + arguments.tokens
     other_tensors = tensors._replace(arguments=[*map(torch.zeros_like, tensors.arguments)])
     first = _Forward(shadow, arguments, other_tensors, width + 1)

@@ -52,6 +52,6 @@ def shadow_of(model: Any) -> Any:
         if isinstance(part, PretrainedConfig):
             attributes["_replaced_attn_implementation"] = part._attn_implementation or "eager"
             attributes["_attn_implementation_internal"] = IMPLEMENTATION
-        elif has_hub_kernel(part):  # it would stand alone, where plain code is fused with more
+        elif has_hub_kernel(part):  # plain code can be fused with its neighbours, and that cannot
             attributes.pop("forward", None)
     return shadow

@@ -134,7 +134,7 @@ class StepTensors(NamedTuple):
 
 
 class ReadyStep(NamedTuple):
-    """One call of `generate` has it at a time."""
+    """A recording, bound to its tensors. One call of `generate` uses it at a time."""
 
     tensors: StepTensors
     run: Callable[[], Tensor]  # gives the logits

@@ -81,9 +81,10 @@ class Stepper(contextlib.ExitStack):
         self._steps: dict[Any, ReadyStep] = {}  # by the layout of their arguments
         self._refusal: str | None = None
         self._is_holding = False
+        self._has_replayed_prompt = False
 
     def prompt(self, given: dict[str, Any]) -> Any:
-        """Whatever keeps it from a replay, the steps may still have one."""
+        """If the prompt cannot be replayed, it runs plainly, and the steps may still be."""
         caches = [(value, [*value.layers]) for value in given.values() if isinstance(value, Cache)]
         try:
             exact = Arguments.of(given, checks_drafts=False)
@@ -96,6 +97,7 @@ class Stepper(contextlib.ExitStack):
                 cache.layers[:] = layers
             return self._model(**given)
         note_prompt()
+        self._has_replayed_prompt = True
         return self._run(ready, exact)
 
     def step(self, given: dict[str, Any]) -> Any:
@@ -111,14 +113,14 @@ class Stepper(contextlib.ExitStack):
             return self._model(**given)
         self._held.make_room(arguments.tokens)
         copy_all(ready.tensors.arguments, [*arguments.tensors.values()])
-        if self._checks_drafts:  # else the step has counted
+        if self._checks_drafts:  # the loop may have taken tokens back since the last step
             ready.tensors.length.fill_(self._held.length or 0)
         return self._run(ready, exact)
 
     def _run(self, ready: ReadyStep, exact: Arguments) -> ModelOutput:
         logits = ready.run()
         self._held.advance(exact.tokens)
-        if self._checks_drafts:  # that loop changes them and keeps them
+        if self._checks_drafts:  # that loop keeps the logits, which the next run overwrites
             logits = logits[:, : exact.tokens].clone()
         return ModelOutput(logits=logits, **{exact.cache_name: exact.cache})
 
@@ -130,17 +132,19 @@ class Stepper(contextlib.ExitStack):
         if arguments.tokens > most:
             raise NotReplayable(f"a step has more tokens than {most}")
         if layout not in self._steps:
+            if not self._has_replayed_prompt:  # the model's Python has run, and may have changed it
+                memory_of(self._model).refresh(self._model)
             self._steps[layout] = self._start(arguments, exact)
         return self._steps[layout]
 
     def _start(self, arguments: Arguments, exact: Arguments) -> ReadyStep:
         model, memory = self._model, memory_of(self._model)
-        of_cache = self._held.layout if self._is_holding else layout_of(arguments.cache)
+        of_cache = layout_of(arguments.cache)
         if not self._is_holding:
             _check_first(exact)
         key = arguments.layout, of_cache, modes(model.device)
         with memory.lock:
-            outcome = memory.recall(model, key)
+            outcome = memory.recall(key)
             if outcome is None or outcome.retries:
                 with _collector_paused():
                     outcome, ready = self._record(arguments, exact, memory, key, outcome)
@@ -170,12 +174,12 @@ class Stepper(contextlib.ExitStack):
             ready = ReadyStep(tensors, replay.bound_to(tensors.flat))
             check_against_plain(model, arguments, self._held, replay, ready)
         except Exception as error:
-            if "out of memory" not in str(error):  # that may pass
+            if "out of memory" not in str(error):  # a later call may have the memory
                 is_certain = type(error) is NotReplayable
                 retries = 0 if is_certain else last.retries - 1 if last else _RETRIES
-                memory.keep(model, key, None, refusal=_reason_for(error), retries=retries)
+                memory.keep(model, key, Outcome(refusal=_reason_for(error), retries=retries))
             raise
-        return memory.keep(model, key, replay, blank_layers=blank_layers), ready
+        return memory.keep(model, key, Outcome(replay, blank_layers=blank_layers)), ready
 
     def _hold(self, arguments: Arguments, exact: Arguments, blank_layers: list[Any]) -> None:
         """Takes the cache, if this is the first step."""

@@ -79,7 +79,7 @@ def _check(*args: Any) -> Result:
 
 
 def _reference(*args: Any) -> Tensor:
-    """Works on every slot, so that no shape depends on the length."""
+    """Works on every entry, so that no shape depends on the length."""
     q, k, v, keys, values, length, mask, sinks, scale, window, softcap = args
     (batch, heads, tokens, width), (_, key_heads, room, _) = q.shape, keys.shape
     if q.numel() == 0:
@@ -91,7 +91,7 @@ def _reference(*args: Any) -> Tensor:
         cache.scatter_(2, (new % room)[:, None, :, None].expand(states.shape), states)
 
     last = new[:, -1:]
-    held = last - (last - torch.arange(room, device=q.device)) % room  # each slot's position
+    held = last - (last - torch.arange(room, device=q.device)) % room  # each entry's position
     is_token = held >= 0
     if mask is not None:
         padded = torch.nn.functional.pad(mask, (0, 1), value=True)
@@ -168,7 +168,7 @@ def attend(
     Args:
         q: `[B, H, T, D]`, for `T` new tokens.
         k: `[B, KV, T, D]`, where `KV` divides `H`. `v` is `[B, KV, T, Dv]`.
-        keys: `[B, KV, room, D]`, and `values` likewise. Position `p` lies in slot `p % room`.
+        keys: `[B, KV, room, D]`, and `values` likewise. Position `p` lies in entry `p % room`.
         length: int64, of shape `[]` or `[B]`: the position of the first new token.
         mask: bool `[B, P]`, False where a position is padding. Those from `P` on are not.
         sinks: `[H]`, a score for each head that takes part in the softmax and has no value.

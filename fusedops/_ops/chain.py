@@ -83,7 +83,7 @@ def _fake_of_varying(x: Tensor, divisors: list[int], dtypes: list[str]) -> Tenso
     return _ops.cast_floordiv.default(x, [1] * len(divisors), dtypes)
 
 
-# The twin for divisors that change between compiled calls, whose values `int[]` would fix.
+# A second op for divisors that change between compiled calls, whose values `int[]` would fix.
 callbacks.define("cast_floordiv_by(Tensor x, SymInt[] divisors, str[] dtypes) -> Tensor")
 callbacks.impl(
     "cast_floordiv_by", lambda *args: _ops.cast_floordiv(*args), "CompositeExplicitAutograd"

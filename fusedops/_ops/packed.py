@@ -66,7 +66,7 @@ def _register(
 _register(
     "dequantize_weight",
     f"{WEIGHT}, {_OUT_DTYPE}",
-    lambda *at: (*samples.WEIGHTS["packed4"](*at)._arguments, torch.bfloat16),
+    lambda *at: (*samples.WEIGHTS["int4"](*at)._arguments, torch.bfloat16),
     lambda *args: (Stored(*args[:-1]), False),
 )
 _GGUF = _register(

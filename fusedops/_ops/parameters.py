@@ -1,4 +1,4 @@
-"""Checks of scales and zero points, for quantize and dequantize. The twin of parameters.cpp.
+"""Checks of scales and zero points, for quantize and dequantize. It mirrors parameters.cpp.
 
 `name` is that of the tensor `x` which they belong to.
 """

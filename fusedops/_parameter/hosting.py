@@ -20,7 +20,7 @@ from fusedops._runtime import driver, private
 
 from .packing import Packing, Part
 
-_CHOICES_PER_EXPERT = 8  # from which on hardly any is left out
+_CHOICES_PER_EXPERT = 8  # with so many, nearly every expert is chosen
 
 
 @dataclass
@@ -83,7 +83,7 @@ def _await(arrival: torch.cuda.Event, copies: dict[str, Tensor]) -> None:
 
 
 class _Transfer:
-    """Of a whole stack, beside the work of the current stream."""
+    """Copies a whole stack to the GPU, beside the work of the current stream."""
 
     def __init__(self, stack: _Stack, device: torch.device) -> None:
         self.stack, self._stream = stack, torch.cuda.current_stream(device)

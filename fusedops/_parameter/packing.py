@@ -13,7 +13,7 @@ from fusedops._core.checks import BadArgument
 from fusedops._formats.checking import Stored
 from fusedops._formats.products import dense
 from fusedops._formats.spans import separable, spans, with_tensors
-from fusedops._formats.weight import PackedWeight, options_of, wrap
+from fusedops._formats.weight import PackedWeight, constructor_of, options_of, wrap
 from fusedops._triton_kernels.facts.formats import ROWS, SLOTS
 
 ORDERS = ("row_order", "input_order")
@@ -75,11 +75,15 @@ class Packing:
         parts, tensors = [], {key: order for key, order in orders.items() if order is not None}
         for at, weight in enumerate(weights):
             held = weight.tensors
-            keys = {p.slot: f"{p.name}_{at}" for p in ROWS[weight.format].parts if p.name in held}
+            keys = {
+                p.slot: f"{p.name}_{at}"
+                for p in ROWS[constructor_of(weight)].parts
+                if p.name in held
+            }
             tensors |= {f"{name}_{at}": tensor for name, tensor in held.items()}
             options = tuple(options_of(weight)) or None
             parts.append(
-                Part(tuple(map(keys.get, SLOTS)), weight.format, options, (*weight.shape,))
+                Part(tuple(map(keys.get, SLOTS)), constructor_of(weight), options, (*weight.shape,))
             )
         if len({(*part.shape[:-2], part.shape[-1]) for part in parts}) != 1:
             raise ValueError(f"parts of the shapes {[part.shape for part in parts]} do not join")
@@ -88,6 +92,11 @@ class Packing:
     @property
     def weights(self) -> list[PackedWeight]:
         return [*map(wrap, self.arguments)]
+
+    @property
+    def format(self) -> str:
+        """As users know it."""
+        return "+".join(weight.format for weight in self.weights)
 
     @property
     def orders(self) -> dict[str, Tensor]:

@@ -36,7 +36,7 @@ def ready(weight: Any, is_transposed: bool = False) -> PackedTensor | None:
 
 
 def whole(view: Any, is_transposed: bool = False) -> PackedTensor | None:
-    """The same values as no view, if they are packed that way round."""
+    """The weight as a tensor that is no view, if its packing has that orientation."""
     packing = view.as_packing() if isinstance(view, PackedTensor) else None
     if packing is None or packing.layout.is_transposed != is_transposed:
         return None

@@ -23,7 +23,7 @@ def packing_of(tensor: Any) -> Packing | None:
 
 
 def _is_composite(op: Any) -> bool:
-    """Inference mode hands these over whole."""
+    """In inference mode, such an op reaches us before torch has taken it apart."""
     return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 

@@ -21,7 +21,7 @@ _aten = torch.ops.aten
 
 
 def is_distributed(tensor: Any) -> bool:
-    """Importing DTensor takes a second, and without that there is none."""
+    """Whether it is a DTensor, without importing that class, which takes a second."""
     api = sys.modules.get("torch.distributed.tensor")
     return api is not None and isinstance(tensor, api.DTensor)
 
@@ -50,7 +50,7 @@ def _zeros(packing: Packing, dim: int, length: int) -> Packing | None:
     tensors = {key: tensor.clone() for key, tensor in whole.tensors.items() if key not in spans}
     for key, (along, size) in spans.items():
         shape, like = [*whole.tensors[key].shape], whole.tensors[key]
-        fill = like.new_ones if key.startswith("global_scale") else like.new_zeros  # it may divide
+        fill = like.new_ones if key.startswith("global_scale") else like.new_zeros  # a divisor
         tensors[key] = fill([*shape[:along], size, *shape[along + 1 :]])
     return whole.resized(dim, length, tensors)
 
@@ -198,7 +198,7 @@ def distributed_tensors(weight: Any, packing: Packing) -> dict[str, Tensor]:
 
 
 def whole_layout(weight: Any, shard: Packing) -> Layout:
-    """That of a parameter, of which `shard` may be only this rank's part."""
+    """The layout of the whole parameter, of which `shard` may be only this rank's part."""
     layout, parts = shard.layout, []
     if not is_distributed(weight):
         return layout

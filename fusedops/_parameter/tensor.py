@@ -73,7 +73,7 @@ class PackedTensor(Tensor):
             return PackedTensor.on(self.packing, *view)
 
     def view_in(self, values: Tensor, skipped: int = 0) -> Tensor:
-        """Its view of the dense weight, of which `values` lacks the first elements."""
+        """This view, taken from `values`: the dense weight without its first elements."""
         if self.is_whole:
             return values
         flat, offset = values.view(-1).view(self.dtype), int(self.storage_offset()) - skipped
@@ -207,17 +207,16 @@ class PackedTensor(Tensor):
         return self.decoded().tolist()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        formats = "+".join(part.format for part in self.packing.layout.parts)
-        kind = formats if self.packing.dense is None else "dense"
+        kind = self.packing.format if self.packing.dense is None else "dense"
         return f"PackedTensor({kind}, shape={[*self.shape]}, {self.dtype}, device={self.device})"
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         with torch.no_grad():
-            twin = self.clone()
-        twin = Parameter(twin, False) if isinstance(self, Parameter) else twin
-        twin._is_hf_initialized = True  # type: ignore[attr-defined]
-        twin.grad = copy.deepcopy(self.grad, memo)
-        return twin.requires_grad_(self.requires_grad)
+            copied = self.clone()
+        copied = Parameter(copied, False) if isinstance(self, Parameter) else copied
+        copied._is_hf_initialized = True  # type: ignore[attr-defined]
+        copied.grad = copy.deepcopy(self.grad, memo)
+        return copied.requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, Parameter)

@@ -39,7 +39,7 @@ class Call(NamedTuple):
     op: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
-    operands: tuple[Value, ...]  # the Values among those
+    operands: tuple[Value, ...]  # the Values among the arguments
     # If `op` returns several, one for each. A result fills a new buffer, unless this is a view.
     results: tuple[Value | None, ...]
     returns_several: bool = False

@@ -114,7 +114,7 @@ class CpuGraph:
     """Each call repeats the recording on `inputs`, and gives the same tensor with new values."""
 
     def __init__(self, recording: Recording, inputs: Sequence[Tensor]) -> None:
-        """Also runs it once."""
+        """Also runs the recording once, so that the tape can note its kernels."""
         self._tape, self._length = ctypes.c_void_p(library.fusedops_new_tape()), 0
         weakref.finalize(self, library.fusedops_delete_tape, self._tape).atexit = False
         self._steps: list[_BoundCall | _Stretch] = []
@@ -167,7 +167,7 @@ class CpuGraph:
             is_in_place = all(_lies_in(*pair) for pair in made)
         finally:
             self._length = library.fusedops_end_call(self._tape, is_in_place)
-        if not is_in_place:  # one may lie in another's place
+        if not is_in_place:  # a result may lie where another has to go
             for result, target in [(result.clone(), target) for result, target in made]:
                 target.copy_(result)
 

@@ -107,7 +107,7 @@ class _Fuser:
         if (key := run.key) not in self._kernels:
             try:
                 self._kernels[key] = BoundKernel(run.evaluate, [*map(_example, run.inputs)])
-            except (FuseError, TypeError):  # the second from torch's check of the arguments
+            except (FuseError, TypeError):  # torch raises TypeError for unfit arguments
                 self._kernels[key] = None
         if (kernel := self._kernels[key]) is None:
             return None

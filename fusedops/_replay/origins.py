@@ -29,7 +29,7 @@ def is_contiguous(value: Value) -> bool:
 
 
 def columns(value: Value, first: int, count: int) -> Value:
-    """Along the last axis. They may reach past its end."""
+    """A slice along the last axis, which may reach past that axis's end."""
     offset = value.offset + first * value.strides[-1]
     return value._replace(sizes=(*value.sizes[:-1], count), offset=offset)
 
@@ -58,7 +58,7 @@ class Origins:
                 self.note(call)
 
     def note(self, call: Call) -> None:
-        """It takes the place of the call that had these results."""
+        """Notes a call as the maker of its results, in place of any earlier one."""
         for value in filter(None, call.results):
             self._makers[value.buffer] = call, value
 

@@ -143,7 +143,7 @@ class _Recorder(TorchDispatchMode):
         return writes
 
     def _results_of(self, op: Any, returned: Any, writes: list[Value]) -> tuple[Any, bool]:
-        """And whether they are views."""
+        """The op's results, and whether they are views."""
         tensors = returned if isinstance(returned, list | tuple) else [returned]
         results: list[Value | None] = []
         is_view = False

@@ -60,11 +60,12 @@ class Replay:
         if self.device.type == "cpu" or importlib.util.find_spec("triton"):
             recording = with_fused_runs(recording)
         self.recording = recording
-        self._addresses = [(tensor, tensor.data_ptr()) for tensor in recording.captured.values()]
+        self._captured = [*recording.captured.values()]
+        self._addresses = [*map(Tensor.data_ptr, self._captured)]
 
     def is_stale(self) -> bool:
         """Whether a tensor that it reads has moved, as `share_memory` moves them."""
-        return any(tensor.data_ptr() != address for tensor, address in self._addresses)
+        return [*map(Tensor.data_ptr, self._captured)] != self._addresses
 
     def bound_to(self, inputs: Sequence[Tensor]) -> Callable[[], Tensor]:
         """A function on what these tensors then hold. Its next run may reuse the result."""

@@ -30,7 +30,7 @@ def check(status: int) -> None:
 
 @contextlib.contextmanager
 def sparing_captures() -> Iterator[None]:
-    """For finalizers: they may run while a CUDA graph is captured, which their calls would spoil."""
+    """For finalizers: one may run during a CUDA graph's capture, which its calls would spoil."""
     mode = c_int(RELAXED)
     driver().cuThreadExchangeStreamCaptureMode(byref(mode))
     try:

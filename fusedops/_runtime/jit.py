@@ -17,8 +17,8 @@ from .frames import runs_uncompiled
 from .native import callbacks
 
 if TYPE_CHECKING:
+    from fusedops._triton_kernels.facts.kernels.row import Tile
     from fusedops._triton_kernels.signatures import Signature
-    from fusedops._triton_kernels.tiles import Tile
 
 _compiling: dict[str, threading.Lock] = {}  # by kernel
 _reasons_given: dict[str, object] = {}
@@ -60,13 +60,13 @@ def add_generated(
     return number
 
 
-def tile_of(name: str) -> Tile:
+def tile_of(name: str, architecture: int) -> Tile:
     from fusedops._triton_kernels import tiles
     from fusedops._triton_kernels.facts import variants
 
     if name in _generated:
         return tiles.Tile(_generated[name][3], 0)
-    return tiles.tile_of(variants.parse(name))
+    return tiles.tile_of(variants.parse(name), architecture)
 
 
 def signature_of(name: str, architecture: int) -> Signature:
@@ -76,18 +76,20 @@ def signature_of(name: str, architecture: int) -> Signature:
 
     if name in _generated:
         return generated.signature_of_source(name, *_generated[name][:3], architecture)
-    return signatures.signature_of(variants.parse(name), tile_of(name), architecture)
+    return signatures.signature_of(variants.parse(name), tile_of(name, architecture), architecture)
 
 
 def _compile(name: str, architecture: int) -> bytes:
     from fusedops._triton_kernels.compiler import compile_image
 
-    return compile_image(signature_of(name, architecture), tile_of(name), architecture)
+    return compile_image(
+        signature_of(name, architecture), tile_of(name, architecture), architecture
+    )
 
 
 def image_of(name: str, architecture: int) -> bytes:
     """A variant's launchable image, from the disk cache or from Triton."""
-    dependencies = _toolchain() + repr(tile_of(name)).encode()
+    dependencies = _toolchain() + repr(tile_of(name, architecture)).encode()
     entry = disk_cache.entry_path(f"{name}-sm_{architecture}", dependencies)
     # Threads that want the same kernel then find it on disk.
     with _compiling.setdefault(name, threading.Lock()):

@@ -53,7 +53,7 @@ def _install(op: Op) -> None:
     for skipped in ("Autograd", "ADInplaceOrView"):
         callbacks.impl(op.name, torch.library.fallthrough_kernel, skipped)
     if op.dtype_argument:
-        named_dtype.define_twin(op)
+        named_dtype.define(op)
 
 
 for _op in OPS.values():

@@ -1,7 +1,7 @@
-"""Twins of the ops that take their dtype by name.
+"""For each op with a dtype, a private one that takes it by name.
 
 Before torch 2.13, AOTInductor hands a custom op the wrong dtype: float16 arrives as float32. There,
-compiled packages call these instead, so the twins' names and schemas must not change.
+compiled packages call these instead, so their names and schemas must not change.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from fusedops._runtime.native import callbacks
 NEEDED_BY_AOT_INDUCTOR = torch.__version__ < "2.13"
 
 
-def twin_of(op: Op) -> Any:
+def op_for(op: Op) -> Any:
     return getattr(torch.ops._fusedops, f"{op.name}_as").default
 
 
-def define_twin(op: Op) -> None:
+def define(op: Op) -> None:
     argument = str(op.dtype_argument)
 
     def call(*args: Any) -> Any:
@@ -33,4 +33,4 @@ def define_twin(op: Op) -> None:
     )
     callbacks.define(f"{op.name}_as({arguments}) -> ({', '.join(['Tensor'] * len(op.outs))})")
     callbacks.impl(f"{op.name}_as", call, "CompositeExplicitAutograd")
-    torch.library.register_fake(twin_of(op), call, lib=callbacks)
+    torch.library.register_fake(op_for(op), call, lib=callbacks)

@@ -23,7 +23,7 @@ def _layer(prefix: str, file: Unclaimed) -> None:
     if not has_tensors and file.tensors[key][:2].tolist() != [*b'{"']:
         return  # another library's
     read_json_tensor(file.tensors[key])
-    op, _, extras = _settings.decode(file.tensors[key])
+    op, _, extras = _settings.parse(file.tensors[key])
     if "shard" in extras:
         raise ValueError(f"it is only {extras['shard']}")
     found = _settings.read(file.take(key), lambda name: file.take_any(prefix + name))

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops._formats.weight import PackedWeight, options_of
+from fusedops._formats.weight import PackedWeight, constructor_of, options_of
 
 from ._contents import CheckpointError, Contents
 
 LARGEST_SIZE = 2**33
-_MOST_RULES = 64  # that differ. Each layer is tried with all of them
+_MOST_RULES = 64  # different per-layer settings. Each layer is tried with all of them
 
 
 class Options:
@@ -133,7 +133,7 @@ def the_one_that_fits(
             errors.append(error)
         else:
             sizes = [min(size, max(weight.shape)) for size in options_of(weight)]
-            fits[(weight.format, *sizes, *weight.shape, *weight.tensors)] = weight
+            fits[(constructor_of(weight), *sizes, *weight.shape, *weight.tensors)] = weight
     if len(fits) > 1:
         raise ValueError("its shapes fit more than one of the config's settings")
     if not fits:  # a ValueError is ours, and comes once the shapes fit

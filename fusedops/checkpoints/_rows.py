@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedops._core.checks import BadArgument
 from fusedops._formats.stacking import stack
-from fusedops._formats.weight import PackedWeight, options_of
+from fusedops._formats.weight import PackedWeight, constructor_of, options_of
 from fusedops._parameter.packing import Packing
 from fusedops._triton_kernels.facts.formats import BLOCKS
 
@@ -105,7 +105,7 @@ class Rows(Tensor):
 
     @staticmethod
     def decoded_on_purpose(tensor: Tensor) -> Tensor:
-        """Its values, of which no warning needs to tell."""
+        """Its dense values. Nobody is warned that it was dequantized."""
         if not isinstance(tensor, Rows):
             return tensor.float()
         values = tensor.dense(torch.float32)
@@ -172,7 +172,7 @@ class Rows(Tensor):
         """Only codes that are whole bytes can change places. Some FP8 stacks are `[in, out]`."""
         stored: Any = self.mT
         weights = stored.packed()
-        if len(weights) != 1 or weights[0].format != "affine":
+        if len(weights) != 1 or constructor_of(weights[0]) != "affine":
             return []
         turned = {name: tensor.mT for name, tensor in weights[0].tensors.items()}
         block = options_of(weights[0])[::-1]
@@ -202,7 +202,7 @@ class Rows(Tensor):
         return Packing.of(weights, dtype, row_order=rows, input_order=inputs)
 
     def _cut(self, numbers: Tensor) -> PackedWeight:
-        """In each matrix, the numbers are a range."""
+        """The rows as a slice, if in each matrix their numbers are a range."""
         serial, row = divmod(int(numbers.flatten()[0]), 2**_ROW_BITS)
         weight: Any = self.sources[serial].value
         height, length = weight.shape[-2], numbers.shape[-1]
@@ -218,12 +218,15 @@ class Rows(Tensor):
     def _gathered(self, numbers: Tensor) -> list[PackedWeight]:
         """A GGUF row holds its own scales, so these can be in any order."""
         weights: list[Any] = [source.value for source in self.sources.values()]
-        if len({weight.format for weight in weights}) > 1 or weights[0].format not in BLOCKS:
+        if (
+            len({constructor_of(weight) for weight in weights}) > 1
+            or constructor_of(weights[0]) not in BLOCKS
+        ):
             return []
         data = weights[0].data.new_empty(numbers.numel(), weights[0].data.shape[-1])
         for source, places, rows in self._by_source(numbers.flatten()):
             data[places] = source.value.data.flatten(0, -2)[rows]
-        return [PackedWeight.gguf(data.view(*numbers.shape, -1), weights[0].format)]
+        return [PackedWeight.gguf(data.view(*numbers.shape, -1), constructor_of(weights[0]))]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -8,16 +8,22 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any
 
-from fusedops.nn._recipe import Recipe, Request
+from torch.torch_version import TorchVersion
 
-from ._patching import Applied, UnsupportedHostError, version_of
+from fusedops._runtime.hooks import Hook
+from fusedops.nn._recipe import Recipe, Request
 
 __all__ = ["UnsupportedHostError", "disable", "enable", "is_enabled", "quantization_config"]
 
+_OLDEST = {"diffusers": "0.43", "transformers": "5.17"}
 _lock = threading.RLock()
-# By host: the calls of `enable` that are in effect, and the replacements that they share.
+# By host: the calls of `enable` that are in effect, and the hooks that they share.
 _requests: dict[str, list[enable]] = {"diffusers": [], "transformers": []}
-_applied: dict[str, list[Applied]] = {}
+_hooks: dict[str, list[Hook]] = {}
+
+
+class UnsupportedHostError(RuntimeError):
+    """This version of the host has a function that fusedops does not recognise."""
 
 
 def _requests_for(name: str) -> list[enable]:
@@ -26,29 +32,32 @@ def _requests_for(name: str) -> list[enable]:
     return _requests[name]
 
 
-def _prepared(name: str) -> list[Applied]:
+def _hooks_for(name: str) -> list[Hook]:
     def keeps_packed() -> bool:
         return any(request._is_packed for request in _requests[name])
 
-    version = version_of(name)
-    if name == "diffusers":
-        return importlib.import_module("._diffusers", __name__).prepare(keeps_packed)
     try:
-        return importlib.import_module("._transformers", __name__).prepare(keeps_packed)
-    except (AttributeError, ImportError, KeyError, ValueError) as error:
+        version = importlib.import_module(name).__version__
+    except ImportError as error:
+        raise ImportError(f"{name} cannot be imported ({error}): pip install {name}") from error
+    try:
+        if TorchVersion(version) < f"{_OLDEST[name]}.dev0":
+            raise ValueError("it is too old")
+        return importlib.import_module(f"._{name}", __name__).hooks(keeps_packed)
+    except Exception as error:  # a host that has changed may raise anything
         raise UnsupportedHostError(
-            f"fusedops cannot load checkpoints in {name} {version}: {error}. That needs "
-            f"{name} 5.17 or later. Nothing was replaced."
+            f"fusedops does not recognise {name} {version}: {error}. It needs {name} "
+            f"{_OLDEST[name]} or later. Nothing was replaced."
         ) from error
 
 
 def _set_requests(name: str, requests: list[enable]) -> None:
-    if requests and name not in _applied:
-        _applied[name] = _prepared(name)
-        for patch in _applied[name]:
-            patch.do()
-    for patch in () if requests else _applied.pop(name, ()):
-        patch.undo()
+    if requests and name not in _hooks:
+        _hooks[name] = _hooks_for(name)
+        for hook in _hooks[name]:
+            hook.install()
+    for hook in () if requests else _hooks.pop(name, ()):
+        hook.remove()
     _requests[name] = requests
 
 

@@ -39,12 +39,12 @@ class Arranged:
             tensors, conversions = self.gguf.renamed(tensors), []
 
         # transformers' own loader does the renaming and converting, into a copy of the model.
-        twin, keeper = copy.deepcopy(model), _KeepingDtypes(_pretrained.SavedConfig())
+        scratch, keeper = copy.deepcopy(model), _KeepingDtypes(_pretrained.SavedConfig())
         settings = LoadStateDictConfig(weight_mapping=conversions, hf_quantizer=keeper)
-        report, *_ = convert_and_load_state_dict_in_model(twin, tensors, settings)
+        report, *_ = convert_and_load_state_dict_in_model(scratch, tensors, settings)
         for name, error in report.conversion_errors.items():
             raise contents.error(name, f"transformers cannot convert it: {error}")
-        loaded = twin.state_dict(keep_vars=True)
+        loaded = scratch.state_dict(keep_vars=True)
         self.tensors = {
             name: tensor.detach()
             for name, tensor in loaded.items()
@@ -66,7 +66,7 @@ class Arranged:
             self._check_unexpected()
 
     def _may_be_new(self, name: str) -> bool:
-        """A head may, for fine-tuning, unless the checkpoint is of this very class."""
+        """Whether the file may lack this weight: a new head, for a class other than the file's."""
         model = self._model
         is_same_class = type(model).__name__ in (model.config.architectures or ())
         is_inside = model.base_model is model or name.startswith(model.base_model_prefix + ".")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from diffusers.quantizers.bfl import utils as nvfp4
 from torch import Tensor
 
 from fusedops._core.dtypes import WIDE_FLOATS
@@ -17,27 +18,24 @@ from fusedops._formats.checking import Stored
 from fusedops._formats.names import GGUF_NAMES, QUANTIZED_GGUF_TYPES
 from fusedops._formats.products import dense
 from fusedops._ops.packed import dequantize_nvfp4
+from fusedops._runtime.hooks import Hook, wrapping
+from fusedops._runtime.paths import force_path
 
-from ._patching import (
-    Applied,
-    Patch,
-    has_kernels,
-    prepare_all,
-    release_of,
-    sample_bytes,
-    version_of,
-)
-
-_TESTED_VERSION = "0.43"
+from ._diffusers_loader import registrations
 
 _dequantize_gguf = torch.ops.fusedops.dequantize_gguf.default
 _linear = torch.ops.fusedops.linear.default
 
 
+def _has_kernels(tensor: Tensor) -> bool:
+    """Elsewhere our reference would be no faster than the host."""
+    return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
+
+
 def _blocks(weight: Any) -> tuple[Tensor, str] | None:
     """The bytes and the type of a GGUF parameter that we have kernels for."""
     number = getattr(weight, "quant_type", None)
-    if number not in QUANTIZED_GGUF_TYPES or not has_kernels(data := weight.as_tensor()):
+    if number not in QUANTIZED_GGUF_TYPES or not _has_kernels(data := weight.as_tensor()):
         return None
     return data if data.dtype == torch.uint8 else data.view(torch.uint8), GGUF_NAMES[number]
 
@@ -48,9 +46,9 @@ def _in_usual_dtype(qtype: str, data: Tensor, *_: Any) -> Tensor:
     return _dequantize_gguf(data, qtype, torch.float16 if is_half else torch.float32)
 
 
-def _gguf_tensor(host: Any, tensor: Any) -> Any:
+def _gguf_tensor(theirs: Any, tensor: Any) -> Any:
     blocks = _blocks(tensor)
-    return NotImplemented if blocks is None else _in_usual_dtype(blocks[1], blocks[0])
+    return theirs(tensor) if blocks is None else _in_usual_dtype(blocks[1], blocks[0])
 
 
 def _product(inputs: Tensor, stored: Stored, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -60,112 +58,96 @@ def _product(inputs: Tensor, stored: Stored, bias: Tensor | None, dtype: torch.d
     return F.linear(inputs, dense(stored, dtype), bias)  # autocast decides, or it raises
 
 
-def _gguf_linear(host: Any, self: Any, inputs: Tensor) -> Any:
+def _gguf_linear(theirs: Any, self: Any, inputs: Tensor) -> Any:
     blocks = _blocks(self.weight)
     if blocks is None or self.compute_dtype not in WIDE_FLOATS:
-        return NotImplemented
+        return theirs(self, inputs)
     return _product(inputs, Stored.of(blocks[1], (), blocks[0]), self.bias, self.compute_dtype)
 
 
 def _is_nvfp4(weight: Tensor, scales: Tensor) -> bool:
     is_plain = type(weight) in (Tensor, torch.nn.Parameter)
-    return is_plain and scales.dtype == torch.float8_e4m3fn and has_kernels(weight)
+    return is_plain and scales.dtype == torch.float8_e4m3fn and _has_kernels(weight)
 
 
-def _nvfp4_tensor(host: Any, weight: Tensor, weight_scale: Tensor, weight_scale_2: Tensor) -> Any:
+def _nvfp4_tensor(theirs: Any, weight: Tensor, weight_scale: Tensor, weight_scale_2: Tensor) -> Any:
     if not _is_nvfp4(weight, weight_scale):
-        return NotImplemented
+        return theirs(weight, weight_scale, weight_scale_2)
     return dequantize_nvfp4(weight, weight_scale, weight_scale_2, torch.float32)
 
 
-def _nvfp4_linear(host: Any, self: Any, inputs: Tensor) -> Any:
-    has_fp4_matmul = inputs.is_cuda and host.is_flashinfer_available()
+def _nvfp4_linear(theirs: Any, self: Any, inputs: Tensor) -> Any:
+    has_fp4_matmul = inputs.is_cuda and nvfp4.is_flashinfer_available()
     if has_fp4_matmul and torch.cuda.get_device_capability(inputs.device)[0] >= 10:
-        return NotImplemented
+        return theirs(self, inputs)
     if not _is_nvfp4(self.weight, self.weight_scale) or self.compute_dtype not in WIDE_FLOATS:
-        return NotImplemented
+        return theirs(self, inputs)
     tensors = (self.weight, self.weight_scale, None, None, self.weight_scale_2)
     return _product(inputs, Stored.of("nvfp4", (0, 0, 0), *tensors), self.bias, self.compute_dtype)
 
 
-def _gguf_sample(host: Any) -> Any:
-    return host.GGUFParameter(sample_bytes(4, 144), quant_type=host.gguf.GGMLQuantizationType.Q4_K)
+def _sample_bytes(*shape: int) -> Tensor:
+    """Small enough to be finite as any float. They leave the random generator alone."""
+    return (torch.arange(torch.Size(shape).numel()) * 37 % 59).to(torch.uint8).view(shape)
 
 
-def _stand_in(**tensors: Tensor) -> Any:
+def _layer_call(columns: int, **tensors: Tensor) -> tuple[Any, Tensor]:
     """A real layer's parameters would be empty under accelerate's `init_empty_weights`."""
     bias = torch.arange(4, dtype=torch.float32) * 50
-    return SimpleNamespace(**tensors, bias=bias, compute_dtype=torch.float32)
+    layer = SimpleNamespace(**tensors, bias=bias, compute_dtype=torch.float32)
+    return layer, torch.eye(columns, dtype=torch.float32)
 
 
-def _probe_gguf_linear(host: Any, forward: Any) -> Tensor:
-    return forward(_stand_in(weight=_gguf_sample(host)), torch.eye(256, dtype=torch.float32))
+def _agreeing(hook: Hook, *sample: Any) -> Hook:
+    """We compute in the host's place, so a change to its formula must not go unnoticed."""
+    expected, actual = hook.theirs(*sample), hook.ours(*sample)
+    tolerance = expected.abs().max().item() / 64  # the host rounds in 16 bits along the way
+    is_alike = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if not (is_alike and tolerance > 0 and actual.allclose(expected, rtol=0, atol=tolerance)):
+        raise ValueError(f"{hook.owner.__name__}.{hook.name} gives other values")
+    return hook
 
 
-def _nvfp4_sample() -> tuple[Tensor, Tensor, Tensor]:
-    return sample_bytes(4, 16) * 4, sample_bytes(4, 2).view(torch.float8_e4m3fn), torch.tensor(3.0)
-
-
-def _probe_nvfp4_linear(host: Any, forward: Any) -> Tensor:
-    weight, scale, outer = _nvfp4_sample()
-    layer = _stand_in(weight=weight, weight_scale=scale, weight_scale_2=outer)
-    return forward(layer, torch.eye(32, dtype=torch.float32))
-
-
-_PATCHES = [
-    Patch(
-        "diffusers.quantizers.gguf.utils",
-        "dequantize_gguf_tensor",
-        "tensor",
-        _gguf_tensor,
-        lambda host, function: function(_gguf_sample(host)),
-        copies=["diffusers.quantizers.gguf.gguf_quantizer"],
-        needs="gguf",
-    ),
-    Patch(
-        "diffusers.quantizers.gguf.utils",
-        "GGUFLinear.forward_native",
-        "self, inputs",
-        _gguf_linear,
-        _probe_gguf_linear,
-        needs="gguf",
-    ),
-    Patch(
-        "diffusers.quantizers.bfl.utils",
-        "dequantize_nvfp4",
-        "weight, weight_scale, weight_scale_2",
-        _nvfp4_tensor,
-        lambda host, function: function(*_nvfp4_sample()),
-    ),
-    Patch(
-        "diffusers.quantizers.bfl.utils",
-        "BFLNVFP4Linear.forward",
-        "self, inputs",
-        _nvfp4_linear,
-        _probe_nvfp4_linear,
-    ),
-]
-
-
-def _more_gguf_types() -> list[Applied]:
-    host = importlib.import_module("diffusers.quantizers.gguf.utils")
-    known = host.SUPPORTED_GGUF_QUANT_TYPES
-    kinds = host.gguf.GGMLQuantizationType
-    added = [kind for kind in kinds if kind in QUANTIZED_GGUF_TYPES and kind not in known]
-    readers = {kind: functools.partial(_in_usual_dtype, GGUF_NAMES[kind]) for kind in added}
+def _nvfp4_hooks() -> list[Hook]:
+    tensors = {
+        "weight": _sample_bytes(4, 16) * 4,
+        "weight_scale": _sample_bytes(4, 2).view(torch.float8_e4m3fn),
+        "weight_scale_2": torch.tensor(3.0),
+    }
+    of_tensor = wrapping(nvfp4, "dequantize_nvfp4", _nvfp4_tensor)
+    of_layer = wrapping(nvfp4.BFLNVFP4Linear, "forward", _nvfp4_linear)
     return [
-        Applied(host, "SUPPORTED_GGUF_QUANT_TYPES", known, [*known, *added]),
-        *(
-            Applied(host.dequantize_functions, kind, None, reader)
-            for kind, reader in readers.items()
-        ),
+        _agreeing(of_tensor, *tensors.values()),
+        _agreeing(of_layer, *_layer_call(32, **tensors)),
     ]
 
 
-def prepare(keeps_packed: Callable[[], bool]) -> list[Applied]:
-    prepared = prepare_all("diffusers", _TESTED_VERSION, _PATCHES)
-    reads_gguf = any(patch.name == "dequantize_gguf_tensor" for patch in prepared)
-    if release_of(version_of("diffusers")) >= release_of(_TESTED_VERSION):
-        loader = importlib.import_module("._diffusers_loader", __package__)
-        prepared += loader.registrations(keeps_packed)
-    return prepared + (_more_gguf_types() if reads_gguf else [])
+def _gguf_hooks() -> list[Hook]:
+    host: Any = importlib.import_module("diffusers.quantizers.gguf.utils")
+    kinds, known = host.gguf.GGMLQuantizationType, host.SUPPORTED_GGUF_QUANT_TYPES
+    weight = host.GGUFParameter(_sample_bytes(4, 144), quant_type=kinds.Q4_K)
+    of_tensor = wrapping(host, "dequantize_gguf_tensor", _gguf_tensor)
+    of_layer = wrapping(host.GGUFLinear, "forward_native", _gguf_linear)
+    added = [kind for kind in kinds if kind in QUANTIZED_GGUF_TYPES and kind not in known]
+    readers = {kind: functools.partial(_in_usual_dtype, GGUF_NAMES[kind]) for kind in added}
+    return [
+        _agreeing(of_tensor, weight),
+        # This module has imported the function by name.
+        of_tensor._replace(
+            owner=importlib.import_module("diffusers.quantizers.gguf.gguf_quantizer")
+        ),
+        _agreeing(of_layer, *_layer_call(256, weight=weight)),
+        Hook(host, "SUPPORTED_GGUF_QUANT_TYPES", known, [*known, *added]),
+        *(Hook(host.dequantize_functions, kind, None, reader) for kind, reader in readers.items()),
+    ]
+
+
+def hooks(keeps_packed: Callable[[], bool]) -> list[Hook]:
+    with (
+        torch.device("cpu"),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        force_path("auto"),
+    ):
+        of_gguf = _gguf_hooks() if importlib.util.find_spec("gguf") else []  # the host needs it
+        return [*of_gguf, *_nvfp4_hooks(), *registrations(keeps_packed)]

@@ -15,6 +15,7 @@ from torch import Tensor
 from fusedops._formats.names import GGUF_NAMES
 from fusedops._formats.weight import PackedWeight
 from fusedops._parameter.tensor import PackedTensor, assign
+from fusedops._runtime.hooks import Hook
 from fusedops.checkpoints._contents import Contents
 from fusedops.checkpoints._locating import read_files
 from fusedops.checkpoints._rows import Rows, as_dense_checkpoint
@@ -22,7 +23,6 @@ from fusedops.nn._diffusion import Saver, note_packing
 from fusedops.nn._recipe import METHOD, Request
 
 from . import _placing
-from ._patching import Applied
 
 
 def _entry(name: str, tensor: Any, dense_modules: list[str]) -> Tensor | PackedWeight:
@@ -147,12 +147,12 @@ class Loader(Saver):
         return model
 
 
-def registrations(keeps_packed: Callable[[], bool]) -> list[Applied]:
+def registrations(keeps_packed: Callable[[], bool]) -> list[Hook]:
     """In diffusers' tables of quantizers and of their configs."""
     quantizers: Any = auto.AUTO_QUANTIZER_MAPPING
     configs: Any = auto.AUTO_QUANTIZATION_CONFIG_MAPPING
 
-    def taking_over(method: str) -> list[Applied]:
+    def taking_over(method: str) -> list[Hook]:
         their_quantizer, their_config = quantizers[method], configs[method]
 
         def quantizer(config: Any, pre_quantized: bool = True) -> Any:
@@ -165,10 +165,10 @@ def registrations(keeps_packed: Callable[[], bool]) -> list[Applied]:
             return Request(stated) if is_ours else their_config.from_dict(stated)
 
         return [
-            Applied(quantizers, method, their_quantizer, quantizer),
-            Applied(configs, method, their_config, SimpleNamespace(from_dict=config)),
+            Hook(quantizers, method, their_quantizer, quantizer),
+            Hook(configs, method, their_config, SimpleNamespace(from_dict=config)),
         ]
 
-    ours = [Applied(quantizers, METHOD, None, Loader), Applied(configs, METHOD, None, Request)]
+    ours = [Hook(quantizers, METHOD, None, Loader), Hook(configs, METHOD, None, Request)]
     methods = ("gguf", "bitsandbytes_4bit", "bitsandbytes_8bit")
-    return ours + [applied for method in methods for applied in taking_over(method)]
+    return ours + [hook for method in methods for hook in taking_over(method)]

@@ -36,7 +36,7 @@ def looks_packed(model: Any, files: list[str] | None) -> bool:
     try:
         keys = [key for file in files or () for key in _keys_in(file)]
     except (OSError, SafetensorError):
-        return False  # the host will say so
+        return False  # the host's own loading reports it
     return any(
         key.endswith(_safetensors.TELLTALES) and key.rpartition(".")[2] not in usual for key in keys
     )
@@ -93,7 +93,7 @@ class Loader(Saver):
         return dtype or torch.get_default_dtype()
 
     def _has_no_dense_products(self) -> bool:
-        """Next to none: a mixture's routers are dense."""
+        """Or next to none, since a mixture's routers stay dense."""
         kind = MODEL_MAPPING.get(type(self._config), None)
         if self._is_eager or not getattr(kind, "_supports_sdpa", False):
             return False

@@ -20,8 +20,8 @@ from fusedops.checkpoints._rows import Rows, Source
 from fusedops.nn import _mixture, _twins
 from fusedops.nn._convert import carry_out, put_packed
 from fusedops.nn._linear import is_conv1d
-from fusedops.nn._plan import Plan, listed
 from fusedops.nn._recipe import Recipe
+from fusedops.nn._selection import Selection, listed
 from fusedops.nn._settings import keys_of
 
 if TYPE_CHECKING:
@@ -78,16 +78,18 @@ def quantize(
         )
     blanks = model.state_dict()
     recipe = Recipe(*(settings[key] for key in ("format", "group_size", "symmetric", "nested")))
-    plan = Plan(model, settings["skip"], settings["experts"], settings["embeddings"], ties)
+    selection = Selection(
+        model, settings["skip"], settings["experts"], settings["embeddings"], ties
+    )
     new = {name.rpartition(".")[0] for name in blanks.keys() - tensors.keys()}
-    plan.groups = [paths for paths in plan.groups if paths[0] not in new]
+    selection.groups = [paths for paths in selection.groups if paths[0] not in new]
 
     def weight_of(name: str) -> Tensor:
         contents.release_pages()  # of the layer before
         stored, dtype = tensors[name], blanks[name].dtype
         return stored.dense(dtype) if isinstance(stored, Rows) else stored.to(dtype)
 
-    carry_out(model, plan, recipe, weight_of)
+    carry_out(model, selection, recipe, weight_of)
     for name, weight in model.named_parameters(remove_duplicate=False):
         if isinstance(weight, PackedTensor):
             del tensors[name]

@@ -27,6 +27,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
+from fusedops._runtime.hooks import Hook, wrapping
 from fusedops.checkpoints import _locating, _safetensors
 from fusedops.checkpoints._contents import Contents
 from fusedops.checkpoints._gguf import architectures, tokenizer
@@ -35,7 +36,6 @@ from fusedops.nn._pretrained import SAVED
 from fusedops.nn._recipe import METHOD
 
 from ._loader import Loader, looks_packed
-from ._patching import Applied, release_of, replacing, version_of
 from ._whole_model import config_of
 
 _HUB_OPTIONS = (
@@ -78,7 +78,7 @@ class _Request(NamedTuple):
         return _locating.read(self.fetch_gguf()).whole()
 
     def fetch_side_files(self) -> bool:
-        """Whether there is any."""
+        """Those in which older writers keep their settings. False if there is none."""
         if self.name is None or os.path.isfile(self.name):
             return False
         found = [self.fetch(name, is_needed=False) for name in _safetensors.SIDE_FILES]
@@ -137,7 +137,7 @@ def _method_of(stated: dict[str, Any]) -> str:
 
 def _asks_for_dense(asked: Any, method: str) -> bool:
     """A host's config class carries options for loading. Its other fields are the checkpoint's."""
-    if asked is None or isinstance(asked, BitsAndBytesConfig):  # as for a dense model, by habit
+    if asked is None or isinstance(asked, BitsAndBytesConfig):  # often passed by habit
         return False
     fields = asked if isinstance(asked, dict) else vars(asked)
     if (named := _safetensors.method_named_in(fields)) not in (method, "auto-round"):
@@ -223,14 +223,12 @@ def _load(
     return result
 
 
-def prepare(keeps_packed: Callable[[], bool]) -> list[Applied]:
-    if release_of(version_of("transformers")) < [5, 17]:
-        raise ValueError("it loads in another way")
+def hooks(keeps_packed: Callable[[], bool]) -> list[Hook]:
     return [
-        replacing(PreTrainedModel, "from_pretrained", functools.partial(_model, keeps_packed)),
-        replacing(PretrainedConfig, "get_config_dict", _config_dict),
-        replacing(AutoTokenizer, "from_pretrained", _tokenizer),
-        replacing(PreTrainedTokenizerBase, "from_pretrained", _tokenizer),
-        replacing(modeling_utils, "get_hf_quantizer", _choose),
-        replacing(PreTrainedModel, "_load_pretrained_model", _load),
+        wrapping(PreTrainedModel, "from_pretrained", functools.partial(_model, keeps_packed)),
+        wrapping(PretrainedConfig, "get_config_dict", _config_dict),
+        wrapping(AutoTokenizer, "from_pretrained", _tokenizer),
+        wrapping(PreTrainedTokenizerBase, "from_pretrained", _tokenizer),
+        wrapping(modeling_utils, "get_hf_quantizer", _choose),
+        wrapping(PreTrainedModel, "_load_pretrained_model", _load),
     ]

@@ -22,8 +22,8 @@ from ._experts import QuantizedExperts
 from ._holder import Holder
 from ._layer import Layer
 from ._linear import is_conv1d
-from ._plan import Plan, listed, refuse_offloaded
 from ._recipe import Recipe, importance_for
+from ._selection import Selection, listed, refuse_offloaded
 
 _HOSTS = {"transformers": "._pretrained", "diffusers": "._diffusion"}
 
@@ -57,28 +57,30 @@ def _matrices_of(model: Module, path: str) -> tuple[list[str], bool]:
 
 def carry_out(
     model: Module,
-    plan: Plan,
+    selection: Selection,
     recipe: Recipe,
     weight_of: Any,
     importance: Mapping[str, Tensor] | None = None,
 ) -> Module:
     """`weight_of` gives a parameter's values by its name. Each is freed once it is replaced."""
-    if plan.packed and not plan.groups:
-        raise ValueError(f"{listed(plan.packed)}: already quantized; call dequantize_model first")
-    matrices = [_matrices_of(model, paths[0]) for paths in plan.groups]
+    if selection.packed and not selection.groups:
+        raise ValueError(
+            f"{listed(selection.packed)}: already quantized; call dequantize_model first"
+        )
+    matrices = [_matrices_of(model, paths[0]) for paths in selection.groups]
     widths = {
         name.removesuffix(".weight"): model.get_parameter(name).shape[-1 - is_transposed]
         for names, is_transposed in matrices
         for name in names
     }
     weights = {} if importance is None else _importance_by_name(model, matrices, recipe, importance)
-    if notes := plan.notes + recipe.notes(widths):
+    if notes := selection.notes + recipe.notes(widths):
         warnings.warn("quantize_model: " + "; ".join(notes), stacklevel=3)
-    for host in _hosts_of(model) if plan.groups else ():  # first, in case it is interrupted
-        host.note_packing(model, [path for paths in plan.groups for path in paths])
+    for host in _hosts_of(model) if selection.groups else ():  # first, in case it is interrupted
+        host.note_packing(model, [path for paths in selection.groups for path in paths])
     bar = tqdm(total=len(matrices), desc="Quantizing", unit="layer", disable=not recipe.is_named)
     with bar:
-        for paths, (names, is_transposed) in zip(plan.groups, matrices, strict=True):
+        for paths, (names, is_transposed) in zip(selection.groups, matrices, strict=True):
             packings = {
                 name.rpartition(".")[2]: _packed(
                     weight_of(name), is_transposed, recipe, weights.get(name)
@@ -165,9 +167,9 @@ def quantize_model(
         importance: by a weight's name, that of `fusedops.pack`. See `measure_importance`.
     """
     recipe = Recipe(dtype or format, group_size, symmetric, nested)
-    plan = Plan(model, skip, experts, embeddings)
+    selection = Selection(model, skip, experts, embeddings)
     return carry_out(
-        model, plan, recipe, lambda name: model.get_parameter(name).detach(), importance
+        model, selection, recipe, lambda name: model.get_parameter(name).detach(), importance
     )
 
 
@@ -195,7 +197,7 @@ def dequantize_model(model: Module) -> Module:
             weights[id(weight)] = Parameter(values, is_trained or weight.requires_grad)
         return weights[id(weight)]
 
-    held = [*model.parameters()]  # so that their ids stay theirs
+    held = [*model.parameters()]  # alive, so that no new tensor gets the id of one
     for path, module in [*model.named_modules(remove_duplicate=False)]:
         if isinstance(module, Layer):
             weight = dense(module.weight, is_conv1d(module._dense_class))

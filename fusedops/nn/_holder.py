@@ -36,7 +36,7 @@ def showing_parameters() -> Iterator[None]:
 class Holder(Module):
     _is_hf_initialized = True  # transformers' initialisers pass it by
     _dense_class: type[Module] | None = None  # of the module that this one replaced
-    # Those of its state dict. Each is also an empty buffer, for accelerate to assign to.
+    # The keys of its state dict. Each is also an empty buffer, for accelerate to assign to.
     _keys: tuple[str, ...] = ()
 
     def _hold(self, weights: Mapping[str, Any]) -> None:
@@ -63,7 +63,7 @@ class Holder(Module):
                 tensors = sharding.distributed_tensors(weight, packings[name])
                 packings[name] = Packing(sharding.whole_layout(weight, packings[name]), tensors)
             state |= {key: tensors[inner] for key, inner in keys.items()}
-        return state and state | {KEY: _settings.encode(packings, **self._extras())}
+        return state and state | {KEY: _settings.serialize(packings, **self._extras())}
 
     def _assigned(self) -> dict[str, Tensor]:
         """Weights from the tensors that were put in its empty buffers.
@@ -116,10 +116,9 @@ class Holder(Module):
         """Where ranks would cut a block, torch has made their shards dense."""
         is_dense_shard = sharding.is_distributed(value) and not sharding.local_packing(value)
         if is_dense_shard and (packing := self._packings().get(name)):
-            formats = " and ".join(part.format for part in packing.layout.parts)
             raise ValueError(
                 f"{name} has shape {[*value.shape]}, which {value.device_mesh.size()} ranks cannot "
-                f"share in whole blocks of {formats}"
+                f"share in whole blocks of {packing.format}"
             )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -77,5 +77,5 @@ class Layer(Holder):
     def extra_repr(self) -> str:
         sizes = [f"{axis}={getattr(self, axis)}" for axis in reversed(self._axes)]
         packing = self._packings().get("weight")
-        formats = [part.format for part in packing.layout.parts] if packing else ["dense"]
-        return ", ".join([*sizes, f"bias={self.bias is not None}", *formats])
+        format = packing.format if packing else "dense"
+        return ", ".join([*sizes, f"bias={self.bias is not None}", format])

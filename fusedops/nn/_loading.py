@@ -58,10 +58,10 @@ def weights_in(module: Any, state: dict[str, Any], prefix: str) -> dict[str, Ten
     """By parameter, placed as it is. Their keys are taken out of `state`."""
     ours, settings = module._packings(), state.pop(prefix + KEY, None)
     is_stated = settings is not None and not settings.is_meta
-    extras = _settings.decode(settings)[2] if is_stated else {}
+    extras = _settings.parse(settings)[2] if is_stated else {}
     are_shards = any(sharding.is_distributed(state.get(prefix + key)) for key in module._keys)
     if are_shards and is_stated and not settings.cpu().equal(module._packed_state()[KEY]):
-        raise RuntimeError(f"it was saved as {_settings.decode(settings)[1]}, unlike this layer")
+        raise RuntimeError(f"it was saved as {_settings.parse(settings)[1]}, unlike this layer")
     if is_stated and not are_shards:
         found = _settings.read(settings, lambda key: state.pop(prefix + key, None))
     else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fusedops._parameter.sharding import gathered, local_packing
 from fusedops._parameter.tensor import PackedTensor
+from fusedops._runtime.hooks import wrapping
 
 from . import _migration, _mixture
 from ._convert import dequantize_model
@@ -103,8 +103,8 @@ def note_packing(root: Module, paths: list[str]) -> None:
         if any(path.startswith(start and start + ".") for path in paths):
             if not isinstance(getattr(model, "hf_quantizer", None), Saver):
                 model.hf_quantizer = Saver(SavedConfig())
-            # The second is the one sign of a quantized model that `prepare_model_for_kbit_training`
-            # knows and that sends no library to another's code.
+            # PEFT's `prepare_model_for_kbit_training` looks for a flag that names a method. With
+            # any but HQQ's, PEFT or Trainer would go on to call that method's library.
             model.is_quantized = model.hqq_quantized = True
     for config in _configs_in(root)[:1]:
         config.quantization_config = SavedConfig()
@@ -128,17 +128,17 @@ def forget_packing(root: Module) -> None:
             del config.quantization_config
 
 
-def _also_when_packed(theirs: Any, plain: Any) -> Any:
+def _cast(theirs: Any, self: Any, *args: Any) -> Any:
     """transformers refuses these casts for any model that Trainer knows to be quantized."""
-
-    @functools.wraps(theirs)
-    def cast(model: Any, *args: Any) -> Any:
-        is_packed = isinstance(getattr(model, "hf_quantizer", None), Saver)
-        return (plain if is_packed else theirs)(model, *args)
-
-    return cast
+    is_packed = isinstance(getattr(self, "hf_quantizer", None), Saver)
+    return (getattr(Module, theirs.__name__) if is_packed else theirs)(self, *args)
 
 
-PreTrainedModel.half = _also_when_packed(PreTrainedModel.half, Module.half)
-PreTrainedModel.float = _also_when_packed(PreTrainedModel.float, Module.float)
-PreTrainedModel.load_adapter = showing_parameters()(PreTrainedModel.load_adapter)
+def _load_adapter(theirs: Any, *args: Any, **options: Any) -> Any:
+    with showing_parameters():
+        return theirs(*args, **options)
+
+
+wrapping(PreTrainedModel, "half", _cast).install()
+wrapping(PreTrainedModel, "float", _cast).install()
+wrapping(PreTrainedModel, "load_adapter", _load_adapter).install()

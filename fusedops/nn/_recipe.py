@@ -19,7 +19,7 @@ from fusedops._ops.pack import pack, spelled
 from fusedops._ops.quantize import quantize_dynamic
 from fusedops._triton_kernels.facts.encoders import ENCODERS, TABLES
 
-from ._plan import listed
+from ._selection import listed
 
 # For a width that the format's block does not divide. Each is at least as exact.
 FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}

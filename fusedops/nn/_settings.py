@@ -56,7 +56,7 @@ def keys_of(packings: Mapping[str, Packing]) -> dict[str, dict[str, str]]:
     }
 
 
-def encode(packings: Mapping[str, Packing], **extras: Any) -> Tensor:
+def serialize(packings: Mapping[str, Packing], **extras: Any) -> Tensor:
     parts: dict[str, Any] = {
         name: [{"format": part.format, "options": part.options or []} for part in each.layout.parts]
         for name, each in packings.items()
@@ -67,7 +67,7 @@ def encode(packings: Mapping[str, Packing], **extras: Any) -> Tensor:
     return as_json({"version": VERSION, "op": op, "options": options, **extras})
 
 
-def decode(stored: Tensor) -> tuple[str, dict[str, Any], dict[str, Any]]:
+def parse(stored: Tensor) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """The op, its options, and whatever else was stored."""
     try:
         rest = dict(json.loads(bytes(stored.tolist())))
@@ -108,7 +108,7 @@ def weight_of(op: str, options: Mapping[str, Any], tensors: Mapping[str, Tensor]
 
 def read(settings: Tensor, take: Callable[[str], Tensor | None]) -> dict[str, Packing]:
     """By parameter. `take` gives the module's tensor with a key, if there is one."""
-    op, options, extras = decode(settings)
+    op, options, extras = parse(settings)
     dtype = dtype_in(extras) or torch.get_default_dtype()
 
     def weight(op: str, options: Any, start: str, end: str = "") -> PackedWeight:

@@ -96,8 +96,8 @@ def test_it_stays_packed_and_survives_saving(checkpoint, tmp_path, device, case)
     with pytest.raises(ValueError, match="no `quant_method`"):
         written.load(tmp_path / "packed")
     torch.save(model, tmp_path / "model.pt")
-    for twin in (copy.deepcopy(model), torch.load(tmp_path / "model.pt", weights_only=False)):
-        assert torch.equal(logits(twin), ran.result)
+    for copied in (copy.deepcopy(model), torch.load(tmp_path / "model.pt", weights_only=False)):
+        assert torch.equal(logits(copied), ran.result)
 
     assert not packed_weights(dequantize_model(again))
     again.save_pretrained(tmp_path / "dense")

@@ -1,6 +1,8 @@
 """A mixture that is larger than its GPU. The oracle is the same checkpoint, loaded whole."""
 
+import ctypes
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -134,6 +136,50 @@ def test_it_is_tuned_saved_and_freed(load, monkeypatch, tmp_path):
     del model
     gc.collect()
     assert not hosting._stacks
+
+
+def is_pinned(address):
+    kind, memory_type, host = ctypes.c_uint(), 2, 1
+    driver.driver().cuPointerGetAttribute(ctypes.byref(kind), memory_type, ctypes.c_void_p(address))
+    return kind.value == host
+
+
+@needs_gpu
+@pytest.mark.parametrize("in_another_thread", [False, True])
+def test_it_may_be_collected_during_a_capture(load, monkeypatch, in_another_thread):
+    """With its pinned memory, its recorded steps, and a transfer that nothing has used."""
+    model = small_gpu(load, monkeypatch)
+    assert generate(model, prompts(5, device="cuda")).replayed
+    stack = next(iter(hosting._stacks.values()))
+    address = next(iter(stack.tensors.values())).data_ptr()
+    held = [model, hosting._Transfer(stack, model.device)]
+    del model, stack
+    assert is_pinned(address)
+
+    def collect():
+        held.clear()
+        gc.collect()
+
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), ThreadPoolExecutor(1) as pool:
+        y = x + 1
+        pool.submit(collect).result() if in_another_thread else collect()
+        y = y + 1
+    graph.replay()
+    assert y.tolist() == [3] * 4 and not is_pinned(address)
+
+
+@needs_gpu
+def test_pinned_memory_outlasts_the_kernels_that_read_it():
+    on_host, on_gpu = driver.pinned(2**20, torch.device("cuda", 0))
+    on_host.fill_(1)
+    on_gpu.sum().item()  # loading its kernel would wait too
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(2 * 10**8)
+        total, done = on_gpu.sum(), torch.cuda.current_stream().record_event()
+    address = on_host.data_ptr()
+    del on_host, on_gpu
+    assert done.query() and not is_pinned(address) and total.item() == 2**20
 
 
 @needs_gpu

@@ -130,7 +130,7 @@ def test_a_layer_is_built_once_for_each_different_rule(tmp_path, monkeypatch):
 
 
 def rewritten(folder, model, settings, encode, endings=("_proj.weight",)):
-    """`encode` gives a weight's tensors by suffix, and their values. Returns the dense twin."""
+    """`encode` gives a weight's tensors by suffix, and their values. Returns the dense model."""
     model.save_pretrained(folder)
     packed = {}
 

@@ -14,6 +14,7 @@ from fusedops._formats import weighted_search
 from fusedops._ops.registry import OPS
 from fusedops._triton_kernels.facts import variants
 from fusedops._triton_kernels.facts.encoders import ENCODERS
+from fusedops._triton_kernels.facts.kernels.weights import Encode
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 CALLS = [
@@ -97,7 +98,7 @@ def test_rows_longer_than_a_program_holds(backend, format):
 def test_those_calls_reach_every_shipped_variant():
     dense = sample(torch.bfloat16, (1, 1536))
     reached = {packed_by(TRITON, dense, format, **options).variant for format, options in CALLS}
-    shipped = (variant for variant in variants.PRECOMPILED if isinstance(variant, variants.Encode))
+    shipped = (variant for variant in variants.PRECOMPILED if isinstance(variant, Encode))
     assert reached >= set(map(variants.name_of, shipped))
 
 

@@ -18,15 +18,16 @@ from strategies import tensors, whole_storage
 import fusedops
 from fusedops import PackedWeight
 from fusedops._triton_kernels.facts import variants
+from fusedops._triton_kernels.facts.kernels.weights import Decode
 
 # Those that look rows up are tested with `embedding`.
 VARIANTS = [
     variant
     for variant in variants.PRECOMPILED
-    if isinstance(variant, variants.Decode) and not variant.looks_up
+    if isinstance(variant, Decode) and not variant.looks_up
 ]
 # Its groups are always aligned, so only gaps in `out` lead there.
-UNALIGNED_MLX = variants.Decode("mlx", aligned=False)
+UNALIGNED_MLX = Decode("mlx", aligned=False)
 VARIANTS.remove(UNALIGNED_MLX)
 
 
@@ -137,7 +138,11 @@ def test_any_layout_and_nothing_beside_out(backend, name):
 
 def test_the_table_of_formats():
     listed = {row.name: row for row in fusedops.formats()}
-    assert {row.op for row in listed.values()} == set(PACKED_OPS)
+    assert {row.op for row in listed.values()} == {
+        *PACKED_OPS,
+        "dequantize_weight",
+        "dequantize_per_block",
+    }
     for name, sizes in GGUF_BLOCKS.items():
         kind = getattr(gguf.GGMLQuantizationType, name, None)
         known = NEWER_GGUF_TYPES.get(name) or (kind, *gguf.GGML_QUANT_SIZES[kind])

@@ -14,17 +14,37 @@ import weights
 from backends import DEVICES, move
 from oracle import assert_same_bits, random_bits, random_values
 from registered import OPS
+from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree
 
 import fusedops
 from fusedops import PackedWeight
+from fusedops._triton_kernels.facts.encoders import ENCODERS
 
 every_format = pytest.mark.parametrize("name", weights.MAKERS)
 F8 = torch.float8_e4m3fn
 
 
 def test_every_format_has_a_sample():
-    assert {row.name for row in fusedops.formats()} <= set(weights.MAKERS)
+    found = {name: weights.make(name, 16, 256).format for name in weights.MAKERS}
+    assert {*found.values()} == {row.name for row in fusedops.formats()}
+    assert all(found.get(format, format) == format for format in found.values())
+
+
+@pytest.mark.parametrize("format", ENCODERS)
+def test_a_format_has_one_name(device, format):
+    weight = fusedops.pack(torch.randn(8, 256, device=device), format)
+    layer = fusedops.nn.QuantizedLinear.from_weight(weight)
+    assert weight.format == layer.packed_weight.format == format
+    assert format in {row.name for row in fusedops.formats()}
+    for shown in (weight, layer, layer.weight):
+        assert re.search(rf"[( ]{format}[,)]", repr(shown))
+
+
+def test_a_weight_without_data_has_a_name():
+    weight = fusedops.pack(torch.randn(8, 256), "nf4")
+    fake = _pytree.tree_map(FakeTensorMode().from_tensor, weight)
+    assert fake.format == weight.to("meta").format == "bnb4"
 
 
 @every_format
@@ -78,13 +98,13 @@ def test_narrow_anywhere_is_right_or_refused(name):
             part = weight.narrow(dim, start, length)
         except RuntimeError as refusal:
             assert str(refusal).startswith("PackedWeight.narrow: ")
-            has_one_scale = name in ("int8", "packed3_per_row", "packed4_g_idx")
+            has_one_scale = name in ("int8", "int3_per_row", "int4_g_idx")
             assert not has_one_scale and (dim == 1 or name in ("awq", "awq_by_64", "fp8"))
         else:
             assert_same_bits(part.dequantize(), expected.narrow(dim, start, length))
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "gptq4", "awq", "packed4", "mxfp4", "int8"])
+@pytest.mark.parametrize("name", ["Q4_K", "gptq4", "awq", "int4", "mxfp4", "int8"])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_narrow_at_blocks_shares_memory(name, dim):
     weight = weights.make(name, 512, 512)
@@ -147,7 +167,7 @@ def test_bad_arguments():
 def test_the_op_checks_what_no_constructor_made(change, message):
     args = [
         change.get(at, argument)
-        for at, argument in enumerate(weights.make("packed4", 8, 128)._arguments)
+        for at, argument in enumerate(weights.make("int4", 8, 128)._arguments)
     ]
     for device in [*DEVICES, "meta"]:
         with pytest.raises(RuntimeError, match=re.escape(f"dequantize_weight: {message}")):

@@ -156,10 +156,11 @@ def test_every_operation_compiles_for_old_and_new_gpus_without_contraction():
         from fusedops._triton_kernels import compiler
 
         def ptx_of(graph, architecture):
-            fuser.codegen(fuser.schedule(graph))._triton_plan
+            fuser.codegen(fuser.schedule(graph))._triton_bytecode
             name = list(jit._generated)[-1]
             signature = jit.signature_of(name, architecture)
-            return compiler.compile_kernel(signature, jit.tile_of(name), architecture).asm["ptx"]
+            tile = jit.tile_of(name, architecture)
+            return compiler.compile_kernel(signature, tile, architecture).asm["ptx"]
 
         targets = {75: (torch.bfloat16, torch.int64), 120: (torch.float32, torch.int8)}
         for architecture, dtypes in targets.items():

@@ -8,6 +8,7 @@ from oracle import assert_same_bits
 
 import fusedops
 from fusedops._triton_kernels.facts import variants
+from fusedops._triton_kernels.facts.kernels.generation import Attend
 
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 6e-3}
 
@@ -136,7 +137,7 @@ def test_a_cache_with_gaps_takes_the_reference(device, width):
 @needs_gpu
 @pytest.mark.parametrize(
     "variant",
-    [row for row in variants.PRECOMPILED if type(row) is variants.Attend],
+    [row for row in variants.PRECOMPILED if type(row) is Attend],
     ids=variants.name_of,
 )
 def test_every_variant_on_a_long_cache(variant):

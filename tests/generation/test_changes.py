@@ -1,6 +1,7 @@
 """A model that changes between calls, and code in it that a recording cannot follow."""
 
 import ctypes
+import sys
 import types
 
 import peft
@@ -65,6 +66,24 @@ def test_a_change_takes_effect(model, inputs, name):
 def test_a_patched_class_takes_effect(model, inputs, monkeypatch):
     norm = type(model.model.norm)
     assert_takes_effect(model, inputs, lambda: monkeypatch.setattr(norm, "forward", lambda _, x: x))
+
+
+@pytest.mark.parametrize("target", ["function", "functional", "method"])
+def test_a_patch_of_what_a_forward_calls_takes_effect(model, inputs, monkeypatch, target):
+    class Scaled(torch.nn.Module):
+        def factor(self):
+            return 1.0
+
+        def forward(self, x):
+            return x * self.factor()
+
+    model.model.norm = type("Derived", (Scaled,), {})()
+    patch = {
+        "function": (sys.modules[type(model).__module__], "rotate_half", lambda x: x),
+        "functional": (torch.nn.functional, "silu", lambda x, inplace=False: x.tanh()),
+        "method": (type(model.model.norm), "factor", lambda _: 2.0),
+    }[target]
+    assert_takes_effect(model, inputs, lambda: monkeypatch.setattr(*patch))
 
 
 def test_one_recording_serves_while_nothing_changes(model, inputs, device, recordings):

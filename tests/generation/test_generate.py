@@ -46,11 +46,12 @@ def ask(device):
 
 @pytest.mark.usefixtures("plain_prompts")
 def test_the_models_python_does_not_run(model, ask, monkeypatch):
-    generate(model, ask(4))
     calls, norm = [], type(model.model.norm)
     monkeypatch.setattr(
         norm, "_norm", lambda self, x, plain=norm._norm: calls.append(0) or plain(self, x)
     )
+    generate(model, ask(4))
+    calls.clear()
     generate(model, ask(4), 1)
     of_the_prompt = len(calls)
     assert generate(model, ask(9), 20).replayed == 19

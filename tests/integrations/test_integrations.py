@@ -1,5 +1,6 @@
 """The adapters, on the real diffusers and transformers."""
 
+import importlib
 import runpy
 import sys
 from pathlib import Path
@@ -141,16 +142,16 @@ def test_enable_and_disable():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda theirs: lambda weight, scales: None, r"it takes \(weight, scales\)"),
+        (lambda theirs: lambda weight, scales: None, r"takes \(weight, scales\)"),
         (
             lambda theirs: (
                 lambda weight, weight_scale, weight_scale_2: theirs(
                     weight, weight_scale, 1 / weight_scale_2
                 )
             ),
-            "it gives other values",
+            "gives other values",
         ),
-        (None, "has no attribute"),
+        (None, "is gone"),
     ],
 )
 def test_a_changed_host_is_refused_whole(monkeypatch, change, reason):
@@ -162,7 +163,7 @@ def test_a_changed_host_is_refused_whole(monkeypatch, change, reason):
         monkeypatch.setattr(utils, "dequantize_nvfp4", change(utils.dequantize_nvfp4))
     else:
         monkeypatch.delattr(utils, "dequantize_nvfp4")
-    with pytest.raises(UnsupportedHostError, match=f"dequantize_nvfp4 in diffusers 0.*{reason}"):
+    with pytest.raises(UnsupportedHostError, match=f"diffusers 0.*dequantize_nvfp4 {reason}"):
         enable("diffusers")
     assert GGUFLinear.forward_native is forward
     assert not is_enabled("diffusers")
@@ -177,12 +178,13 @@ def test_packed_is_refused_whole_by_a_changed_host(monkeypatch):
     assert not is_enabled("transformers")
 
 
-def test_an_old_transformers_is_refused(monkeypatch):
-    import transformers
-
-    monkeypatch.setattr(sys.modules[transformers.__name__], "__version__", "5.8.0")
-    with pytest.raises(UnsupportedHostError, match=r"5\.8\.0.*needs transformers 5\.17 or later"):
-        enable("transformers")
+@pytest.mark.parametrize(
+    ("host", "old", "needed"), [("transformers", "5.8.0", "5.17"), ("diffusers", "0.9.1", "0.43")]
+)
+def test_an_old_host_is_refused(monkeypatch, host, old, needed):
+    monkeypatch.setattr(importlib.import_module(host), "__version__", old)
+    with pytest.raises(UnsupportedHostError, match=f"{old}.*needs {host} {needed} or later"):
+        enable(host)
 
 
 def stays_packed():

@@ -20,11 +20,10 @@ import fusedops
 from fusedops._core.dtypes import WIDE_FLOATS
 from fusedops._triton_kernels import tiles
 from fusedops._triton_kernels.facts import variants
+from fusedops._triton_kernels.facts.kernels.elementwise import Looping, Resident
 
 TWO_PASSES = "settle {} settle {}".format
-SHIPPED = [
-    row for row in variants.PRECOMPILED if isinstance(row, variants.Resident | variants.Looping)
-]
+SHIPPED = [row for row in variants.PRECOMPILED if isinstance(row, Resident | Looping)]
 FOR_FLOAT64 = [row._replace(x="uint64") for row in SHIPPED if row.x == "uint32"]
 
 

@@ -20,7 +20,7 @@ from products import (
 import fusedops
 from fusedops import PackedWeight
 from fusedops._formats import samples
-from fusedops._triton_kernels.facts import variants
+from fusedops._triton_kernels.facts.kernels.products import PRODUCTS, LinearBatch
 
 pytestmark = needs_batches
 every_format = pytest.mark.parametrize("name", products.BATCHED)
@@ -68,7 +68,7 @@ def test_weights_that_llama_cpp_encoded(qtype):
 
 @needs_gpu
 def test_the_formats_above_reach_every_kernel():
-    listed = [each for each in variants.PRODUCTS if type(each) is variants.LinearBatch]
+    listed = [each for each in PRODUCTS if type(each) is LinearBatch]
     ran = set()
     for name in products.BATCHED:
         weight = products.on("cuda", make(name, 1, 512))
@@ -90,7 +90,7 @@ def test_the_formats_above_reach_every_kernel():
         ("Q4_0", 32, 33, {"batch_invariant": True}, ["linear"]),
         ("Q8_0", 32, 257, {}, ["decode"]),
         ("Q4_0", 32, 513, {}, ["decode"]),
-        ("packed4_g_idx", 64, 17, {}, ["linear"]),
+        ("int4_g_idx", 64, 17, {}, ["linear"]),
     ],
 )
 def test_which_calls_are_a_batch(name, k, tokens, options, expected):
@@ -116,8 +116,8 @@ def test_a_small_weight_is_left_to_quicker_kernels(name, tokens, rows, otherwise
         assert ran.variant.partition("-")[0] == expected
 
 
-@pytest.mark.parametrize("name", ["Q4_K", *["Q4_0", "nf4", "mxfp4", "gptq4", "packed4"] * HAS_GPU])
-def test_the_largest_slots(name):
+@pytest.mark.parametrize("name", ["Q4_K", *["Q4_0", "nf4", "mxfp4", "gptq4", "int4"] * HAS_GPU])
+def test_the_largest_bundles(name):
     """Their x comes in quarters of a step, through a ring that a second step goes round again."""
     weight = make(name, 300, 2816) if HAS_GPU else make(name, 19, 512)
     for tokens in (257, 512) if HAS_GPU else (130,):
@@ -125,7 +125,7 @@ def test_the_largest_slots(name):
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "awq"])
-def test_several_tiles_of_rows_and_slots_of_tokens(name):
+def test_several_tiles_of_rows_and_bundles_of_tokens(name):
     check_linear(BATCHES, make(name, 131, 384), 130, torch.bfloat16, "batch", outliers=True)
 
 

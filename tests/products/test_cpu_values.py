@@ -97,7 +97,7 @@ def test_many_tokens_give_the_weights_and_keep_their_bits(backend, name):
             assert_same_bits(linear(backend, x, weight, bias), result)
 
 
-@pytest.mark.parametrize("name", ["int8", "F16", "packed3", "gptq4", "awq"])
+@pytest.mark.parametrize("name", ["int8", "F16", "int3", "gptq4", "awq"])
 @pytest.mark.parametrize(
     ("tokens", "n", "k"), [(12, 1, 1), (33, 49, 255), (64, 1700, 136), (530, 13, 70)]
 )

@@ -101,7 +101,7 @@ def test_embedding_gives_the_bits_of_dequantize(backend, name):
 
 
 @pytest.mark.parametrize(
-    "name, k", [("nf4", 33), ("nf4", 36), ("packed3", 45), ("int8", 7), ("Q8_0", 32)]
+    "name, k", [("nf4", 33), ("nf4", 36), ("int3", 45), ("int8", 7), ("Q8_0", 32)]
 )
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float8_e4m3fn, torch.half], ids=oracle.name)
 def test_embedding_of_any_width_into_any_layout(backend, name, k, dtype):

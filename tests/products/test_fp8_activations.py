@@ -45,7 +45,7 @@ def linear(x, weight, *args, **options):
 
 
 @pytest.mark.parametrize("dtype", HALVES if HAS_GPU else HALVES[:1])
-@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "nf4", "packed4", "mxfp4", "fp8", "awq"])
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "nf4", "int4", "mxfp4", "fp8", "awq"])
 def test_both_operands_are_rounded_by_rows(name, dtype, scaled_products):
     weight = make(name, 16, 2304 if HAS_GPU or name == "Q4_K" else 256)
     dense = weights.dense(weight, dtype if name in BY_DENSE_COPY else torch.float32)

@@ -17,7 +17,7 @@ from products import DTYPES, HALVES, activations, assert_accurate, check_linear,
 import fusedops
 from fusedops import PackedWeight
 from fusedops._formats.bit_streams import as_words
-from fusedops._triton_kernels.facts import variants
+from fusedops._triton_kernels.facts.kernels.products import PRODUCTS, Linear
 
 every_format = pytest.mark.parametrize("name", weights.MAKERS)
 
@@ -104,7 +104,7 @@ def test_weights_that_llama_cpp_encoded(backend, qtype):
 
 
 def test_the_formats_above_reach_every_gpu_kernel():
-    listed = {variant for variant in variants.PRODUCTS if isinstance(variant, variants.Linear)}
+    listed = {variant for variant in PRODUCTS if isinstance(variant, Linear)}
     if TRITON.device == "cpu":  # the others differ in their constants, and take too long
         listed = {variant for variant in listed if (variant.x, variant.tokens) == ("bfloat16", 8)}
     ran = set()
@@ -171,7 +171,7 @@ def at_the_end_of_a_page(tensor):
 
 
 @pytest.mark.parametrize(
-    "name", ["Q4_0", "Q6_K", "MXFP4", "nf4", "nvfp4", "gptq3", "awq", "packed4", "fp8"]
+    "name", ["Q4_0", "Q6_K", "MXFP4", "nf4", "nvfp4", "gptq3", "awq", "int4", "fp8"]
 )
 def test_nothing_is_read_past_the_last_row(backend, name):
     if backend.device != "cpu":
@@ -315,7 +315,7 @@ def test_a_table_that_float16_cannot_hold(backend, size):
 
 
 @pytest.mark.parametrize("n, k", [(0, 64), (3, 0), (1, 1), (7, 33), (5, 72), (3, 2050)])
-@pytest.mark.parametrize("name", ["nf4", "int8", "packed3", "F16"])
+@pytest.mark.parametrize("name", ["nf4", "int8", "int3", "F16"])
 def test_any_size(backend, name, n, k):
     weight = weights.make(name, n, k)
     dense = weights.dense(weight)
@@ -360,7 +360,7 @@ def test_any_layout(backend, tokens):
         assert (around == 7).all()
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "mxfp4", "packed4", "gptq4", "awq", "int8"])
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "mxfp4", "int4", "gptq4", "awq", "int8"])
 def test_a_weight_with_gaps_or_an_odd_start(backend, name):
     def with_gaps(tensor):
         return (

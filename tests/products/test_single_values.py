@@ -12,7 +12,7 @@ from products import HALVES, activations, check_linear, make
 import fusedops
 from fusedops import PackedWeight
 from fusedops._ops.product import group_arguments
-from fusedops._triton_kernels.facts import variants
+from fusedops._triton_kernels.facts.kernels.products import PRODUCTS, LinearSingle
 
 TANH_GELU = {"linear": 1.5957691216057308, "cubic": 0.07135481627260025}
 
@@ -63,9 +63,7 @@ def test_the_formats_above_reach_every_kernel():
         for dtype in HALVES:
             x, weight = torch.ones(256, dtype=dtype, device="cuda"), make(name, 1, 256).to("cuda")
             ran |= set(fusedops.explain(fusedops.linear, x, weight).kernels)
-    products.assert_reached(
-        ran, [each for each in variants.PRODUCTS if type(each) is variants.LinearSingle]
-    )
+    products.assert_reached(ran, [each for each in PRODUCTS if type(each) is LinearSingle])
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -12,7 +12,7 @@ from oracle import assert_same_bits
 from products import HALVES, check_experts, check_linear
 
 # One of each way to stage codes. The interpreter is too slow for more.
-STAGINGS = ["Q4_K", "Q8_0", "gptq4", "awq", "packed4_g_idx"]
+STAGINGS = ["Q4_K", "Q8_0", "gptq4", "awq", "int4_g_idx"]
 
 
 @pytest.mark.parametrize("name", products.FUSED if HAS_GPU else STAGINGS)
@@ -35,7 +35,7 @@ def test_a_batch_of_many_steps(name):
         check_experts(TRITON, weight, ids, dtype, fused="batch")
 
 
-@pytest.mark.parametrize("name", [*STAGINGS, "nf4", "packed3"])
+@pytest.mark.parametrize("name", [*STAGINGS, "nf4", "int3"])
 def test_kernels_for_more_tokens_give_the_same_bits(name):
     """They hold less of x at a time, and load it in another order."""
     weight = products.make(name, 19, 768)

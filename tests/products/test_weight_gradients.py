@@ -63,7 +63,7 @@ def test_a_nan_gradient_stays_with_its_experts_bias(device):
     assert bias.grad[0].isnan().all() and bias.grad[1].eq(1).all()
 
 
-@pytest.mark.parametrize("name", ["int8", "gptq4", "awq", "nf4", "packed4", "mlx4"])
+@pytest.mark.parametrize("name", ["int8", "gptq4", "awq", "nf4", "int4", "mlx4"])
 def test_a_scale_that_requires_a_gradient_raises(name):
     def trained(weight):
         for tensor in weight.tensors.values():

@@ -8,16 +8,19 @@ from pathlib import Path
 import pytest
 from backends import run_python
 
-from fusedops._triton_kernels.precompile import binaries_for
+from fusedops._triton_kernels.precompile import binaries_for, main
 
 ROOT = Path(__file__).parents[2]
 KEYS = """
     import hashlib
     from triton_kernels import fingerprint, signatures, tiles
     from triton_kernels.facts import variants
-    paired = variants.Paired("float16", "float16", 8)
-    pack = variants.Encode("int4", "uint16", 32)
-    for variant in (variants.Decode("Q4_0"), variants.Decode("Q6_K"), paired, pack):
+    from triton_kernels.facts.kernels.weights import Decode
+    from triton_kernels.facts.kernels.weights import Encode
+    from triton_kernels.facts.kernels.elementwise import Paired
+    paired = Paired("float16", "float16", 8)
+    pack = Encode("int4", "uint16", 32)
+    for variant in (Decode("Q4_0"), Decode("Q6_K"), paired, pack):
         signature = signatures.signature_of(variant, tiles.tile_of(variant), 90)
         print(hashlib.sha256(fingerprint.fingerprint(signature, set()).encode()).hexdigest())
 """
@@ -77,7 +80,7 @@ def test_a_swapped_or_missing_kernel_argument_does_not_compile(tmp_path, argumen
 def test_a_kernel_must_take_its_arguments_in_their_order():
     code = """
         from fusedops._triton_kernels import compiler, signatures, tiles
-        from fusedops._triton_kernels.facts.variants import Settle
+        from fusedops._triton_kernels.facts.kernels.elementwise import Settle
         signature = signatures.signature_of(Settle(), tile := tiles.tile_of(Settle()), 90)
         swapped = signature._replace(types=dict(reversed(signature.types.items())))
         try:
@@ -90,6 +93,15 @@ def test_a_kernel_must_take_its_arguments_in_their_order():
 
 def test_the_gpu_back_end_includes_nothing_of_the_cpus():
     assert not [file.name for file in ROOT.glob("csrc/cuda/*") if '"cpu/' in file.read_text()]
+
+
+def test_an_untested_triton_builds_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "3.10.0")
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "out"), "--cache", str(tmp_path)])
+    with pytest.raises(SystemExit, match=r"3\.9, but this is 3\.10\.0"):
+        main()
+    assert not [*tmp_path.iterdir()]
+    assert '"triton>=3.6,<3.10"' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_a_gpu_gets_the_binaries_that_the_loader_opens():

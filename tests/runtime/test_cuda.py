@@ -13,25 +13,37 @@ import fusedops
 from fusedops._ops.registry import bytes_moved
 from fusedops._runtime import jit, native
 from fusedops._triton_kernels.facts import variants
+from fusedops._triton_kernels.facts.kernels.elementwise import Chain, Looping, Resident, Settle
+from fusedops._triton_kernels.facts.kernels.generation import Attend, ChooseExperts, Truncate
+from fusedops._triton_kernels.facts.kernels.products import (
+    Arrange,
+    Fetch,
+    Linear,
+    LinearBatch,
+    LinearSingle,
+    Route,
+    Total,
+)
+from fusedops._triton_kernels.facts.kernels.weights import Decode, Encode
 
 pytestmark = needs_gpu
 
 TESTED_ELSEWHERE = (
-    variants.Attend,
-    variants.Encode,
-    variants.Linear,
-    variants.LinearBatch,
-    variants.LinearSingle,
-    variants.Fetch,
-    variants.ChooseExperts,
-    variants.Truncate,
-    variants.Arrange,
-    variants.Total,
-    variants.Route,
-    variants.Decode,
-    variants.Resident,
-    variants.Looping,
-    variants.Settle,
+    Attend,
+    Encode,
+    Linear,
+    LinearBatch,
+    LinearSingle,
+    Fetch,
+    ChooseExperts,
+    Truncate,
+    Arrange,
+    Total,
+    Route,
+    Decode,
+    Resident,
+    Looping,
+    Settle,
 )
 PRELUDE = """
 import sys, threading, warnings, torch, fusedops
@@ -53,7 +65,7 @@ def call_for(variant):
             return values[1:].view(72, columns)[:, 1:]
         return (values[1:] if layout.startswith("gathered") else values[:-1]).view(72, columns)
 
-    if isinstance(variant, variants.Chain):
+    if isinstance(variant, Chain):
         kind = "float" if variant.values.startswith("any") and variant.x != "uint8" else "int"
         steps = [f"int{variant.values[-2:]}", variant.out[1:]]
         return "cast_floordiv", data(variant.x.replace("uint", kind)), [3, -7], steps

@@ -27,7 +27,7 @@ def attention(q, keys, values, mask=None, sinks=None, scale=None, window=None, s
 
 
 def as_ring(states, room):
-    """Slots that no position has reached hold NaN."""
+    """Entries that no position has reached hold NaN."""
     ring = states.new_full((len(states), room, states.shape[2]), torch.nan)
     for position in range(max(states.shape[1] - room, 0), states.shape[1]):
         ring[:, position % room] = states[:, position]

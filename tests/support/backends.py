@@ -12,16 +12,16 @@ from importlib.metadata import version
 import oracle
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 import fusedops
 from fusedops._runtime import native, paths
-from fusedops.integrations._patching import release_of
 
 HAS_GPU = torch.cuda.is_available()
 DEVICES = ["cpu", "cuda"] if HAS_GPU else ["cpu"]
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA device")
 needs_tested_transformers = pytest.mark.skipif(
-    release_of(version("transformers")) < [5, 27], reason="an older transformers lacks this"
+    TorchVersion(version("transformers")) < "5.27", reason="an older transformers lacks this"
 )
 
 

@@ -218,7 +218,7 @@ def _group_products(text, *operands):
     return _wait_for_products(text, *sums)
 
 
-_TWINS = {
+_EMULATIONS = {
     "prmt": _prmt,
     "lop3": lambda text, word, mask, bits: word & mask | bits,
     "shf.r": _funnel,
@@ -254,8 +254,8 @@ shared_bytes = 0  # of the launch that is being interpreted
 def inline_asm_elementwise(text, constraints, args, dtype, is_pure, pack, **_):
     # Threads run in step here, so a barrier that follows an instruction adds nothing to it.
     instruction = text.removesuffix(" bar.warp.sync -1;")
-    (twin,) = (twin for name, twin in _TWINS.items() if name in instruction)
-    results = twin(text, *np.broadcast_arrays(*(argument.handle.data for argument in args)))
+    (emulation,) = (emulation for name, emulation in _EMULATIONS.items() if name in instruction)
+    results = emulation(text, *np.broadcast_arrays(*(argument.handle.data for argument in args)))
     is_scalar = not any(argument.type.is_block() for argument in args)
 
     def tensor(values, element):

@@ -21,6 +21,7 @@ from fusedops._runtime import jit
 from fusedops._runtime.native import callbacks
 from fusedops._triton_kernels import compiler
 
+tiled_for = 90  # the architecture
 _NUMPY_TYPES = {"i32": "i4", "i64": "i8", "u32": "u4", "u64": "u8", "fp32": "f4", "fp64": "f8"}
 
 
@@ -102,7 +103,9 @@ _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False
 
 def _signature(name):
     # The oldest architecture converts in software. The interpreter's own casts round wrongly.
-    return jit.signature_of(name, architecture=75), jit.tile_of(name)
+    signature = jit.signature_of(name, tiled_for)
+    constants = signature.constants | ({"ARCH": 75} if "ARCH" in signature.constants else {})
+    return signature._replace(constants=constants), jit.tile_of(name, tiled_for)
 
 
 def _numpy_type(kind):

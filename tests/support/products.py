@@ -15,7 +15,7 @@ from fusedops._triton_kernels.facts import variants
 HALVES = [torch.bfloat16, torch.float16]
 DTYPES = [*HALVES, torch.float32]
 # A GPU dequantizes these first.
-UNFUSED = {"F32", "F16", "BF16", "packed4_g_idx_int64", "mxfp8_e5m2"}
+UNFUSED = {"F32", "F16", "BF16", "int4_g_idx_int64", "mxfp8_e5m2", "fp8_e5m2"}
 FUSED = sorted(weights.MAKERS.keys() - UNFUSED)
 BATCHED = [name for name in FUSED if "g_idx" not in name]
 # With a forced path, a batch of small weights takes the same kernel as one of large weights.

@@ -23,7 +23,7 @@ def dense(weight, dtype=torch.float32):
     def call(name, required=(), **more):
         return getattr(oracle, name)(**dict.fromkeys(required) | tensors, **more, out_dtype=dtype)
 
-    match weight.format:
+    match Stored(*weight._arguments).format:
         case "bnb4":
             return call("dequantize_bnb4", blocksize=options[0], shape=options[1:])
         case "mxfp4":
@@ -97,12 +97,12 @@ MAKERS |= {
         _bytes(n, k // 32, 16), _bytes(n, k // 32) % 9 + 120
     ),
     "nvfp4_swizzled": _swizzled,
-    "packed4_g_idx": with_g_idx,
-    "packed4_g_idx_int64": lambda n, k: with_g_idx(n, k, dtype=torch.int64),
-    "packed4_symmetric": lambda n, k: PackedWeight.pack_quantized(
+    "int4_g_idx": with_g_idx,
+    "int4_g_idx_int64": lambda n, k: with_g_idx(n, k, dtype=torch.int64),
+    "int4_symmetric": lambda n, k: PackedWeight.pack_quantized(
         _words(n, k // 8), _scales(n, k // 32, dtype=torch.bfloat16), None, 4, 32, k
     ),
-    "packed3_per_row": lambda n, k: PackedWeight.pack_quantized(
+    "int3_per_row": lambda n, k: PackedWeight.pack_quantized(
         _words(n, k * 3 // 32),
         _scales(n, 1, dtype=torch.float32),
         _words(up(n * 3, 32), 1),
@@ -110,7 +110,7 @@ MAKERS |= {
         -1,
         k,
     ),
-    "packed3_by_32": lambda n, k: PackedWeight.pack_quantized(
+    "int3_by_32": lambda n, k: PackedWeight.pack_quantized(
         _words(n, k * 3 // 32), _scales(n, k // 32), _words(up(n * 3, 32), k // 32), 3, 32, k
     ),
     "gptq2_by_64": lambda n, k: PackedWeight.gptq(
@@ -121,6 +121,13 @@ MAKERS |= {
     ),
     "mlx3_by_32": lambda n, k: PackedWeight.mlx(
         _words(n, k * 3 // 32), _scales(n, k // 32), -_scales(n, k // 32).flip(0), 3, 32
+    ),
+    **{
+        f"mlx{bits}": lambda n, k, bits=bits: samples._mlx((n, k), "cpu", bits)
+        for bits in (2, 5, 8)
+    },
+    "fp8_e5m2": lambda n, k: PackedWeight.affine(
+        random_values((n, k), torch.float8_e5m2), _scales(n, 1), None, [1, k]
     ),
     "uint8_zeros": lambda n, k: PackedWeight.affine(
         _bytes(n, k), _scales(n, up(k, 64)), _bytes(n, up(k, 64)), [1, 64]

@@ -227,7 +227,7 @@ def _level_floats(b: Block, codes: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor
 @triton.jit
 def _level_pairs(codes: tl.tensor, LEVELS: tl.constexpr, X: tl.constexpr) -> tl.tuple:
     if LEVELS == "DOUBLED_E2M1":
-        levels = [pairs.e2m1(own, 2, X) for own in pairs.of_bytes(codes)]
+        levels = [pairs.e2m1(pair, 2, X) for pair in pairs.of_bytes(codes)]
     else:  # as nibbles, elements 0 to 3 take turns with 4 to 7
         nibbles = codes.to(tl.uint32) | (codes >> 32).to(tl.uint32) << 4
         found = pairs.look_up(nibbles, pairs.known_table(LEVELS, X), 0x6240, 0x7351)

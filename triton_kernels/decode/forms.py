@@ -6,8 +6,9 @@ from dataclasses import dataclass, make_dataclass
 from typing import Any
 
 from ..facts.formats import row_with
+from ..facts.kernels.layout import ProductVariant
+from ..facts.kernels.weights import Decode
 from ..facts.rows import Row
-from ..facts.variants import Decode, Linear, LinearBatch, LinearSingle
 from . import decoders, gguf, terms
 
 
@@ -28,7 +29,7 @@ class Form:
     block_bytes: int = 0
     floats: str = ""  # the dtype of an ordinary GGUF tensor
     width: int = 8  # the elements that a GGUF decoder is asked for at once
-    for_product: bool = False  # then it is a Layout of linear/layout.py
+    for_product: bool = False  # then it is a Layout of facts/kernels/layout.py
 
 
 def fields_of(row: Row) -> Any:
@@ -40,7 +41,9 @@ def fields_of(row: Row) -> Any:
 
 def constants_of(variant: Decode) -> dict[str, Any]:
     row = row_with(variant.decoder)
-    known = {key: own for key, own in variant._asdict().items() if key not in ("decoder", "result")}
+    known = {
+        key: field for key, field in variant._asdict().items() if key not in ("decoder", "result")
+    }
     known |= {"packs_rows": row.packs_rows, "alignment": row.alignment}
     if row.block is None:
         decode = getattr(decoders, row.decoder)
@@ -52,7 +55,7 @@ def constants_of(variant: Decode) -> dict[str, Any]:
     return {"DECODE": decode, "FIELDS": fields_of(row), "FORM": Form(**known)}
 
 
-def terms_of(variant: Linear | LinearBatch | LinearSingle) -> dict[str, Any]:
+def terms_of(variant: ProductVariant) -> dict[str, Any]:
     """A format's functions for a product. One serves for all of a GGUF type's."""
     row = row_with(variant.decoder)
     found = {

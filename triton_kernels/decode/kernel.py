@@ -115,7 +115,6 @@ def dequantize(
     RESULTS: tl.constexpr,
     HEIGHT: tl.constexpr,
     VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """The minor axis is the one along which the result is contiguous.

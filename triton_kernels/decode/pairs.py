@@ -87,10 +87,10 @@ def less_128(codes: tl.tensor, X: tl.constexpr) -> tl.tensor:
 def less(codes: tl.tensor, MINUS: tl.constexpr, X: tl.constexpr) -> tl.tuple:
     """Of four or eight bytes. They are below 128, unless MINUS is 128."""
     if MINUS == 128:
-        pairs = [less_128(own, X) for own in of_bytes(codes)]
+        pairs = [less_128(pair, X) for pair in of_bytes(codes)]
     else:
         based = of_bytes(codes, twice(base_of(X), X))
-        pairs = [plus(own, _same_twice(-base_of(X) - MINUS, X), X) for own in based]
+        pairs = [plus(pair, _same_twice(-base_of(X) - MINUS, X), X) for pair in based]
     return pairs
 
 
@@ -139,7 +139,7 @@ def table_of(levels: tl.tuple, X: tl.constexpr) -> tl.tuple:
 @triton.constexpr_function
 def _table_word(name: str, index: int, x: str) -> int:
     halves = [twice(level, x) for level in LEVELS[name][index // 2 * 4 :][:4]]
-    return int.from_bytes(bytes(own >> index % 2 * 8 & 255 for own in halves), "little")
+    return int.from_bytes(bytes(half >> index % 2 * 8 & 255 for half in halves), "little")
 
 
 @triton.jit

@@ -21,7 +21,6 @@ def requantize(
     FORM: tl.constexpr,
     PARTS: tl.constexpr,
     VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """A program holds a row in its registers. Past the end, threads decode its last block again."""

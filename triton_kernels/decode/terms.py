@@ -74,8 +74,8 @@ def _fetch_float(part: Matrices, address: tl.tensor, DTYPES: tl.constexpr) -> tl
 def _float(part: Matrices, bits: tl.tuple, DTYPES: tl.constexpr) -> tl.tensor:
     value = decode(bits[0], "float16", 80).to(tl.float32)
     for at in tl.static_range(1, count_of(DTYPES)):
-        own = decode(bits[at - 1], tl.constexpr(DTYPES[at]), 80).to(tl.float32)
-        value = tl.where(part.dtype == code_of(DTYPES[at]), own, value)
+        other = decode(bits[at - 1], tl.constexpr(DTYPES[at]), 80).to(tl.float32)
+        value = tl.where(part.dtype == code_of(DTYPES[at]), other, value)
     return value
 
 
@@ -139,11 +139,11 @@ def stream_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.con
     if FORM.bits == 4:
         word = _word(codes, e // 8, FORM)
         levels = [
-            _nibbles_less_zero(own, codes, FORM.x) for own in pairs.of_nibbles(word, word >> 4, 4)
+            _nibbles_less_zero(pair, codes, FORM.x) for pair in pairs.of_nibbles(word, word >> 4, 4)
         ]
     elif FORM.bits == 8:
         word = join_halves(_word(codes, e // 4, FORM), _word(codes, e // 4 + 1, FORM))
-        levels = [pairs.plus(own, codes.added, FORM.x) for own in pairs.less(word, 128, FORM.x)]
+        levels = [pairs.plus(pair, codes.added, FORM.x) for pair in pairs.less(word, 128, FORM.x)]
     else:
         bits, levels = weight.bits, ()
         for quartet in tl.static_range(2):
@@ -205,7 +205,7 @@ def _table_as_pairs(weight: PackedWeight, X: tl.constexpr) -> tl.tuple:
     if X == "float16":
         exponent = tl.minimum(largest.to(tl.int32, bitcast=True) & 0x7F800000, 0x7E800000)
         factor, inverse = from_bits(exponent), from_bits(0x7F000000 - exponent)
-        levels = [own * inverse for own in levels]
+        levels = [level * inverse for level in levels]
     # Known to be the same in all threads, it would be moved to their own registers for each use.
     return [ptx.from_quad(word, 0) for word in pairs.table_of(levels, X)], factor
 
@@ -280,7 +280,7 @@ def mxfp4_scale(
 @triton.jit
 def mxfp4_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     word = _word(codes, e // 8, FORM)
-    return [pairs.e2m1(own, 1, FORM.x) for own in pairs.of_nibbles(word, word >> 4, 4)]
+    return [pairs.e2m1(pair, 1, FORM.x) for pair in pairs.of_nibbles(word, word >> 4, 4)]
 
 
 @triton.jit
@@ -310,7 +310,7 @@ def nvfp4_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.cons
     word = ptx.load_shared(codes.address + e // 2, 2)
     first = has_flag(weight, "HIGH_FIRST").to(tl.uint32) * 4
     nibbles = pairs.of_nibbles(word >> first, word >> 4 - first, 2)
-    return [pairs.e2m1(own, 1, FORM.x) for own in nibbles]
+    return [pairs.e2m1(pair, 1, FORM.x) for pair in nibbles]
 
 
 @triton.jit
@@ -343,8 +343,10 @@ def affine_scale(
 def affine_levels(weight: PackedWeight, codes: Codes, e: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     word = ptx.load_shared(codes.address + e, 8)
     if FORM.fp8:
-        levels = [pairs.e4m3(own, FORM.x) for own in pairs.of_bytes(word)]
+        levels = [pairs.e4m3(pair, FORM.x) for pair in pairs.of_bytes(word)]
     else:
         flipped = word ^ _to_unsigned(weight).to(tl.uint64) * 0x100000001
-        levels = [pairs.plus(own, codes.added, FORM.x) for own in pairs.less(flipped, 128, FORM.x)]
+        levels = [
+            pairs.plus(pair, codes.added, FORM.x) for pair in pairs.less(flipped, 128, FORM.x)
+        ]
     return levels

@@ -38,15 +38,15 @@ def _store(
     """A thread's vectors are stored in PARTS, one after another, so as to need fewer registers."""
     LANES: tl.constexpr = bits.shape[1]
     for part in tl.static_range(PARTS):
-        own = [_part_of(values, part, PARTS) for values in parameters]
+        factors = [_part_of(values, part, PARTS) for values in parameters]
         source = _part_of(bits, part, PARTS)
         at = _part_of(out_at[:, None], part, PARTS).reshape(source.shape[0])
         pointers, mask = vector_pointers(out, at, LANES), _part_of(inside[:, None], part, PARTS)
         if X is not None:
-            values = decode_as(source, X, own[0].dtype, ARCH)
-            tl.store(pointers, encode((values - own[1]) * own[0], RESULT, ARCH), mask)
+            values = decode_as(source, X, factors[0].dtype, ARCH)
+            tl.store(pointers, encode((values - factors[1]) * factors[0], RESULT, ARCH), mask)
         else:
-            store_quantized(pointers, mask, source, own, own[3], target, ARCH)
+            store_quantized(pointers, mask, source, factors, factors[3], target, ARCH)
 
 
 @triton.jit

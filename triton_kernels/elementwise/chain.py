@@ -74,9 +74,9 @@ def _run_program(
     step = length * 0
     while step < length:
         header, operand = program[0]
-        for slot in tl.static_range(1, len(program)):  # arguments cannot be indexed at run time
-            header = tl.where(step == slot, program[slot].header, header)
-            operand = tl.where(step == slot, program[slot].operand, operand)
+        for index in tl.static_range(1, len(program)):  # arguments cannot be indexed at run time
+            header = tl.where(step == index, program[index].header, header)
+            operand = tl.where(step == index, program[index].operand, operand)
         for choice in tl.static_range(len(SOURCES)):
             word = _execute_if_named(
                 word,

@@ -31,12 +31,12 @@ def _offsets(block: tl.tensor, place: tl.tensor, dims: tl.tuple) -> tuple[tl.ten
         for axis in tl.static_range(len(dims)):
             dim = dims[axis]
             if axis < 2 or dim.last > 0:
-                own_block, block = _peel(block, dim.blocks)
-                own_place, place = _peel(place, dim.block)
-                position = tl.minimum(own_block * dim.block.value + own_place, dim.last)
+                axis_block, block = _peel(block, dim.blocks)
+                axis_place, place = _peel(place, dim.block)
+                position = tl.minimum(axis_block * dim.block.value + axis_place, dim.last)
                 out += position * dim.out
                 x += position * dim.x
-                scale += own_block * dim.scale
+                scale += axis_block * dim.scale
     return out, x, scale
 
 
@@ -228,7 +228,7 @@ def looping(
     Otherwise it measures its share, and only raises the maxima in `scales_out`.
     """
     BLOCKS: tl.constexpr = VECTORS // PLACES
-    first_block, measured, own = _share_of_program(blocks, places, share, finishes, BLOCKS)
+    first_block, measured, written = _share_of_program(blocks, places, share, finishes, BLOCKS)
     block, place = _tile(BLOCKS, PLACES, RUN)
     is_first = (first_block + block < blocks) & (place == 0)
     block = tl.minimum(first_block + block, blocks - 1)
@@ -236,14 +236,14 @@ def looping(
     sizes = _measure(x, dims, block, place, measured, False, PLACES, PARTS, GATHERS, LANES)
     largest = _block_maxima(sizes, PLACES, RUN).to(x.dtype.element_ty)
     largest = widened(largest, target.source, ARCH)
-    own_scale = scales_out + _offsets(block, place * 0, dims)[2]
+    scale_pointers = scales_out + _offsets(block, place * 0, dims)[2]
     if finishes:
         scales = _scales_from(largest, target.highest)
-        tl.store(own_scale, scales, is_first & (own[0] == 0))
+        tl.store(scale_pointers, scales, is_first & (written[0] == 0))
         divisor = divisor_of(scales[:, None])
-        _finish(out, x, dims, block, place, own, divisor, target, PLACES, GATHERS, LANES, ARCH)
+        _finish(out, x, dims, block, place, written, divisor, target, PLACES, GATHERS, LANES, ARCH)
     else:
-        _raise_maxima(own_scale, largest, is_first)
+        _raise_maxima(scale_pointers, largest, is_first)
 
 
 @triton.jit
@@ -265,7 +265,7 @@ def columns(
 ) -> None:
     """As `looping`, where each lane of a vector has its own scale. `blocks` counts such vectors."""
     BLOCKS: tl.constexpr = VECTORS // PLACES
-    first_block, measured, own = _share_of_program(blocks, places, share, finishes, BLOCKS)
+    first_block, measured, written = _share_of_program(blocks, places, share, finishes, BLOCKS)
     block, place = _tile(BLOCKS, PLACES, 1)
     block = tl.minimum(first_block + block, blocks - 1)
 
@@ -273,16 +273,16 @@ def columns(
     largest = tl.max(tl.reshape(sizes, (PLACES, BLOCKS * LANES)), 0).to(x.dtype.element_ty)
     largest = widened(largest, target.source, ARCH)
     column = tl.arange(0, BLOCKS * LANES).to(tl.uint32)
-    own_block = first_block + column // LANES
-    at = _offsets(tl.minimum(own_block, blocks - 1), column * 0, dims)[2]
-    own_scale = scales_out + at + column % LANES * (dims[0].scale // LANES)
+    column_block = first_block + column // LANES
+    at = _offsets(tl.minimum(column_block, blocks - 1), column * 0, dims)[2]
+    scale_pointers = scales_out + at + column % LANES * (dims[0].scale // LANES)
     if finishes:
         scales = _scales_from(largest, target.highest)
-        tl.store(own_scale, scales, (own_block < blocks) & (own[0] == 0))
+        tl.store(scale_pointers, scales, (column_block < blocks) & (written[0] == 0))
         divisor = [for_each_row(part, PLACES).reshape(sizes.shape) for part in divisor_of(scales)]
-        _finish(out, x, dims, block, place, own, divisor, target, PLACES, False, LANES, ARCH)
+        _finish(out, x, dims, block, place, written, divisor, target, PLACES, False, LANES, ARCH)
     else:
-        _raise_maxima(own_scale, largest, own_block < blocks)
+        _raise_maxima(scale_pointers, largest, column_block < blocks)
 
 
 @triton.jit
@@ -290,9 +290,7 @@ def settle(
     scales: tl.tensor,
     space: Space,
     highest: tl.tensor,
-    LANES: tl.constexpr,
     VECTORS: tl.constexpr,
-    ARCH: tl.constexpr,
 ) -> None:
     """Around `looping` programs that share blocks: clears the maxima, or turns them into scales."""
     dims, begin, end = space

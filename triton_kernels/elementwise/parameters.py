@@ -41,8 +41,8 @@ def _decode_parameter(
     values = tl.broadcast_to(constant, bits.shape)
     for choice in tl.static_range(len(DTYPES)):
         if code == code_of(DTYPES[choice]):
-            own_bits = bits.to(bits_type(DTYPES[choice]))
-            values = decode_as(own_bits, tl.constexpr(DTYPES[choice]), constant.dtype, ARCH)
+            narrowed = bits.to(bits_type(DTYPES[choice]))
+            values = decode_as(narrowed, tl.constexpr(DTYPES[choice]), constant.dtype, ARCH)
     return values
 
 

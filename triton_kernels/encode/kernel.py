@@ -9,22 +9,22 @@ from ..conversions import widened
 from ..decode.forms import fields_of
 from ..facts.encoders import BOUNDS, ENCODERS, LARGEST_SEARCHED, RANKED, TRIALS
 from ..facts.formats import ROWS as FORMATS
-from ..facts.variants import Encode
+from ..facts.kernels.weights import Encode
 from . import gguf, scaled
 from .steps import joined_keys, keys_of, size_of
 
 
 def constants_of(variant: Encode) -> dict[str, Any]:
-    own, ranked = ENCODERS[variant.encoder], RANKED.get(variant.encoder, 0)
+    encoder, ranked = ENCODERS[variant.encoder], RANKED.get(variant.encoder, 0)
     return {
         "SPAN": variant.span,
-        "GROUP": own.group,
-        "FAMILY": own.family,
-        "BITS": own.bits,
-        "BLOCK_BYTES": own.block_bytes,
-        "FIELDS": fields_of(FORMATS[variant.encoder]) if own.block_bytes else None,
-        "OFFSET": own.offset,
-        "LIMIT": LARGEST_SEARCHED if own.family == "searched" else float("inf"),
+        "GROUP": encoder.group,
+        "FAMILY": encoder.family,
+        "BITS": encoder.bits,
+        "BLOCK_BYTES": encoder.block_bytes,
+        "FIELDS": fields_of(FORMATS[variant.encoder]) if encoder.block_bytes else None,
+        "OFFSET": encoder.offset,
+        "LIMIT": LARGEST_SEARCHED if encoder.family == "searched" else float("inf"),
         "NUMBERS": (TRIALS | BOUNDS).get(variant.encoder),
         "RANKED": (ranked % 2**32, ranked >> 32),
     }
@@ -119,7 +119,7 @@ def pack(
             later = _load_spans(x + done, rows, length, length - done, ROWS, SPAN, DEPTH)
             keys, done = joined_keys(keys, keys_of(widened(later, dtype, ARCH))), done + SPAN
     is_finite = size_of(keys) < LIMIT
-    values, keys = tl.where(is_finite, values, 0.0), [tl.where(is_finite, own, 0) for own in keys]
+    values, keys = tl.where(is_finite, values, 0.0), [tl.where(is_finite, key, 0) for key in keys]
     size = size_of(keys)
 
     if BLOCK_BYTES:
@@ -133,11 +133,11 @@ def pack(
     else:
         zero = 0
         if FAMILY == "affine":
-            own = scales.to(tl.pointer_type(x.dtype.element_ty)) + index
+            scale_pointers = scales.to(tl.pointer_type(x.dtype.element_ty)) + index
             factor, zero = scaled.affine(
                 keys,
                 is_finite,
-                own,
+                scale_pointers,
                 zero_points + index,
                 is_inside,
                 dtype,

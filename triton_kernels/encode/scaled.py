@@ -31,9 +31,9 @@ def _rank(values: tl.tensor, BOUNDS: tl.constexpr) -> tl.tensor:
     """How many bounds a value from -1 to 1 exceeds. A table counts those of the lower cells."""
     at = tl.arange(0, 32)
     bounds, below = tl.full((32,), 2.0, tl.float32), tl.zeros((32,), tl.int32)
-    for own in tl.static_range(count_of(BOUNDS)):
-        bounds = tl.where(at == own, BOUNDS[own], bounds)
-        below = tl.where(at > _cell_of(BOUNDS[own]), own + 1, below)
+    for number in tl.static_range(count_of(BOUNDS)):
+        bounds = tl.where(at == number, BOUNDS[number], bounds)
+        below = tl.where(at > _cell_of(BOUNDS[number]), number + 1, below)
     flat = tl.reshape(values, (values.numel,))
     parts, rounder = tl.full(flat.shape, _PARTS, tl.float32), 2.0**23 + _PARTS + 1
     rank = tl.gather(below, bits_of(tl.fma(flat, parts, tl.zeros_like(flat) + rounder)) & 31, 0)

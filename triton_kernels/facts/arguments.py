@@ -1,7 +1,8 @@
-"""The run-time arguments of each kernel. Each class becomes a C++ struct with the same names.
+"""The parts of kernels' run-time arguments. Each class becomes a C++ struct with the same names.
 
-A field's default is its Triton type. A name in braces is a type that the variant chooses, and a
-list repeats. Kernels read the fields by name, and C++ must set them all by name and in order.
+A field's default is its Triton type. A name in braces is a type that the variant chooses. A list
+has a part and how often it repeats: a number, or a field of the variant. Kernels read the fields by
+name, and C++ must set them all by name and in order.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class Axis(NamedTuple):
 class Space(NamedTuple):
     """The elements from `begin` to `end`, counted along `dims`, innermost first."""
 
-    dims: Any = [Axis()]
+    dims: Any = [Axis(), "rank"]
     begin: Any = "i32"
     end: Any = "i32"
 
@@ -50,79 +51,6 @@ class Target(NamedTuple):
     source: Any = "i32"
     dtype: Any = "i32"
     lowest: Any = "fp32"
-    highest: Any = "fp32"
-
-
-class RunsArguments(NamedTuple):
-    out: Any = "*{out}"
-    x: Any = "*{x}"
-    space: Any = Space()
-    scale: Any = Parameter()
-    zero: Any = Parameter()
-    target: Any = Target()
-
-
-class ColumnsArguments(NamedTuple):
-    out: Any = "*{out}"
-    x: Any = "*{x}"
-    space: Any = Space()
-    scale: Any = Parameter()
-    zero: Any = Parameter()
-    target: Any = Target()
-    period: Any = "i32"
-    repeats: Any = "i32"
-    out_step: Any = "i32"
-    x_step: Any = "i32"
-
-
-class PairedArguments(NamedTuple):
-    out: Any = "*{out}"
-    x: Any = "*{x}"
-    space: Any = Space()
-    scale: Any = "*{scale}"
-
-
-class Operation(NamedTuple):
-    """The header's bytes are the source dtype, the target dtype, a shift and the divisor's sign."""
-
-    header: Any = "i32"
-    operand: Any = "{word}"
-
-
-class ChainArguments(NamedTuple):
-    out: Any = "*{out}"
-    x: Any = "*{x}"
-    space: Any = Space()
-    length: Any = "i32"
-    program: Any = [Operation()]
-
-
-class BlockAxis(NamedTuple):
-    """A dimension of quantize_dynamic, in vectors."""
-
-    blocks: Any = Divisor()
-    block: Any = Divisor()
-    last: Any = "u32"
-    out: Any = "u32"
-    x: Any = "u32"
-    scale: Any = "u32"
-
-
-class DynamicArguments(NamedTuple):
-    out: Any = "*u8"
-    x: Any = "*{x}"
-    scales_out: Any = "*fp32"
-    dims: Any = [BlockAxis()]
-    blocks: Any = "u32"
-    places: Any = "u32"
-    target: Any = Target()
-    share: Any = "u32"
-    finishes: Any = "i32"
-
-
-class SettleArguments(NamedTuple):
-    scales: Any = "*fp32"
-    space: Any = Space()
     highest: Any = "fp32"
 
 
@@ -174,33 +102,16 @@ class PackedWeight(NamedTuple):
     constant: Any = "fp32"
 
 
-class DecodeArguments(NamedTuple):
-    result: Any = Dense()
-    weight: Any = PackedWeight()
-    ids: Any = Dense()  # to look up: the weight's row for each of the result's
-    cells: Any = "u32"
-    minors: Any = "u32"
-    majors: Any = "u32"
-    patches_across: Any = Divisor()
-    patches_down: Any = Divisor()
-
-
-class RequantizeArguments(NamedTuple):
-    codes: Any = "*u8"
-    scales: Any = "*fp32"
-    weight: Any = PackedWeight()
-
-
 class Tokens(NamedTuple):
-    """The rows of a product's result, in slots that each have one matrix."""
+    """The rows of a product's result, in bundles that each have one matrix."""
 
     x: Any = "*u8"
     x_stride: Any = "i64"  # in bytes
     per_row: Any = Divisor()  # the tokens that share a row of x
     count: Any = "i32"
-    per_slot: Any = "u32"
-    order: Any = "*u8"  # if given, the token in each place of each slot, as int32
-    experts: Any = "*u8"  # if it has a dtype, each slot's matrix
+    per_bundle: Any = "u32"
+    order: Any = "*u8"  # if given, the token in each place of each bundle, as int32
+    experts: Any = "*u8"  # if it has a dtype, each bundle's matrix
     experts_dtype: Any = "i32"
     matrices: Any = "i32"
 
@@ -211,15 +122,7 @@ class Member(NamedTuple):
     out: Any = Dense()
     bias: Any = Dense()
     weight: Any = PackedWeight()
-    first_program: Any = "u32"  # of each slot's
-
-
-class LinearArguments(NamedTuple):
-    tokens: Any = Tokens()
-    members: Any = [Member()]
-    programs_per_slot: Any = Divisor()
-    halvings: Any = "u32"
-    is_settled: Any = "i32"  # the weights may be read while the kernel before still runs
+    first_program: Any = "u32"
 
 
 class Norm(NamedTuple):
@@ -238,78 +141,6 @@ class Gate(NamedTuple):
     up_stride: Any = "i64"  # in bytes
     linear: Any = "fp32"
     cubic: Any = "fp32"
-
-
-class LinearSingleArguments(NamedTuple):
-    tokens: Any = Tokens()
-    members: Any = [Member()]
-    programs_per_slot: Any = Divisor()
-    halvings: Any = "u32"
-    is_settled: Any = "i32"
-    norm: Any = Norm()
-    gate: Any = Gate()
-    residual: Any = "*u8"  # contiguous
-
-
-class ArrangeArguments(NamedTuple):
-    arranged: Any = "*u32"
-    tokens: Any = Tokens()
-    columns: Any = "u32"
-    steps: Any = Divisor()
-    width: Any = "u32"  # the neighbouring elements that a thread of the product decodes at once
-
-
-class LinearBatchArguments(NamedTuple):
-    out: Any = Dense()  # with several parts, a stack of their float32 sums
-    bias: Any = Dense()
-    tokens: Any = Tokens()
-    arranged: Any = "*u8"
-    weight: Any = PackedWeight()
-    programs_per_slot: Any = Divisor()
-    parts: Any = Divisor()  # the programs that share a tile
-    is_settled: Any = "i32"
-
-
-class TotalArguments(NamedTuple):
-    out: Any = Dense()
-    bias: Any = Dense()
-    sums: Any = "*fp32"  # [parts, tokens, rows]
-    parts: Any = "i32"
-    count: Any = "u32"  # of one part's sums
-    rows: Any = Divisor()
-
-
-class RouteArguments(NamedTuple):
-    order: Any = "*i32"
-    experts: Any = "*i32"
-    ids: Any = "*u8"
-    dtype: Any = "i32"
-    count: Any = "i32"
-    matrices: Any = "i32"
-    per_slot: Any = "i32"
-
-
-class FetchArguments(NamedTuple):
-    target: Any = "*u32"
-    source: Any = "*u32"
-    words: Any = "i32"
-    ids: Any = "*u8"
-    dtype: Any = "i32"
-    count: Any = "i32"
-    matrices: Any = "i32"
-
-
-class EncodeArguments(NamedTuple):
-    out: Any = "*u8"
-    x: Any = "*{x}"
-    scales: Any = "*u8"
-    zero_points: Any = "*u8"
-    global_scales: Any = "*fp32"
-    groups: Any = "i64"
-    groups_per_matrix: Any = "i64"
-    group: Any = "i32"
-    dtype: Any = "i32"
-    symmetric: Any = "i32"
 
 
 class Heads(NamedTuple):
@@ -351,61 +182,12 @@ class Rotation(NamedTuple):
     angles: Any = "i32"
 
 
-class AttendArguments(NamedTuple):
-    result: Any = Heads()
-    q: Any = Heads()
-    k: Any = Heads()
-    v: Any = Heads()
-    ring: Any = Ring()
-    scoring: Any = Scoring()
-    rotation: Any = Rotation()
-    query_norm: Any = Norm()
-    key_norm: Any = Norm()
-    lengths: Any = "*i64"
-    length_stride: Any = "i64"
-    tokens: Any = "i32"
-    key_heads: Any = "i32"
-    group: Any = "i32"
-    key_width: Any = "i32"
-    value_width: Any = "i32"
-    most_parts: Any = "i32"
-    workspace: Any = "*fp32"
-    arrivals: Any = "*i32"
-
-
-class ChooseExpertsArguments(NamedTuple):
-    scores: Any = "*u8"  # float32 after a softmax, else of the dtype of the logits
-    ids: Any = "*i64"
-    tokens: Any = "*u16"
-    weight: Any = "*u16"
-    bias: Any = "*u16"
-    logits: Any = "*u16"
-    arrivals: Any = "*i32"
-    experts: Any = "i32"
-    columns: Any = "i32"
-    chosen: Any = "i32"
-    takes_softmax: Any = "i32"
-
-
-class TruncateArguments(NamedTuple):
-    result: Any = "*fp32"
-    scores: Any = "*fp32"
-    row_stride: Any = "i64"
-    length: Any = "i32"
-    count: Any = "i32"
-    dropped_share: Any = "fp32"
-    round: Any = "i32"
-    tops: Any = "*fp32"
-    findings: Any = "*i64"
-
-
-def types_of(fields: Any, repeats: dict[str, int], **choices: str) -> Any:
-    """With every choice made, and each list as a tuple of as many as `repeats` says."""
+def types_of(fields: Any, variant: Any, **choices: str) -> Any:
+    """With every choice made, and each list as a tuple."""
     if isinstance(fields, str):
         return fields.format(**choices)
-    return fields._make(
-        (types_of(field[0], repeats, **choices),) * repeats[name]
-        if isinstance(field, list)
-        else types_of(field, repeats, **choices)
-        for name, field in fields._asdict().items()
-    )
+    if isinstance(fields, list):
+        part, count = fields
+        count = getattr(variant, count) if isinstance(count, str) else count
+        return (types_of(part, variant, **choices),) * count
+    return fields._make(types_of(field, variant, **choices) for field in fields)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import string
+import typing
 from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from . import arguments, codes, dtypes, encoders, formats, series, variants
+from . import codes, dtypes, encoders, formats, series
+from .kernels import KERNELS
 from .rows import MOST_ELEMENTS, Let, Part, Row, Written
 
 _WEIGHT_FIELDS = ("N", "K", "bits", "group", "groups", "row_group", "flags")
@@ -226,29 +228,36 @@ def _argument_type(field: Any) -> str:
     return "Pointer" if field[0] == "*" else "Real" if field in ("fp32", "{compute}") else "Integer"
 
 
+def _structs(kind: Any, written: set[type]) -> Iterator[str]:
+    """Of some arguments, after those of their parts."""
+    if kind is str or kind in written:
+        return
+    written.add(kind)
+    fields = kind()._asdict()
+    for field in fields.values():
+        yield from _structs(type(field[0] if isinstance(field, list) else field), written)
+    yield f"struct {kind.__name__} {{"
+    yield from (f"  {_argument_type(field)} {name};" for name, field in fields.items())
+    yield f"  void add_to(auto& launch) const {{ launch.add({', '.join(fields)}); }}"
+    yield "};"
+
+
 def _kernels() -> Iterator[str]:
-    for kind in vars(arguments).values():
-        if isinstance(kind, type) and hasattr(kind, "_fields"):
-            yield f"struct {kind.__name__} {{"
-            yield from (
-                f"  {_argument_type(field)} {name};" for name, field in kind()._asdict().items()
-            )
-            yield f"  void add_to(auto& launch) const {{ launch.add({', '.join(kind._fields)}); }}"
-            yield "};"
-    kernel: Any
-    for kernel, fields in variants.ARGUMENTS.items():
-        yield f"struct {kernel.__name__} {{\n  using Arguments = {type(fields).__name__};"
+    written: set[type] = set()
+    for kind, row in KERNELS.items():
+        yield from _structs(row.arguments, written)
+        yield f"struct {kind.__name__} {{\n  using Arguments = {row.arguments.__name__};"
         described = []
-        for name, annotation in kernel.__annotations__.items():
-            default = kernel._field_defaults.get(name)
-            is_text = "'str'" in repr(annotation)
+        for name, annotation in typing.get_type_hints(kind).items():
+            default, is_text = row.variant._field_defaults.get(name), annotation is str
             value = (
                 "" if default is None else f' = "{default}"' if is_text else f" = {int(default)}"
             )
             yield f"  {'const char*' if is_text else 'int64_t'} {name}{value};"
             described.append(f'{{"{name}", "{"" if default is None else _text(default)}"}}')
-        yield f"  static constexpr Variant::Description kFields[] = {{{', '.join(described)}}};"
-        parts = f'"{kernel.__name__.lower()}", kFields, {{{", ".join(kernel._fields)}}}'
+        array = f"std::array<Variant::Description, {len(described)}>"
+        yield f"  static constexpr {array} kFields{{{{{', '.join(described)}}}}};"
+        parts = f'"{kind.__name__.lower()}", kFields, {{{", ".join(row.variant._fields)}}}'
         yield f"  Variant variant() const {{ return {{{parts}}}; }}\n}};"
 
 

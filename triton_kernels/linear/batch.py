@@ -16,8 +16,8 @@ from ..decode.operands import address_of, store_bits
 from ..decode.terms import Place
 from ..facts.arguments import Dense, Divisor, PackedWeight, Tokens
 from ..indexing import quotient
-from .groups import fetch_scales, find_scales, levels_of, own_group, share_scales
-from .slots import matrix_of, store_results, token_at
+from .bundles import matrix_of, store_results, token_at
+from .groups import fetch_scales, find_scales, group_in_turn, levels_of, share_scales
 from .staging import row_in_tile, staged_row, start_copies
 
 
@@ -32,9 +32,9 @@ def _weights(
             (levels[at],) if levels[at].dtype == tl.float32 else pairs.floats_of(levels[at], X)
         )
     if HAS_OFFSET:
-        floats = [tl.fma(own, scales[0], scales[1]) for own in floats]
+        floats = [tl.fma(level, scales[0], scales[1]) for level in floats]
     else:
-        floats = [own * scales[0] for own in floats]
+        floats = [level * scales[0] for level in floats]
     for at in tl.static_range(0, len(floats), 2):
         weights += (ptx.pair_of(floats[at], floats[at + 1], X),)
     return weights
@@ -82,7 +82,7 @@ def linear_batch(
     tokens: Tokens,
     arranged: tl.tensor,
     weight: PackedWeight,
-    programs_per_slot: Divisor,
+    programs_per_bundle: Divisor,
     parts: Divisor,
     is_settled: tl.tensor,
     CONSTANTS: tl.constexpr,
@@ -91,28 +91,26 @@ def linear_batch(
     LEVELS: tl.constexpr,
     FIELDS: tl.constexpr,
     FORM: tl.constexpr,
-    VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """x comes in chunks, through a ring of buffers. Every copy of one is waited for."""
     if is_settled == 0:
         ptx.await_inputs()
-    slot = quotient(tl.program_id(0), programs_per_slot).to(tl.uint32)
-    matrix, is_known, is_empty = matrix_of(tokens, slot)
+    bundle = quotient(tl.program_id(0), programs_per_bundle).to(tl.uint32)
+    matrix, is_known, is_empty = matrix_of(tokens, bundle)
     if is_empty:
         return
 
     thread = tl.arange(0, FORM.warps * 32).to(tl.uint32)[None, :]
     warp, lane, g, t = thread // 32, thread % 32, thread % 32 // 4, thread % 4
-    program = tl.program_id(0).to(tl.uint32) - slot * programs_per_slot.value
+    program = tl.program_id(0).to(tl.uint32) - bundle * programs_per_bundle.value
     tile = quotient(program, parts).to(tl.uint32)
     part = program - tile * parts.value
     first_row = (tile * FORM.warps + warp) * (16 * FORM.sixteens)
     upper = 2 * tl.arange(0, FORM.sixteens).to(tl.uint32)[:, None]
     rows = row_in_tile(g, upper, FORM), row_in_tile(g, upper + 1, FORM)
-    own_row = row_in_tile(g, upper + t % 2, FORM)  # whose scales this thread finds
-    scales_row = tl.minimum(first_row + own_row, weight.rows - 1)
+    row_for_scales = row_in_tile(g, upper + t % 2, FORM)  # whose scales this thread finds
+    scales_row = tl.minimum(first_row + row_for_scales, weight.rows - 1)
     steps = (weight.columns.to(tl.uint32) - 1) // FORM.step + 1
     step = quotient(part * steps, parts).to(tl.uint32)
     end = tl.where(is_known, quotient((part + 1) * steps, parts).to(tl.uint32), 0)
@@ -131,13 +129,13 @@ def linear_batch(
 
     ptx.await_inputs()
     CHUNKS: tl.constexpr = FORM.step // FORM.x_columns
-    x = arranged + (slot.to(tl.int64) * steps + step) * (CHUNKS * FORM.x_bytes)
+    x = arranged + (bundle.to(tl.int64) * steps + step) * (CHUNKS * FORM.x_bytes)
     chunk, chunks = ptx.constant(0), tl.where(is_known, (end - step) * CHUNKS, 0)
     for ahead in tl.static_range(FORM.x_buffers - 1):
         _start_chunk(x_memory, x, signals, chunk + ahead, chunks, thread, FORM)
     sums, side = (), ptx.constant(0)
     for _ in tl.static_range(4 * FORM.eights):
-        sums += (tl.zeros(own_row.shape, tl.float32),)
+        sums += (tl.zeros(row_for_scales.shape, tl.float32),)
     while step < end:
         following, other_side, goes_on = fetched, 1 - side, step + 1 < end
         if goes_on:
@@ -149,11 +147,11 @@ def linear_batch(
         stage, left = ptx.after_copies(memory + side * FORM.stage_bytes), ()
         addresses = [
             staged_row(stage, source, weight, first_row, row, step, lane, FORM)
-            for row in (rows[0], rows[1], own_row)
+            for row in (rows[0], rows[1], row_for_scales)
         ]
         for column in tl.static_range(0, FORM.step, 4 * FORM.width):
             if column % (2 * FORM.group) == 0:
-                place = Place(matrix, scales_row, own_group(t, column // FORM.group // 2))
+                place = Place(matrix, scales_row, group_in_turn(t, column // FORM.group // 2))
                 bits = fetched[column // FORM.group // 2]
                 found = find_scales(
                     weight, place, addresses[2], step, bits, constants, SCALE, LEVELS, FIELDS, FORM
@@ -186,11 +184,20 @@ def linear_batch(
 
     totals = _stacked(sums, 0), _stacked(sums, 1), _stacked(sums, 2), _stacked(sums, 3)
     places = 8 * tl.arange(0, FORM.eights).to(tl.uint32)[:, None, None] + 2 * t
-    own_tokens = token_at(tokens, slot, places), token_at(tokens, slot, places + 1)
-    own_rows = [(first_row + own)[None, :, :] for own in rows]
+    stored_tokens = token_at(tokens, bundle, places), token_at(tokens, bundle, places + 1)
+    stored_rows = [(first_row + row)[None, :, :] for row in rows]
     if parts.value > 1:
-        _store_part(out, part, totals, own_tokens, own_rows, weight.rows)
+        _store_part(out, part, totals, stored_tokens, stored_rows, weight.rows)
     else:
         store_results(
-            out, bias, totals, own_tokens, own_rows, weight.rows, is_known, matrix, FORM.x, ARCH
+            out,
+            bias,
+            totals,
+            stored_tokens,
+            stored_rows,
+            weight.rows,
+            is_known,
+            matrix,
+            FORM.x,
+            ARCH,
         )

@@ -22,8 +22,6 @@ def fetch(
     count: tl.tensor,
     matrices: tl.tensor,
     VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
-    ARCH: tl.constexpr,
 ) -> None:
     """A matrix has `words`, in whole vectors. A program takes a piece of one, if an id names it."""
     expert, piece = tl.program_id(0) % matrices, tl.program_id(0) // matrices

@@ -15,7 +15,7 @@ from . import indexed
 
 
 @triton.jit
-def own_group(t: tl.tensor, TURN: tl.constexpr) -> tl.tensor:
+def group_in_turn(t: tl.tensor, TURN: tl.constexpr) -> tl.tensor:
     """A quad shares the work of finding scales: in each turn, those of two groups of two rows."""
     return 2 * TURN + t // 2
 
@@ -35,7 +35,7 @@ def fetch_scales(
     else:
         t, last, fetched = lane % 4, (weight.columns.to(tl.uint32) - 1) // FORM.group, ()
         for turn in tl.static_range(FORM.groups // 2):
-            unit = tl.minimum(step * FORM.groups + own_group(t, turn), last)
+            unit = tl.minimum(step * FORM.groups + group_in_turn(t, turn), last)
             fetched += (t if FETCH is None else FETCH(weight, Place(matrix, row, unit), FORM),)
     return fetched
 
@@ -67,7 +67,7 @@ def find_scales(
     FIELDS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """Of a thread's `own_group`. They are in `fetched`, or for GGUF in the row at `address`."""
+    """Of a thread's `group_in_turn`. They are in `fetched`, or for GGUF in the row at `address`."""
     if FIELDS is None:
         found = SCALE(weight, at, fetched, constants, FORM)
     else:

@@ -34,7 +34,7 @@ def fill_entries(
     warp, g, t = thread // 32, thread % 32 // 4, thread % 4
     part = warp & parts - 1
     halves = 2 * (warp - part) + g // 4 * parts
-    own = start + halves * (_GROUPS_PER_WARP * _GROUP_BYTES) + g % 4 * 8
+    entries = start + halves * (_GROUPS_PER_WARP * _GROUP_BYTES) + g % 4 * 8
     done = parts * 0
     while done < weight.groups:
         first, fetched = (done + 8 * part + t // 2).to(tl.uint32), ()
@@ -44,9 +44,9 @@ def fill_entries(
             place = Place(matrix, row, first + 2 * turn)
             scale, added = stream_scale(weight, place, fetched[turn], None, FORM)
             entry = scale.to(tl.uint32, bitcast=True) >> 4 << 4 | added & 15
-            ptx.store_shared(own + place.unit * _GROUP_BYTES + t % 2 * 4, from_bits(entry))
+            ptx.store_shared(entries + place.unit * _GROUP_BYTES + t % 2 * 4, from_bits(entry))
         done += 8 * parts
-    return ptx.after_stores(own)
+    return ptx.after_stores(entries)
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def add_span(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """`addresses` are those of the upper and the lower row."""
-    words, pairs = [word_of(own, 4 * SPAN + t, FORM) for own in addresses], ()
+    words, pairs = [word_of(address, 4 * SPAN + t, FORM) for address in addresses], ()
     for at in tl.static_range(4):
         both = ptx.from_lane(offsets[at], 4 * SPAN + t)
         first = ptx.load_shared(entries + (both & 0xFFFF), 8)

@@ -17,8 +17,8 @@ from ..decode.terms import Place
 from ..facts.arguments import Divisor, PackedWeight, Tokens
 from ..indexing import quotient
 from . import indexed
-from .groups import fetch_scales, find_scales, levels_of, own_group, share_scales
-from .slots import matrix_of, member_of, store_results, token_at
+from .bundles import matrix_of, member_of, store_results, token_at
+from .groups import fetch_scales, find_scales, group_in_turn, levels_of, share_scales
 from .staging import row_in_tile, staged_row, start_copies
 
 
@@ -76,7 +76,7 @@ def _add_group(
     FIELDS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """`addresses` and `rows` start with the upper and lower row's. `found` is of `own_group`."""
+    """`addresses` and `rows` start with the upper and lower row's. `found` is of one turn."""
     scales = share_scales(found, GROUP)
     SPANS: tl.constexpr = FORM.group // (4 * FORM.width)
     HAS_OFFSET: tl.constexpr = FORM.may_have_offsets and len(scales[0]) > 1
@@ -107,15 +107,15 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sum_of_warps(
-    sums: tl.tuple, own: tl.tensor, first: tl.tensor, parts: tl.tensor, FORM: tl.constexpr
+    sums: tl.tuple, memory: tl.tensor, first: tl.tensor, parts: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
-    """`own` and `first` are the shared memory of this warp, and of its tile's first."""
+    """`memory` and `first` are the shared memory of this warp, and of its tile's first."""
     tiles = tl.arange(0, FORM.eights)[:, None, None] * FORM.sixteens
     place = (tiles + tl.arange(0, FORM.sixteens)[None, :, None]).to(tl.uint32) * 512
     for at in tl.static_range(4):
-        ptx.store_shared(own + place + 128 * at, sums[at])
+        ptx.store_shared(memory + place + 128 * at, sums[at])
     address, totals = ptx.after_stores(first) + place, ()
-    ptx.leave_if(own != first)
+    ptx.leave_if(memory != first)
     for _ in tl.static_range(4):
         totals += (tl.zeros(sums[0].shape, tl.float32),)
     while parts > 0:
@@ -130,7 +130,7 @@ def _sum_of_warps(
 def linear(
     tokens: Tokens,
     members: tl.tuple,
-    programs_per_slot: Divisor,
+    programs_per_bundle: Divisor,
     halvings: tl.tensor,
     is_settled: tl.tensor,
     CONSTANTS: tl.constexpr,
@@ -139,21 +139,19 @@ def linear(
     LEVELS: tl.constexpr,
     FIELDS: tl.constexpr,
     FORM: tl.constexpr,
-    VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """2 ** `halvings` warps share a tile."""
     if is_settled == 0:
         ptx.await_inputs()
-    slot = quotient(tl.program_id(0), programs_per_slot).to(tl.uint32)
-    matrix, is_known, is_empty = matrix_of(tokens, slot)
+    bundle = quotient(tl.program_id(0), programs_per_bundle).to(tl.uint32)
+    matrix, is_known, is_empty = matrix_of(tokens, bundle)
     if is_empty:
         return
 
     thread = tl.arange(0, FORM.warps * 32).to(tl.uint32)[None, None, :]
     warp, lane, g, t = thread // 32, thread % 32, thread % 32 // 4, thread % 4
-    program = tl.program_id(0).to(tl.uint32) - slot * programs_per_slot.value
+    program = tl.program_id(0).to(tl.uint32) - bundle * programs_per_bundle.value
     member = member_of(members, program)
     weight, program = member.weight, program - member.first_program
     parts, step = 1 << halvings, warp & (1 << halvings) - 1
@@ -161,8 +159,8 @@ def linear(
     eights = 8 * tl.arange(0, FORM.eights).to(tl.uint32)[:, None, None]
     upper = 2 * tl.arange(0, FORM.sixteens).to(tl.uint32)[None, :, None]
     rows = row_in_tile(g, upper, FORM), row_in_tile(g, upper + 1, FORM)
-    own_row = row_in_tile(g, upper + t % 2, FORM)  # whose scales this thread finds
-    scales_row = tl.minimum(first_row + own_row, weight.rows - 1)
+    row_for_scales = row_in_tile(g, upper + t % 2, FORM)  # whose scales this thread finds
+    scales_row = tl.minimum(first_row + row_for_scales, weight.rows - 1)
 
     source = (weight.codes.address + matrix * weight.codes.stack_stride).to(tl.uint64)
     shared = ptx.shared_start()
@@ -171,7 +169,7 @@ def linear(
     ptx.end_batch(memory)
     fetched = fetch_scales(weight, matrix, scales_row, step, lane, FETCH, FORM)
     constants = CONSTANTS(weight, matrix, lane, FORM)
-    token = tl.maximum(token_at(tokens, slot, eights + g), 0)
+    token = tl.maximum(token_at(tokens, bundle, eights + g), 0)
     x = tokens.x + quotient(token, tokens.per_row) * tokens.x_stride + t * (2 * FORM.width)
 
     columns = weight.columns.to(tl.uint32)
@@ -185,32 +183,33 @@ def linear(
         entries = indexed.fill_entries(room, weight, matrix, scales_row, thread, parts, FORM)
     while rounds > 0:
         xs = xs_ahead + _load_x(x, step, columns, FORM.groups_ahead, FORM.groups_held, FORM)
-        following, other_side = fetched, FORM.stage_bytes - side
+        following, other_side = fetched, (FORM.stages - 1) * FORM.stage_bytes - side
         if rounds > 1:
             following = fetch_scales(weight, matrix, scales_row, step + parts, lane, FETCH, FORM)
-            start_copies(memory + other_side, source, weight, first_row, step + parts, lane, FORM)
+            if FORM.stages == 2:
+                target = memory + other_side
+                start_copies(target, source, weight, first_row, step + parts, lane, FORM)
         ptx.end_batch(memory)
 
-        stage = ptx.after_copies(memory + side)
+        stage = ptx.after_copies(memory + side, FORM.stages - 1)
         addresses = [
             staged_row(stage, source, weight, first_row, row, step, lane, FORM)
-            for row in (rows[0], rows[1], own_row)
+            for row in (rows[0], rows[1], row_for_scales)
         ]
         if FORM.indexed:
             offsets = indexed.offsets_of(fetched, weight)
         for group in tl.static_range(FORM.groups):
             if not FORM.indexed and group % 2 == 0:
                 place, bits = (
-                    Place(matrix, scales_row, own_group(t, group // 2)),
+                    Place(matrix, scales_row, group_in_turn(t, group // 2)),
                     fetched[group // 2],
                 )
                 found = find_scales(
                     weight, place, addresses[2], step, bits, constants, SCALE, LEVELS, FIELDS, FORM
                 )
             if FORM.indexed:
-                own_x = xs[group][0]
                 sums = indexed.add_span(
-                    sums, addresses[:2], entries, offsets, own_x, t, group, FORM
+                    sums, addresses[:2], entries, offsets, xs[group][0], t, group, FORM
                 )
             else:
                 sums = _add_group(
@@ -229,6 +228,8 @@ def linear(
                 )
             xs += _load_later_x(x, step, parts, columns, group + FORM.groups_held, FORM)
         ptx.end_reads(memory)
+        if FORM.stages == 1 and rounds > 1:  # the next round ends this batch
+            start_copies(memory, source, weight, first_row, step + parts, lane, FORM)
         fetched, xs_ahead = following, xs[FORM.groups :]
         side, step, rounds = other_side, step + parts, rounds - 1
     ptx.end_copies(memory)  # for an unknown expert, no round has waited for the first
@@ -237,8 +238,11 @@ def linear(
     if parts > 1:
         first = memory - (warp & parts - 1) * FORM.warp_bytes
         sums = _sum_of_warps(sums, memory + 4 * lane, first + 4 * lane, parts, FORM)
-    own_tokens = token_at(tokens, slot, eights + 2 * t), token_at(tokens, slot, eights + 2 * t + 1)
+    stored_tokens = (
+        token_at(tokens, bundle, eights + 2 * t),
+        token_at(tokens, bundle, eights + 2 * t + 1),
+    )
     rows = first_row + rows[0], first_row + rows[1]
     end = tl.where(is_first, weight.rows, 0)
     out, bias = member.out, member.bias
-    store_results(out, bias, sums, own_tokens, rows, end, is_known, matrix, FORM.x, ARCH)
+    store_results(out, bias, sums, stored_tokens, rows, end, is_known, matrix, FORM.x, ARCH)

@@ -1,4 +1,4 @@
-"""Sorts tokens into slots by their expert, so that a matrix is read once for all that share it."""
+"""Sorts tokens into bundles by their expert, so that all that share a matrix read it once."""
 
 import triton
 import triton.language as tl
@@ -27,14 +27,12 @@ def route(
     dtype: tl.tensor,
     count: tl.tensor,
     matrices: tl.tensor,
-    per_slot: tl.tensor,
+    per_bundle: tl.tensor,
     VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
-    ARCH: tl.constexpr,
 ) -> None:
-    """A program per expert fills that one's slots, of which the last may stay empty.
+    """A program per expert fills that one's bundles, of which the last may stay empty.
 
-    With room for one partial slot per expert, where its slots start follows from a count alone.
+    With room for one partial bundle per expert, where its bundles start follows from a count alone.
     """
     expert, lanes = tl.program_id(0), tl.arange(0, VECTORS)
     earlier, start = tl.zeros_like(lanes), count * 0
@@ -42,19 +40,19 @@ def route(
         earlier += (experts_at(ids, dtype, start + lanes, count, matrices) < expert).to(tl.int32)
         start += VECTORS
     before = tl.sum(earlier)
-    first = (before // per_slot + expert) * per_slot
+    first = (before // per_bundle + expert) * per_bundle
 
     filled, start = first, count * 0
     while start < count:
-        is_own = (experts_at(ids, dtype, start + lanes, count, matrices) == expert).to(tl.int32)
-        tl.store(order + filled + tl.cumsum(is_own, 0) - 1, start + lanes, is_own != 0)
-        filled += tl.sum(is_own)
+        chooses_it = (experts_at(ids, dtype, start + lanes, count, matrices) == expert).to(tl.int32)
+        tl.store(order + filled + tl.cumsum(chooses_it, 0) - 1, start + lanes, chooses_it != 0)
+        filled += tl.sum(chooses_it)
         start += VECTORS
 
-    end = ((before + filled - first) // per_slot + expert + 1) * per_slot
+    end = ((before + filled - first) // per_bundle + expert + 1) * per_bundle
     while first < end:
         at = first + lanes
         tl.store(order + at, -1, (at >= filled) & (at < end))
-        opens_slot = (at % per_slot == 0) & (at < end)
-        tl.store(experts + at // per_slot, tl.where(at < filled, expert, -1), opens_slot)
+        opens_bundle = (at % per_bundle == 0) & (at < end)
+        tl.store(experts + at // per_bundle, tl.where(at < filled, expert, -1), opens_bundle)
         first += VECTORS

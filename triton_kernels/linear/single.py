@@ -17,8 +17,8 @@ from ..decode.terms import Place
 from ..facts.arguments import Divisor, Gate, Norm, PackedWeight, Tokens
 from ..indexing import quotient
 from . import prologue
+from .bundles import bias_of, matrix_of, member_of
 from .groups import find_scales, levels_of
-from .slots import bias_of, matrix_of, member_of
 from .staging import row_in_tile, staged_row, start_copies
 
 
@@ -122,7 +122,7 @@ def _sum_of_warps(
 def linear_single(
     tokens: Tokens,
     members: tl.tuple,
-    programs_per_slot: Divisor,
+    programs_per_bundle: Divisor,
     halvings: tl.tensor,
     is_settled: tl.tensor,
     norm: Norm,
@@ -134,18 +134,16 @@ def linear_single(
     LEVELS: tl.constexpr,
     FIELDS: tl.constexpr,
     FORM: tl.constexpr,
-    VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """A slot is one token. 2 ** `halvings` warps share a tile."""
+    """A bundle is one token. 2 ** `halvings` warps share a tile."""
     if is_settled == 0:
         ptx.await_inputs()
-    token = quotient(tl.program_id(0), programs_per_slot).to(tl.uint32)
+    token = quotient(tl.program_id(0), programs_per_bundle).to(tl.uint32)
     matrix, is_known, _ = matrix_of(tokens, token)
     thread = tl.arange(0, FORM.warps * 32).to(tl.uint32)[None, :]
     warp, lane, g, t = thread // 32, thread % 32, thread % 32 // 4, thread % 4
-    program = tl.program_id(0).to(tl.uint32) - token * programs_per_slot.value
+    program = tl.program_id(0).to(tl.uint32) - token * programs_per_bundle.value
     member = member_of(members, program)
     weight, program = member.weight, program - member.first_program
     parts, part = 1 << halvings, warp & (1 << halvings) - 1

@@ -50,13 +50,13 @@ def _start_copies(
 
     for first in tl.static_range(0, FORM.pieces, 8):
         piece = first + lane % _lanes_per_line(FORM.pieces - first)
-        own = lane // _lanes_per_line(FORM.pieces - first)
+        lanes_line = lane // _lanes_per_line(FORM.pieces - first)
         if FORM.packs_rows:  # in the order from which `load_transposed` gives a thread 8 neighbours
-            own = lane % 8 // 2 * 8 + lane // 8 * 2 + lane % 2
+            lanes_line = lane % 8 // 2 * 8 + lane // 8 * 2 + lane % 2
         byte = first_byte + 16 * piece
-        start = matrix + ((first_line + own) * stride + byte)
+        start = matrix + ((first_line + lanes_line) * stride + byte)
         for top in tl.static_range(0, FORM.lines, 32 // _lanes_per_line(FORM.pieces - first)):
-            line, source = top + own, start + top * stride
+            line, source = top + lanes_line, start + top * stride
             wanted = (piece < FORM.pieces) & (line < FORM.lines)
             exists = first_line + line < lines
             if FORM.packs_rows:

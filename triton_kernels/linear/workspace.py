@@ -9,7 +9,7 @@ from ..decode.operands import address_of, load_if, store_bits
 from ..facts import codes
 from ..facts.arguments import Dense, Divisor, Tokens
 from ..indexing import quotient
-from .slots import bias_of, token_at
+from .bundles import bias_of, token_at
 
 _STEP = tl.constexpr(codes.LINEAR_STEP)
 _MOST_PARTS = tl.constexpr(codes.MOST_BATCH_PARTS)
@@ -22,11 +22,8 @@ def arrange(
     columns: tl.tensor,
     steps: Divisor,
     width: tl.tensor,
-    VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
-    ARCH: tl.constexpr,
 ) -> None:
-    """Writes pairs as [slots, octets, tokens, 4]. A program takes one step of eight tokens.
+    """Writes pairs as [bundles, octets, tokens, 4]. A program takes one step of eight tokens.
 
     A tensor core takes one pair of each octet from each thread of a quad, but a thread decodes
     `width` neighbours. So x is permuted to match. Places without a token stay unwritten: nothing
@@ -35,16 +32,16 @@ def arrange(
     ptx.await_inputs()
     eight = quotient(tl.program_id(0), steps).to(tl.uint32)
     step = tl.program_id(0).to(tl.uint32) - eight * steps.value
-    slot, first = eight * 8 // tokens.per_slot, eight * 8 % tokens.per_slot
+    bundle, first = eight * 8 // tokens.per_bundle, eight * 8 % tokens.per_bundle
     at = tl.arange(0, 4 * _STEP).to(tl.uint32)
     octet, place, t = at // 32, first + at // 4 % 8, at % 4
     in_span = octet & width // 2 - 1
     column = step * _STEP + 8 * (octet - in_span) + t * width + 2 * in_span
-    token = token_at(tokens, slot, place)
+    token = token_at(tokens, bundle, place)
     row = tokens.x + quotient(tl.maximum(token, 0), tokens.per_row) * tokens.x_stride
     pair = load_if((token >= 0) & (column < columns), row + 2 * column, 4)
-    arranged += (slot.to(tl.int64) * steps.value + step) * tokens.per_slot * (_STEP // 2)
-    tl.store(arranged + ((octet * tokens.per_slot + place) * 4 + t), pair, token >= 0)
+    arranged += (bundle.to(tl.int64) * steps.value + step) * tokens.per_bundle * (_STEP // 2)
+    tl.store(arranged + ((octet * tokens.per_bundle + place) * 4 + t), pair, token >= 0)
 
 
 @triton.jit
@@ -57,7 +54,6 @@ def total(
     rows: Divisor,
     X: tl.constexpr,
     VECTORS: tl.constexpr,
-    LANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     ptx.await_inputs()

@@ -170,7 +170,7 @@ def _lower(op: Op, *args: Any, **kwargs: Any) -> Any:
     named, dtype = op.named(args) | kwargs, str(op.dtype_argument)
     if V.graph.aot_mode and named_dtype.NEEDED_BY_AOT_INDUCTOR and named.get(dtype):
         named[dtype] = name_of(named[dtype])
-        return _call(named_dtype.twin_of(op), *named.values())
+        return _call(named_dtype.op_for(op), *named.values())
     return _call(op.overloads.default, *_off_the_host(list(named.values())))
 
 

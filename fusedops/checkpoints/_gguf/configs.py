@@ -33,7 +33,7 @@ def _kv_heads(file: Metadata) -> int:
     return file.size("attention.head_count_kv", file.size("attention.head_count"))
 
 
-def _decoder(file: Metadata, epsilon: str = "rms_norm_eps", **rope_options: bool) -> Config:
+def _transformer(file: Metadata, epsilon: str = "rms_norm_eps", **rope_options: bool) -> Config:
     norm = "layer_norm_rms" if epsilon == "rms_norm_eps" else "layer_norm"
     return _sizes(file) | {
         "num_key_value_heads": _kv_heads(file),
@@ -86,12 +86,12 @@ def _windows(file: Metadata, period: int, usual: int = 0) -> Config:
 
 def llama(file: Metadata) -> Config:
     if file.has("blk.ffn_gate_inp.weight"):
-        return _decoder(file) | _experts(file) | {"model_type": "mixtral"}
-    return _decoder(file) | _biases(file)
+        return _transformer(file) | _experts(file) | {"model_type": "mixtral"}
+    return _transformer(file) | _biases(file)
 
 
 def llama4(file: Metadata) -> Config:
-    config, step = _decoder(file), file.size("interleave_moe_layer_step", least=0)
+    config, step = _transformer(file), file.size("interleave_moe_layer_step", least=0)
     is_chunked = file.size("attention.sliding_window", 8192, least=0) > 0
     rotates = _pattern(file, "attention.rope_pattern", 4 if is_chunked else file.layers + 1)
     if file.has("blk.ffn_gate_inp.weight"):
@@ -107,7 +107,7 @@ def llama4(file: Metadata) -> Config:
 
 
 def mistral3(file: Metadata) -> Config:
-    config = _decoder(file) | {"sliding_window": None}
+    config = _transformer(file) | {"sliding_window": None}
     parameters: Any = config["rope_parameters"]
     if multiplier := file.number("rope.scaling.yarn_log_multiplier", 0):
         parameters |= {"mscale": 1.0, "mscale_all_dim": multiplier}
@@ -120,7 +120,7 @@ def mistral3(file: Metadata) -> Config:
 
 def smollm3(file: Metadata) -> Config:
     rotates = _pattern(file, "attention.rope_pattern", 4)
-    return _decoder(file) | _biases(file) | {"no_rope_layers": rotates}
+    return _transformer(file) | _biases(file) | {"no_rope_layers": rotates}
 
 
 def granite(file: Metadata) -> Config:
@@ -131,11 +131,11 @@ def granite(file: Metadata) -> Config:
         "embedding_multiplier": file.number("embedding_scale", 0) or 1.0,
         "attention_multiplier": file.number("attention.scale", 0) or _head_width(file) ** -0.5,
     }
-    return _decoder(file) | _biases(file) | multipliers
+    return _transformer(file) | _biases(file) | multipliers
 
 
 def olmo2(file: Metadata) -> Config:
-    config = _decoder(file) | _attention_bias(file)
+    config = _transformer(file) | _attention_bias(file)
     if not file.size("attention.sliding_window", 0, least=0):
         return config
     full = config["rope_parameters"]
@@ -145,7 +145,7 @@ def olmo2(file: Metadata) -> Config:
 
 
 def qwen(file: Metadata) -> Config:
-    return _decoder(file) | _attention_bias(file)
+    return _transformer(file) | _attention_bias(file)
 
 
 def _qwen_experts(file: Metadata, has_shared: bool = True) -> Config:
@@ -156,7 +156,7 @@ def _qwen_experts(file: Metadata, has_shared: bool = True) -> Config:
 
 
 def qwen2_moe(file: Metadata) -> Config:
-    return _decoder(file) | _qwen_experts(file) | {"qkv_bias": file.has("blk.attn_q.bias")}
+    return _transformer(file) | _qwen_experts(file) | {"qkv_bias": file.has("blk.attn_q.bias")}
 
 
 def qwen3_moe(file: Metadata) -> Config:
@@ -167,7 +167,7 @@ def _delta_net(file: Metadata) -> Config:
     period = file.size("full_attention_interval", 4)
     is_linear = _pattern(file, "attention.recurrent_layers", period)
     value_heads = file.size("ssm.time_step_rank", most=MOST_HEADS)
-    return _decoder(file, is_partial=True) | {
+    return _transformer(file, is_partial=True) | {
         "layer_types": _layer_types(is_linear, "linear_attention"),
         "linear_conv_kernel_dim": file.size("ssm.conv_kernel"),
         "linear_key_head_dim": file.size("ssm.state_size"),
@@ -192,7 +192,7 @@ def qwen3_5_moe(file: Metadata) -> Config:
 
 
 def gemma(file: Metadata) -> Config:
-    return _decoder(file)
+    return _transformer(file)
 
 
 def _gemma_scaling(file: Metadata, layers_at_27b: int) -> Config:
@@ -207,7 +207,7 @@ def gemma2(file: Metadata) -> Config:
         "attn_logit_softcapping": file.number("attn_logit_softcapping", 50) or None,
         "final_logit_softcapping": file.number("final_logit_softcapping", 30) or None,
     }
-    return _decoder(file) | _windows(file, 2, 4096) | _gemma_scaling(file, 46) | caps
+    return _transformer(file) | _windows(file, 2, 4096) | _gemma_scaling(file, 46) | caps
 
 
 def _by_layer_type(file: Metadata, full: rope.Rope) -> Config:
@@ -221,7 +221,7 @@ def _by_layer_type(file: Metadata, full: rope.Rope) -> Config:
 
 
 def gemma3(file: Metadata) -> Config:
-    config = _decoder(file) | _gemma_scaling(file, 62)
+    config = _transformer(file) | _gemma_scaling(file, 62)
     return config | _by_layer_type(file, config["rope_parameters"])
 
 
@@ -266,19 +266,19 @@ def phi3(file: Metadata) -> Config:
     context = file.size("context_length")
     window = file.size("attention.sliding_window", 0, least=0)
     original = file.size("rope.scaling.original_context_length", context)
-    return _decoder(file, is_partial=True) | {
+    return _transformer(file, is_partial=True) | {
         "original_max_position_embeddings": original,
         "sliding_window": window if 0 < window < context else None,
     }
 
 
 def gpt_oss(file: Metadata) -> Config:
-    config = _decoder(file, truncates=False) | _windows(file, 2) | _experts(file)
+    config = _transformer(file, truncates=False) | _windows(file, 2) | _experts(file)
     return config | {"intermediate_size": _expert_width(file)}
 
 
 def glm4(file: Metadata) -> Config:
-    return _decoder(file, is_partial=True) | _attention_bias(file)
+    return _transformer(file, is_partial=True) | _attention_bias(file)
 
 
 def _grouped_experts(file: Metadata) -> Config:
@@ -338,7 +338,7 @@ def deepseek(file: Metadata) -> Config:
 
 def minimax_m2(file: Metadata) -> Config:
     file.expect("expert_gating_func", _SIGMOID)
-    config = _decoder(file, is_partial=True) | _experts(file)
+    config = _transformer(file, is_partial=True) | _experts(file)
     return config | {"intermediate_size": _expert_width(file)}
 
 
@@ -357,19 +357,19 @@ def lfm2(file: Metadata) -> Config:
 
 
 def starcoder2(file: Metadata) -> Config:
-    return _decoder(file, "norm_epsilon") | {"use_bias": file.has("blk.ffn_up.bias")}
+    return _transformer(file, "norm_epsilon") | {"use_bias": file.has("blk.ffn_up.bias")}
 
 
 def stablelm(file: Metadata) -> Config:
     file.flag("use_parallel_residual", False)  # often wrong, so llama.cpp goes by the norms too
-    return _decoder(file, "layer_norm_eps", is_partial=True) | {
+    return _transformer(file, "layer_norm_eps", is_partial=True) | {
         "use_parallel_residual": not file.has("blk.ffn_norm.weight"),
         "use_qkv_bias": _attention_bias(file)["attention_bias"],
     }
 
 
 def nemotron(file: Metadata) -> Config:
-    return _decoder(file, "norm_eps", is_partial=True) | _biases(file)
+    return _transformer(file, "norm_eps", is_partial=True) | _biases(file)
 
 
 def _with_layer_norm(file: Metadata) -> Config:

@@ -63,7 +63,7 @@ def to_fx(program: Program, tensors: int, sizes: int, integers: int, reals: int)
     }
     results: list[fx.Node] = []
 
-    def decode(argument: Any) -> Any:
+    def parsed(argument: Any) -> Any:
         if argument is None:
             return None
         if isinstance(argument, int):
@@ -72,7 +72,7 @@ def to_fx(program: Program, tensors: int, sizes: int, integers: int, reals: int)
         if tag in given:
             return given[tag][fields[0]]
         if tag in ("list", "tuple", "slice"):
-            items = list(map(decode, fields))
+            items = list(map(parsed, fields))
             return items if tag == "list" else tuple(items) if tag == "tuple" else slice(*items)
         if tag == "dtype" and isinstance(dtype := vars(torch).get(fields[0]), torch.dtype):
             return dtype
@@ -83,13 +83,13 @@ def to_fx(program: Program, tensors: int, sizes: int, integers: int, reals: int)
         return float(fields[0]) if tag == "float" else fields[0]  # or "plain"
 
     for number, (name, args, kwargs) in enumerate(program[1]):
-        keywords = {key: decode(value) for key, value in kwargs if (key, value) != NO_GRAD}
+        keywords = {key: parsed(value) for key, value in kwargs if (key, value) != NO_GRAD}
         node = graph.create_node(
-            "call_function", CALLS[name].eager, tuple(map(decode, args)), keywords, name
+            "call_function", CALLS[name].eager, tuple(map(parsed, args)), keywords, name
         )
         node.meta.update(call=(number, name), no_grad=NO_GRAD in kwargs)
         results.append(node)
-    graph.output(list(map(decode, program[2])))
+    graph.output(list(map(parsed, program[2])))
     return graph
 
 

@@ -1,4 +1,4 @@
-"""How a plan spells dtypes and lists for csrc/core/fused.h."""
+"""How bytecode spells dtypes and lists for csrc/core/fused.h."""
 
 from __future__ import annotations
 

@@ -141,7 +141,7 @@ def _operation_number(name: str) -> int:
 
 
 def encode_loop(
-    loop: Loop, place_of: Callable[[Access], list[int]], slot_of: Callable[[Scalar], int]
+    loop: Loop, place_of: Callable[[Access], list[int]], scalar_number: Callable[[Scalar], int]
 ) -> list[int]:
     steps, short = _by_runs(loop._replace(steps=_in_16_bits(loop.steps)))
     loop = loop._replace(steps=steps)
@@ -165,7 +165,7 @@ def encode_loop(
         if step.kind in ("scalar", "number", "divide_by"):
             opcode, detail = (
                 Opcode.FLOOR_DIVIDE if step.operands else Opcode.FILL,
-                slot_of(step.detail),
+                scalar_number(step.detail),
             )
         elif step.kind in ("load", "store"):
             opcode, detail = Opcode.STORE if step.operands else Opcode.LOAD, step.detail

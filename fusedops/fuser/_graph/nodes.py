@@ -91,7 +91,7 @@ def normalize_axis(axis: Any, rank: int) -> int:
 
 
 def checked_integer(number: int, dtype: torch.dtype, use: str) -> int:
-    """A number as an operand of an integer operation. The twin of csrc/core/fused.cpp."""
+    """A number as an operand of an integer operation. It mirrors csrc/core/fused.cpp."""
     wrapped = wrap(number, dtype)
     if use == "divisor" and wrapped == 0:
         raise FuseError(f"a divisor is {number}, which divides {name_of(dtype)} by zero")

@@ -19,15 +19,15 @@ from .._gpu.loops import GpuProgram
 from .._gpu.source import write_triton
 from .._graph.nodes import Node
 from .._scheduling.loops import Schedule, Tile
-from .plan import PlanWriter
+from .bytecode import BytecodeWriter
 from .reference import run_reference
 
 callbacks.define(
-    "run_plan(Tensor plan, Tensor[] inputs, int[]? integers, float[]? reals) -> Tensor[]"
+    "run_bytecode(Tensor bytecode, Tensor[] inputs, int[]? integers, float[]? reals) -> Tensor[]"
 )
-callbacks.impl("run_plan", torch.library.fallthrough_kernel, "Autograd")
-_run_plan = torch.ops._fusedops.run_plan.default
-_run_plan = getattr(_run_plan, "_op", _run_plan)  # one Python call fewer
+callbacks.impl("run_bytecode", torch.library.fallthrough_kernel, "Autograd")
+_run_bytecode = torch.ops._fusedops.run_bytecode.default
+_run_bytecode = getattr(_run_bytecode, "_op", _run_bytecode)  # one Python call fewer
 
 
 def _describe(dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int], device: Any) -> str:
@@ -50,7 +50,7 @@ def _check_argument(number: int, node: Node, value: Any) -> None:
 class Kernel:
     """Call it with the graph's arguments, laid out as the graph says. It returns a list of results.
 
-    It records no gradient; `fuse` does. Print it to see the launch plan and the Triton source.
+    It records no gradient; `fuse` does. Print it to see its arguments and its Triton source.
     """
 
     def __init__(self, schedule: Schedule) -> None:
@@ -72,7 +72,7 @@ class Kernel:
         read = {access.tensor for loop in loops for access in loop.accesses if not access.is_output}
         # If none is read, as in `zeros_like`, one still tells C++ the device.
         read = read or {*[at for at in self._given[0] if nodes[at].device == schedule.device][:1]}
-        self._outputs = len(schedule.graph.outputs)  # the plan's other results hold reductions
+        self._outputs = len(schedule.graph.outputs)  # the bytecode's other results hold reductions
         numbers = {getattr(step.detail, "argument", None) for loop in loops for step in loop.steps}
         on_host = [at for at in self._given[0] if at in numbers]
         self._reads_on_host = bool(on_host)
@@ -81,13 +81,15 @@ class Kernel:
             self._given[1] + [at for at in on_host if not nodes[at].dtype.is_floating_point],
             self._given[2] + [at for at in on_host if nodes[at].dtype.is_floating_point],
         ]
-        self._plan = None
+        self._bytecode = None
         if read and schedule.device.type in ("cpu", "cuda"):
             on_cpu = schedule.device.type == "cpu"
-            self._plan = (
-                PlanWriter(schedule, *self._passed).for_cpu() if on_cpu else self._triton_plan
+            self._bytecode = (
+                BytecodeWriter(schedule, *self._passed).for_cpu()
+                if on_cpu
+                else self._triton_bytecode
             )
-        self._is_direct = self._plan is not None and self._passed == self._given
+        self._is_direct = self._bytecode is not None and self._passed == self._given
 
     @property
     def source(self) -> str:
@@ -109,8 +111,8 @@ class Kernel:
         return {"programs": self._gpu_program.programs, **values}
 
     def __str__(self) -> str:
-        plan = "".join(f"#   {name} = {value}\n" for name, value in self.launch.items())
-        return f"# {self.tile}, launched with\n{plan}{self.source}"
+        arguments = "".join(f"#   {name} = {value}\n" for name, value in self.launch.items())
+        return f"# {self.tile}, launched with\n{arguments}{self.source}"
 
     def __call__(self, *arguments: Tensor | int | float) -> list[Tensor]:
         nodes = self.schedule.graph.arguments
@@ -125,13 +127,13 @@ class Kernel:
         return write_triton(self.schedule)
 
     @functools.cached_property
-    def _triton_plan(self) -> Tensor:
-        return PlanWriter(self.schedule, *self._passed).for_triton(self._gpu_program)
+    def _triton_bytecode(self) -> Tensor:
+        return BytecodeWriter(self.schedule, *self._passed).for_triton(self._gpu_program)
 
     @runs_uncompiled
     def _run(self, tensors: Any, integers: Any, reals: Any) -> list[Tensor]:
         if self._is_direct and (
-            results := _run_plan(self._plan, tensors, integers or None, reals or None)
+            results := _run_bytecode(self._bytecode, tensors, integers or None, reals or None)
         ):
             return results[: self._outputs]
         by_number = {
@@ -140,11 +142,11 @@ class Kernel:
             for at, value in zip(group, values, strict=True)
         }
         arguments = [by_number[at] for at in range(len(by_number))]
-        if self._plan is not None:
-            plan = self._triton_plan if forced_path() == "interpreter" else self._plan
+        if self._bytecode is not None:
+            bytecode = self._triton_bytecode if forced_path() == "interpreter" else self._bytecode
             tensors, integers, reals = ([arguments[at] for at in group] for group in self._passed)
-            if results := _run_plan(
-                plan, tensors, list(map(int, integers)), list(map(float, reals))
+            if results := _run_bytecode(
+                bytecode, tensors, list(map(int, integers)), list(map(float, reals))
             ):
                 return results[: self._outputs]
         if any(0 not in node.sizes for node in self.schedule.graph.outputs):

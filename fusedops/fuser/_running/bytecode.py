@@ -29,7 +29,7 @@ def _signed(word: int) -> int:
     return word - 2**64 if word >= 2**63 else word
 
 
-class PlanWriter:
+class BytecodeWriter:
     """`tensors`, `integers` and `reals` are the graph's arguments, as the C++ op is given them."""
 
     def __init__(
@@ -42,7 +42,7 @@ class PlanWriter:
     def for_cpu(self) -> Tensor:
         loops = join_by_rows(self._schedule._loops)
         return self._finish(
-            False, counted(encode_loop(loop, self._place, self._slot) for loop in loops)
+            False, counted(encode_loop(loop, self._place, self._scalar_number) for loop in loops)
         )
 
     def for_triton(self, program: GpuProgram) -> Tensor:
@@ -64,10 +64,10 @@ class PlanWriter:
 
     def _place(self, access: Access) -> list[int]:
         tensor = access.tensor
-        slot = len(self._tensors) + tensor if access.is_output else self._tensors.index(tensor)
-        return [slot, access.offset * access.dtype.itemsize]
+        number = len(self._tensors) + tensor if access.is_output else self._tensors.index(tensor)
+        return [number, access.offset * access.dtype.itemsize]
 
-    def _slot(self, scalar: Scalar) -> int:
+    def _scalar_number(self, scalar: Scalar) -> int:
         return self._scalars.setdefault(scalar, len(self._scalars))
 
     def _argument(self, parameter: Parameter, aligned: bool) -> list[int]:
@@ -75,10 +75,14 @@ class PlanWriter:
         if isinstance(value, Access):
             return [KernelInput.POINTER, *self._place(value)]
         if isinstance(value, Scalar):
-            return [KernelInput.SCALAR, self._slot(value), 0]
+            return [KernelInput.SCALAR, self._scalar_number(value), 0]
         if isinstance(value, Divisor):
             kind = KernelInput.MULTIPLIER if value.part == "multiplier" else KernelInput.HEADER
-            return [kind, self._slot(value.scalar), register_of(value.scalar.dtype).itemsize]
+            return [
+                kind,
+                self._scalar_number(value.scalar),
+                register_of(value.scalar.dtype).itemsize,
+            ]
         return [KernelInput.NUMBER, _signed(value), 0]
 
     def _scalar(self, scalar: Scalar) -> list[int]:

@@ -1,4 +1,4 @@
-"""A slot is some tokens that share a matrix. These find them, and store their results."""
+"""A bundle is some tokens that share a matrix. These find them, and store their results."""
 
 import triton
 import triton.language as tl
@@ -18,24 +18,24 @@ def member_of(members: tl.tuple, program: tl.tensor) -> Member:
 
 
 @triton.jit
-def matrix_of(tokens: Tokens, slot: tl.tensor) -> tl.tuple:
+def matrix_of(tokens: Tokens, bundle: tl.tensor) -> tl.tuple:
     """The matrix to read, whether its id is in the stack, and whether routing left it no token."""
     chosen = tl.full((), 0, tl.int64)
     if tokens.experts_dtype == code_of("int64"):
-        chosen = tl.load(tokens.experts.to(tl.pointer_type(tl.int64)) + slot)
+        chosen = tl.load(tokens.experts.to(tl.pointer_type(tl.int64)) + bundle)
     elif tokens.experts_dtype == code_of("int32"):
-        chosen = tl.load(tokens.experts.to(tl.pointer_type(tl.int32)) + slot).to(tl.int64)
+        chosen = tl.load(tokens.experts.to(tl.pointer_type(tl.int32)) + bundle).to(tl.int64)
     is_known = (chosen >= 0) & (chosen < tokens.matrices)
     return tl.where(is_known, chosen, 0), is_known, (chosen < 0) & (tokens.order.to(tl.uint64) != 0)
 
 
 @triton.jit
-def token_at(tokens: Tokens, slot: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """The row of the result that a place of a slot stands for, or -1."""
-    token = (slot * tokens.per_slot + place).to(tl.int32)
+def token_at(tokens: Tokens, bundle: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """The row of the result that a place of a bundle stands for, or -1."""
+    token = (bundle * tokens.per_bundle + place).to(tl.int32)
     if tokens.order.to(tl.uint64) != 0:
         token = load_bits(tokens.order + 4 * token.to(tl.int64), 4).to(tl.int32, bitcast=True)
-    return tl.where((place < tokens.per_slot) & (token < tokens.count), token, -1)
+    return tl.where((place < tokens.per_bundle) & (token < tokens.count), token, -1)
 
 
 @triton.jit

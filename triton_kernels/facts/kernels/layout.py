@@ -1,15 +1,30 @@
-"""How a variant of the product lays out its work and its shared memory. Needs no Triton."""
+"""How a variant of the product lays out its work and its shared memory."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..facts.codes import INDEXED_GROUPS_PER_WARP, LINEAR_STEP
-from ..facts.formats import row_with
-from ..facts.rows import up
-from ..facts.variants import Linear, LinearBatch, LinearSingle
+from ..codes import INDEXED_GROUPS_PER_WARP, LINEAR_STEP
+from ..formats import row_with
+from ..rows import up
+from .row import Tile
 
 MOST_SHARED_BYTES = 99 * 1024  # of a program, on every GPU from sm_80 on
+
+
+class ProductVariant(NamedTuple):
+    """The fields from `group` on are those of a Product in rows.py."""
+
+    decoder: str
+    x: str
+    tokens: int  # that a program takes
+    group: int
+    bits: int = 0
+    down: bool = False
+    nested: bool = False
+    fp8: bool = False
+    indexed: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,16 +78,15 @@ class Layout:
         return x + self.warps * (self.warp_bytes + entries + squares) + ahead
 
 
-def layout_of(
-    variant: Linear | LinearBatch | LinearSingle, warps: int, depth: int, sixteens: int
-) -> Layout:
-    row, is_batch = row_with(variant.decoder), isinstance(variant, LinearBatch)
+def layout_of(variant: ProductVariant, tile: Tile) -> Layout:
+    """The tile's `repeats` is the sixteens of rows that a warp takes."""
+    warps, depth, sixteens, _, stages = tile
+    row, is_single, is_batch = row_with(variant.decoder), variant.tokens == 1, variant.tokens > 32
     elements, size = (row.block.elements, row.block.size) if row.block else (8, variant.bits or 8)
     skewed = bool(row.block) and size % 16 != 0
     step_bytes = LINEAR_STEP // elements * size
     groups = LINEAR_STEP // variant.group
-    ahead, is_single = groups * depth // 4, isinstance(variant, LinearSingle)
-    stages, x_columns = depth if is_single else 2, LINEAR_STEP // depth
+    ahead, x_columns = groups * depth // 4, LINEAR_STEP // depth
     # Pitches are such that the threads of a warp read different banks.
     if row.packs_rows:
         lines, pieces, pitch = LINEAR_STEP, 1, 16
@@ -85,9 +99,9 @@ def layout_of(
     stage_bytes = pitch * lines + 16 * skewed
     return Layout(
         **{
-            name: getattr(variant, name) for name in ("x", "group", "bits", "down", "nested", "fp8")
+            name: getattr(variant, name)
+            for name in ("x", "group", "bits", "down", "nested", "fp8", "indexed")
         },
-        indexed=isinstance(variant, Linear) and variant.indexed,
         is_batch=is_batch,
         is_single=is_single,
         packs_rows=row.packs_rows,

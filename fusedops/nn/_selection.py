@@ -47,13 +47,13 @@ def _matches(path: str, pattern: str) -> bool:
     return fnmatchcase(f".{path}.", f"*.{pattern}.*")
 
 
-def _has_own_forward(layer: Any) -> bool:
-    """accelerate's own is harmless, and keeps the one before it as `_old_forward`."""
+def _has_replaced_forward(layer: Any) -> bool:
+    """accelerate replaces it harmlessly, and keeps the one before as `_old_forward`."""
     forward = vars(layer).get("_old_forward", vars(layer).get("forward"))
     return forward is not None and getattr(forward, "__func__", None) is not type(layer).forward
 
 
-class Plan:
+class Selection:
     """`groups` has the paths that share each weight. `ties` are those still to be made."""
 
     def __init__(
@@ -114,7 +114,7 @@ class Plan:
         for layer in distinct:
             if not (_twins.is_plain(type(layer)) or isinstance(layer, Embedding)):
                 return f"{type(layer).__name__} may compute something else"
-            if _has_own_forward(layer):
+            if _has_replaced_forward(layer):
                 return "forward was replaced"
             weight = layer._parameters.get("weight")
             if type(weight) is not Parameter or weight.dtype not in WIDE_FLOATS:

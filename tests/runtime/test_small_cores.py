@@ -1,0 +1,92 @@
+"""Most users' GPUs have 100 KB of shared memory in a core, and none of Hopper's features."""
+
+import importlib
+
+import products
+import pytest
+import torch
+import weights
+from backends import HAS_GPU, TRITON, needs_gpu
+from oracle import assert_same_bits
+from products import check_experts, check_linear
+from small_models import check, config_of, dense_model, prompts, quantized
+
+import fusedops
+from fusedops._runtime import jit, native
+from fusedops._triton_kernels import compiler, tiles
+from fusedops._triton_kernels.facts.kernels.layout import layout_of
+from fusedops._triton_kernels.facts.kernels.products import PRODUCTS
+
+# One of each way to stage codes, among those that a small core gives one stage.
+ONE_STAGE = ["Q6_K", "Q8_0", "int8", "gptq8", "awq"]
+
+
+@pytest.fixture
+def as_sm_89(monkeypatch, tmp_path_factory):
+    """Gives a function. After its call this GPU gets the choices, tiles and code of an RTX 4090."""
+
+    def start():
+        if not HAS_GPU:
+            monkeypatch.setattr(importlib.import_module("interpreter"), "tiled_for", 89)
+            return
+        major, minor = torch.cuda.get_device_capability()
+
+        def compile_for_this_gpu(name, _):
+            signature, tile = jit.signature_of(name, 89), jit.tile_of(name, 89)
+            return compiler.compile_image(signature, tile, 10 * major + minor)
+
+        monkeypatch.setenv("FUSEDOPS_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "sm_89"))
+        monkeypatch.setattr(jit, "_compile", compile_for_this_gpu)
+        native.library.fusedops_pretend_architecture(89)
+        native.reset_kernels(tmp_path_factory.mktemp("no_binaries"))
+
+    yield start
+    native.library.fusedops_pretend_architecture(0)
+    native.reset_kernels()
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 89, 120])
+def test_shared_memory_lets_as_many_programs_share_a_core_as_the_registers(architecture):
+    alone = set()
+    for variant in (each for each in PRODUCTS if each.tokens <= 32):
+        tile = tiles.tile_of(variant, architecture)
+        by_memory = 100 * 1024 // (layout_of(variant, tile).shared_bytes + 1024)
+        assert by_memory >= 1
+        if by_memory < 2**16 // (32 * tile.warps * tile.registers):
+            alone.add("g_idx" if variant.indexed else (variant.tokens, variant.down, variant.bits))
+    assert alone == {"g_idx", (1, True, 8), (1, True, 0)}  # and one token of GPTQ, if not 4 bits
+
+
+@pytest.mark.parametrize("tokens", [1, 3, *[13] * HAS_GPU])
+@pytest.mark.parametrize("name", ONE_STAGE)
+def test_one_stage_gives_the_bits_of_two(as_sm_89, name, tokens):
+    """A warp takes 256 columns in a round, and eight may share a row."""
+    weight = products.make(name, 19, (3 if HAS_GPU else 1) * 8 * 256 + 384)
+    x, bias, expected = check_linear(TRITON, weight, tokens, torch.bfloat16, fused=True)
+    as_sm_89()
+    assert_same_bits(products.linear(TRITON, x, weight, bias, fused=True), expected)
+
+
+@pytest.mark.parametrize("ids", [[[2, 1, -1]], [[2, 1], [0, 2]]], ids=["singly", "sorted"])
+def test_one_stage_with_an_id_outside_the_stack(as_sm_89, ids):
+    as_sm_89()
+    weight = weights.make("Q8_0", *(2048, 4096) if HAS_GPU else (32, 512), stack=[2])
+    check_experts(TRITON, weight, torch.tensor(ids), torch.bfloat16, fused=True)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("architecture", "format"), [("llama", "Q8_0"), ("qwen3_moe", "Q4_K")])
+def test_a_model_is_replayed_without_hoppers_features(as_sm_89, architecture, format):
+    sizes = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 1}
+    sizes |= {"head_dim": 64} | ({"moe_intermediate_size": 256} if "moe" in architecture else {})
+    model = dense_model(config_of(architecture, initializer_range=0.02, **sizes))
+    model = quantized(model.to("cuda", torch.bfloat16), format)
+    as_sm_89()
+    for inputs in (prompts(40, device="cuda"), prompts(7, 3, device="cuda")):
+        check(model, inputs)
+        with torch.no_grad():
+            ran = fusedops.explain(model, **inputs)
+        assert {path for path, _ in ran.kernels} == {"jit"}
+        assert "linear" in products.kernels_in(ran) and "linearbatch" not in products.kernels_in(
+            ran
+        )
