@@ -69,6 +69,14 @@ Rows rows_to_read(Tensor& tensor, bool is_list) {
   return result;
 }
 
+// As `_scaled_mm` needs its result.
+bool is_whole_and_aligned(const Tensor& tensor) {
+  const std::optional<Matrix> rows = as_rows(tensor);
+  const int width = width_of(tensor.dtype);
+  return rows && rows->column_stride == width && rows->row_stride == tensor.sizes.back() * width &&
+         reinterpret_cast<intptr_t>(rows->data) % 16 == 0;
+}
+
 // Calls `write` with the result as rows.
 void write_rows(Call& call, auto write) {
   Rows out(call.out(), as_rows(call.out()).has_value());
@@ -142,7 +150,7 @@ void linear(Call& call, Tensor& x, FUSEDOPS_WEIGHT_ARGUMENTS, OptionalTensor& bi
   product.batch_invariant = batch_invariant;
   const auto added = [&] { return bias ? OptionalTensor(bias->detached()) : std::nullopt; };
   if (in_fp8 && call.runs_triton() && cuda::is_quicker_in_fp8(product, x.device.index)) {
-    const Rows out(call.out(), !call.has_out());
+    const Rows out(call.out(), is_whole_and_aligned(call.out()));
     call_python("multiply_in_fp8", rows.as_matrix(), codes, scales, zeros, table, outer_scales,
                 scale_table, format, options, added(), out.as_matrix());
     if (out.spare) out.given.copy_from(*out.spare);

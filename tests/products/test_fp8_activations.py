@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(autouse=True)
 def scaled_products(monkeypatch):
     def counted(a, b, scale_a, scale_b, bias, out, **options):
-        calls.append(b)
+        calls.append((b, out))
         if HAS_GPU:
             return real(a, b, scale_a, scale_b, bias, out=out, **options)
         return out.copy_(a.float() @ b.float() * scale_a * scale_b + (0 if bias is None else bias))
@@ -57,7 +57,7 @@ def test_both_operands_are_rounded_by_rows(name, dtype, scaled_products):
         name not in BY_DENSE_COPY
     )
     exact, expected = x.double() @ dense.double().T + bias, rounded(x) @ rounded(dense).T + bias
-    assert ran.result.dtype == dtype
+    assert ran.result.dtype == dtype and scaled_products[0][1].data_ptr() == ran.result.data_ptr()
     assert (ran.result.cpu() - expected).norm() < 0.4 * (exact - expected).norm()
 
 
@@ -69,10 +69,19 @@ def test_fp8_weights_are_used_as_they_are(rows_per_scale, scaled_products):
     x = torch.randn(257, 64).bfloat16()
     around = torch.full((257, 64), 7, dtype=x.dtype, device=TRITON.device)
     linear(x, weight, out=around[:, ::2])
-    assert_same_bits(scaled_products[0].T.cpu(), codes)
+    assert_same_bits(scaled_products[0][0].T.cpu(), codes)
     expected = rounded(x) @ weights.dense(weight).double().T
     assert (around[:, ::2].cpu() - expected).norm() < 4e-3 * expected.norm()
     assert (around[:, 1::2] == 7).all()
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_an_out_at_any_offset(offset):
+    weight, x = make("Q8_0", 16, 64), torch.randn(257, 64).bfloat16()
+    memory = torch.zeros(257 * 16 + 1, dtype=x.dtype, device=TRITON.device)
+    out = memory[offset : offset + 257 * 16].view(257, 16)
+    linear(x, weight, out=out)
+    assert_same_bits(out, linear(x, weight).result)
 
 
 @pytest.mark.parametrize("tokens, rows", [(3, 16), *[(256, 16), (300, 24)] * HAS_GPU])

@@ -82,11 +82,10 @@ def test_a_model_is_replayed_without_hoppers_features(as_sm_89, architecture, fo
     model = dense_model(config_of(architecture, initializer_range=0.02, **sizes))
     model = quantized(model.to("cuda", torch.bfloat16), format)
     as_sm_89()
-    for inputs in (prompts(40, device="cuda"), prompts(7, 3, device="cuda")):
-        check(model, inputs)
-        with torch.no_grad():
-            ran = fusedops.explain(model, **inputs)
-        assert {path for path, _ in ran.kernels} == {"jit"}
-        assert "linear" in products.kernels_in(ran) and "linearbatch" not in products.kernels_in(
-            ran
-        )
+    for lengths in [(40,), (7, 3)]:
+        check(model, inputs := prompts(*lengths, device="cuda"))
+    with torch.no_grad():
+        ran = fusedops.explain(model, **inputs)
+        batch = fusedops.explain(model, **prompts(64, device="cuda"))
+    assert {path for path, _ in ran.kernels + batch.kernels} == {"jit"}
+    assert "linear" in products.kernels_in(ran) and "linearbatch" not in products.kernels_in(batch)
