@@ -54,12 +54,9 @@ class _SameMemory:
         self._memory = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tensor) and self._memory == (
-            other.data_ptr(),
-            other.dtype,
-            other.shape,
-            other.stride(),
-        )
+        if not isinstance(other, Tensor):
+            return False
+        return self._memory == (other.data_ptr(), other.dtype, other.shape, other.stride())
 
 
 class _SamePacking:
@@ -73,14 +70,11 @@ class _SamePacking:
 
 
 class _SameObject:
-    """Beside `attributes`, it may have others that do not matter, but no more than now."""
+    """Only `attributes` are compared. Of its others, only the number has to stay."""
 
     def __init__(self, value: Any, attributes: dict[str, Any]) -> None:
-        self._reference, self._kind, self._count = (
-            _reference_to(value),
-            type(value),
-            len(vars(value)),
-        )
+        self._reference, self._kind = _reference_to(value), type(value)
+        self._count = len(vars(value))
         self._pick = operator.itemgetter(*attributes) if attributes else len
         self._expected = self._pick(attributes or vars(value))
 

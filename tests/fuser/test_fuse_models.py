@@ -53,9 +53,9 @@ from fusedops import fuser
 from fusedops._triton_kernels import compiler, generated, tiles
 for name in model_functions.FUNCTIONS:
     function, args = model_functions.make(name, 8, 4096, torch.bfloat16, "cpu")
-    own = fuser.codegen(fuser.schedule(fuser.trace(function, *args)))._gpu_program
-    types = {key: parameter.type for key, parameter in own.parameters.items()}
-    signature = generated.signature_of_source(name, own.source, types, own.alignments, 90)
+    gpu = fuser.codegen(fuser.schedule(fuser.trace(function, *args)))._gpu_program
+    types = {key: parameter.type for key, parameter in gpu.parameters.items()}
+    signature = generated.signature_of_source(name, gpu.source, types, gpu.alignments, 90)
     kernel = compiler.compile_kernel(signature, tiles.Tile(4, 1), 90)
     print(name, "ld.global.nc" in kernel.asm["ptx"])
 """

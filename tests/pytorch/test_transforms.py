@@ -307,6 +307,6 @@ def test_a_private_name_of_torch_may_move(moved):
         assert fusedops.cast_floordiv(x, [2], ["float32"], out=torch.empty(2)).tolist() == [0, 1]
         with torch.inference_mode():
             paths = [fusedops.explain(square, x).path, fusedops.explain('scale_mul', x, 2.0).path]
-        print([own.category.__name__ for own in seen], "reference" in paths or "none" in paths)
+        print([each.category.__name__ for each in seen], "reference" in paths or "none" in paths)
     """
     assert run_python(code) == "['FallbackWarning'] False"
