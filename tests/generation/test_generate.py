@@ -345,7 +345,22 @@ def test_a_graph_keeps_its_memory_and_needs_no_more():
 
 
 @needs_gpu
-def test_without_triton_a_step_is_replayed_unfused():
+def test_without_triton_a_step_is_replayed_unfused(tmp_path):
+    code = """
+        import sys
+        sys.modules["triton"] = None
+        import torch, small_models as small
+        dense = small.dense_model(small.config_of("llama")).to("cuda", torch.bfloat16)
+        model = small.quantized(dense, "Q8_0")
+        inputs = small.prompts(4, device="cuda")
+        paths = {path for path, _ in small.generate(model, inputs).kernels}
+        print(paths, len(small.check(model, inputs).logits))
+    """
+    assert run_python(code, FUSEDOPS_CACHE_DIR=tmp_path) == "{'precompiled'} 6"
+
+
+@needs_gpu
+def test_without_triton_a_product_that_is_not_shipped_is_still_right(tmp_path):
     code = """
         import sys
         sys.modules["triton"] = None
@@ -353,6 +368,6 @@ def test_without_triton_a_step_is_replayed_unfused():
         model = small.model_of("llama", "cuda", torch.bfloat16)
         inputs = small.prompts(4, device="cuda")
         paths = {path for path, _ in small.generate(model, inputs).kernels}
-        print(paths, len(small.check(model, inputs).logits))
+        print(sorted(paths), len(small.check(model, inputs).logits))
     """
-    assert run_python(code) == "{'precompiled'} 6"
+    assert run_python(code, FUSEDOPS_CACHE_DIR=tmp_path) == "['precompiled', 'reference'] 6"

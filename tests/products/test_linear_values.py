@@ -65,7 +65,8 @@ def test_no_less_accurate_than_dense(backend, name):
 
 def k_is_odd(name, weight):
     """Whether the rows of a stream end inside 16 bytes."""
-    return name.startswith(("packed", "mlx")) and weight.packed.shape[-1] % 4 != 0
+    is_stream = name.startswith(("int", "packed", "mlx")) and "packed" in weight.tensors
+    return is_stream and weight.packed.shape[-1] % 4 != 0
 
 
 @every_format
