@@ -21,6 +21,8 @@ constexpr int64_t kMostBundles = 2;
 constexpr int64_t kRowsInFlight = 1 << 15;
 // The largest bundle of the kernel for few tokens. That for a batch has up to eight times as many.
 constexpr int64_t kFewTokens = 32;
+// For experts, a batch is a seventh quicker than bundles of 32.
+constexpr int64_t kFewRoutedTokens = 16;
 
 // How the tokens are cut into bundles, which each share a matrix.
 struct Bundling {
@@ -69,7 +71,7 @@ Bundling bundling_of(const Product& product, int device) {
   }
   const int64_t wanted = is_routed ? 2 * tokens / matrices : tokens;
   int64_t size = wanted <= 8 ? 8 : wanted <= 16 || !form->is_common ? 16 : kFewTokens;
-  if (wanted > (is_routed ? kFewTokens : size) && may_batch(product, device) &&
+  if (wanted > (is_routed ? kFewRoutedTokens : size) && may_batch(product, device) &&
       batch_is_quicker(product)) {
     if (const Format::Product* batched = form_of(product.weight, true)) {
       const bool has_256 = batched->is_common && !product.weight.format->packs_rows && !is_routed;

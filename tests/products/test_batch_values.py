@@ -143,6 +143,13 @@ def test_a_long_sum_of_one_sign(dtype, k, outlier):
     assert_accurate(linear(x, weight)[:, -36:], x, q * 2.0**-12)
 
 
+@pytest.mark.parametrize("tokens, kernel", [(16, "linear"), (17, "linearbatch")])
+def test_experts_are_a_batch_above_eight_tokens_each(tokens, kernel):
+    weight, ids = weights.make("Q4_0", 16, 32, stack=[2]), torch.arange(tokens)[:, None] % 2
+    x = torch.ones(tokens, 32, dtype=torch.bfloat16)
+    assert kernels_of(fusedops.linear_experts, x, weight, ids)[-1] == kernel
+
+
 @pytest.mark.parametrize(
     "dtype, kernel", [(torch.float16, "linear"), (torch.bfloat16, "linearbatch")]
 )

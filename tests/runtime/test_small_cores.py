@@ -75,6 +75,17 @@ def test_one_stage_with_an_id_outside_the_stack(as_sm_89, ids):
 
 
 @needs_gpu
+@pytest.mark.parametrize("name", ["Q4_K", "mxfp4"])
+def test_experts_in_the_largest_bundles_for_few_tokens(as_sm_89, name):
+    as_sm_89()
+    weight, ids = weights.make(name, 300, 2048, stack=[3]), torch.arange(80).view(40, 2) % 3
+    check_experts(TRITON, weight, ids, torch.bfloat16, fused=True)
+    x = torch.ones(40, 2048, dtype=torch.bfloat16, device="cuda")
+    ran = fusedops.explain(fusedops.linear_experts, x, weight.to("cuda"), ids.cuda())
+    assert ran.variant.startswith("linear-") and "tokens=32" in ran.variant
+
+
+@needs_gpu
 @pytest.mark.parametrize(("architecture", "format"), [("llama", "Q8_0"), ("qwen3_moe", "Q4_K")])
 def test_a_model_is_replayed_without_hoppers_features(as_sm_89, architecture, format):
     sizes = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 1}
