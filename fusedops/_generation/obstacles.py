@@ -42,7 +42,7 @@ def _module_obstacle(module: Module, may_be_sharded: bool) -> str | None:
     return None
 
 
-def _model_obstacle(model: Module) -> str | None:
+def model_obstacle(model: Module) -> str | None:
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         return "all modules have a hook"
     if memory_of(model).refresh(model):  # it had none at its last recording, and is as it was then
@@ -88,4 +88,4 @@ def obstacle_to(model: Any, options: dict[str, Any]) -> str | None:
         return "it does not run on one CPU or CUDA device"
     if private.MOVED or private.count_dispatch_modes() or torch.compiler.is_compiling():
         return "torch is tracing or watching its ops"
-    return _cache_obstacle(options) or _model_obstacle(model)
+    return _cache_obstacle(options) or model_obstacle(model)

@@ -28,6 +28,7 @@ from .cache import (
     state_tensors,
 )
 from .memory import Memory, Outcome, memory_of
+from .obstacles import model_obstacle
 from .recording import check_against_plain, record_step
 from .shadow import copy_of
 from .step import MOST_TOKENS, Arguments, ReadyStep, StepTensors, copy_all
@@ -165,6 +166,8 @@ class Stepper(contextlib.ExitStack):
         self, arguments: Arguments, exact: Arguments, memory: Memory, key: Any, last: Outcome | None
     ) -> tuple[Outcome, ReadyStep]:
         model = self._model
+        if reason := model_obstacle(model):  # later calls take a recorded model to have none
+            raise NotReplayable(reason)
         try:
             is_empty = arguments.tokens > 1 and not count_attending(arguments.cache)
             blank_layers = _blank_layers(model, exact) if is_empty else []

@@ -129,6 +129,20 @@ def test_a_hook_sees_every_step(model, inputs):
     check(model, inputs, refusal="model.norm has another forward than its class")
 
 
+def test_a_hook_that_comes_before_the_recording_sees_the_next_call(model, inputs, plain_prompts):
+    seen, hooks = [], []
+
+    def add_hook(ids, scores):
+        if not hooks:
+            hooks.append(model.model.layers[1].register_forward_hook(lambda *_: seen.append(0)))
+        return scores
+
+    generate(model, inputs, logits_processor=[add_hook])
+    seen.clear()
+    assert generate(model, inputs).not_replayed == "model.layers.1 has a hook"
+    assert len(seen) == 6
+
+
 class Counting(torch.nn.Module):
     calls = 0
 
