@@ -20,18 +20,17 @@ from .shards import Item, items_of
 
 def _packer_like(old: PackedWeight) -> Callable[[Tensor], PackedWeight] | None:
     """From float32 to the same format. None if there is no such encoder."""
-    held, group = old.tensors, checked_of(old).group
-    if constructor_of(old) == "bnb4":
-        return lambda dense: pack(
-            dense, old.format, group_size=group, nested="nested_absmax" in held
-        )
-    if constructor_of(old) == "mxfp4":
+    constructor, held, group = constructor_of(old), old.tensors, checked_of(old).group
+    if constructor == "bnb4":
+        nested = "nested_absmax" in held
+        return lambda dense: pack(dense, old.format, group_size=group, nested=nested)
+    if constructor == "mxfp4":
         return lambda dense: pack(dense, "mxfp4")
-    if constructor_of(old) == "nvfp4":  # it shares this scale with its neighbours
+    if constructor == "nvfp4":  # it shares this scale with its neighbours
         outer = held["global_scale"].reciprocal().reshape(())
         return lambda dense: pack_nvfp4(dense, outer.to(dense.device))
     dtype, symmetric = held["scales"].dtype, "zero_points" not in held
-    if constructor_of(old) == "affine" and symmetric and dtype.itemsize > 1:
+    if constructor == "affine" and symmetric and dtype.itemsize > 1:
         block = options_of(old)
 
         def by_blocks(dense: Tensor) -> PackedWeight:
@@ -39,11 +38,7 @@ def _packer_like(old: PackedWeight) -> Callable[[Tensor], PackedWeight] | None:
             return PackedWeight.affine(codes, scales, None, block)
 
         return by_blocks
-    bits = (
-        checked_of(old).bits
-        if constructor_of(old) == "pack_quantized" and "g_idx" not in held
-        else 0
-    )
+    bits = checked_of(old).bits if constructor == "pack_quantized" and "g_idx" not in held else 0
     if bits == 4:
         return lambda dense: pack(dense.to(dtype), "int4", group_size=group, symmetric=symmetric)
     if bits == 8 and symmetric and group >= old.shape[-1]:

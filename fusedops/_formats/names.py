@@ -72,7 +72,7 @@ def format_of(stored: Any) -> str:
     bits, *_ = stored.options or [0]
     match stored.format:
         case "bnb4" if stored.table.untyped_storage().device.type != "meta":  # as a fake one's is
-            return "nf4" if stored.table[0] else "fp4"
+            return "nf4" if stored.table[0] == -1 else "fp4"
         case "affine" if _has_mx_scales(stored):
             return "mxfp8"
         case "affine":

@@ -75,8 +75,8 @@ class _SameObject:
     def __init__(self, value: Any, attributes: dict[str, Any]) -> None:
         self._reference, self._kind = _reference_to(value), type(value)
         self._count = len(vars(value))
-        self._pick = operator.itemgetter(*attributes) if attributes else len
-        self._expected = self._pick(attributes or vars(value))
+        self._pick = operator.itemgetter(*attributes) if attributes else lambda _: ()
+        self._expected = self._pick(attributes)
 
     def __eq__(self, other: object) -> bool:
         if other is not self._reference() or type(other) is not self._kind:

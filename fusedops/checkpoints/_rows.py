@@ -218,15 +218,13 @@ class Rows(Tensor):
     def _gathered(self, numbers: Tensor) -> list[PackedWeight]:
         """A GGUF row holds its own scales, so these can be in any order."""
         weights: list[Any] = [source.value for source in self.sources.values()]
-        if (
-            len({constructor_of(weight) for weight in weights}) > 1
-            or constructor_of(weights[0]) not in BLOCKS
-        ):
+        qtype, *others = {*map(constructor_of, weights)}
+        if others or qtype not in BLOCKS:
             return []
         data = weights[0].data.new_empty(numbers.numel(), weights[0].data.shape[-1])
         for source, places, rows in self._by_source(numbers.flatten()):
             data[places] = source.value.data.flatten(0, -2)[rows]
-        return [PackedWeight.gguf(data.view(*numbers.shape, -1), constructor_of(weights[0]))]
+        return [PackedWeight.gguf(data.view(*numbers.shape, -1), qtype)]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
