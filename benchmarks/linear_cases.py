@@ -135,12 +135,16 @@ def activations(tokens: int, weight: PackedWeight) -> Tensor:
     return torch.randn(tokens, weight.shape[-1], dtype=torch.bfloat16, device=weight.device)
 
 
+def routings(tokens: int) -> list[Tensor]:
+    """Several choices of 8 among 128 experts, so that the chosen matrices are cold."""
+    return [torch.rand(tokens, 128, device="cuda").topk(8).indices for _ in range(16)]
+
+
 def experts(name: str, tokens: int, device: str) -> tuple[PackedWeight, Tensor, list[Tensor]]:
-    """Qwen3-30B-A3B's: the stack, x, and several routings, so that the chosen matrices are cold."""
+    """Qwen3-30B-A3B's: the stack, x, and the routings."""
     flat = samples.WEIGHTS[name]((128 * 1536, 2048), device)
     weight = tree_map(lambda tensor: tensor.unflatten(0, (128, 1536)), flat)
-    routings = [torch.rand(tokens, 128, device=device).topk(8).indices for _ in range(16)]
-    return weight, activations(tokens, weight), routings
+    return weight, activations(tokens, weight), routings(tokens)
 
 
 def grouped_mm(x: Tensor, dense: Tensor, ids: Tensor) -> Callable[[], Tensor]:

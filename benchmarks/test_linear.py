@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from linear_cases import CONTENDERS, FORMATS, LARGEST, LAYER, activations, cold_time
 from skipping import call_or_skip
+from torch.utils._pytree import tree_map
 
 import fusedops
 from fusedops._formats import samples
@@ -97,6 +98,32 @@ def test_experts(report, device, name, tokens, contender):
     measure = cold_time([lambda _, call=call: call() for call in calls], x)
     moved = weight.nbytes * len(routings[0].unique()) // 128
     report(f"experts {name}, {tokens} tokens", contender, measure, moved)
+
+
+@pytest.mark.parametrize("contender", ["fusedops", "dequantize"])
+@pytest.mark.parametrize("tokens", [1, 16, 64, 256, 2048])
+@pytest.mark.parametrize("name", ["Q4_K", "mxfp4", "gptq4", "awq", "fp8"])
+def test_experts_in_float32(report, device, name, tokens, contender):
+    """Beside dequantizing as many matrices as are chosen, with the tokens spread evenly."""
+    if device != "cuda":
+        pytest.skip("a GPU benchmark")
+    matrix, routings = samples.WEIGHTS[name]((1536, 2048), device), linear_cases.routings(tokens)
+    used = len(routings[0].unique())
+    count = 128 if contender == "fusedops" else used
+    stack = tree_map(lambda tensor: tensor.expand(count, *tensor.shape).contiguous(), matrix)
+    if contender == "fusedops":
+        x = torch.randn(tokens, 2048, device=device)
+        calls = [partial(fusedops.linear_experts, x, stack, ids) for ids in routings]
+        expected = (x @ matrix.dequantize().T)[:, None].expand(-1, 8, -1)
+        assert (calls[0]() - expected).norm() < 1e-5 * expected.norm()
+    else:
+        x = torch.randn(used, round(8 * tokens / used), 2048, device=device)
+        calls = [lambda: x @ stack.dequantize().mT]
+    if tokens <= 64:  # in a CUDA graph, or the host's time would hide the GPU's
+        measure = cold_time([lambda _, call=call: call() for call in calls], x)
+    else:
+        measure = timing.wall_time(calls[0], device, 10)
+    report(f"float32 experts {name}, {tokens} tokens", contender, measure, matrix.nbytes * used)
 
 
 @pytest.mark.parametrize("contender", ["fusedops", "dense"])

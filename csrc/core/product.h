@@ -50,6 +50,11 @@ struct Product {
 // Products that differ only in their weights, biases and results. At most kLinearMembers.
 using ProductGroup = std::vector<Product>;
 
+// A product with ids that a GPU's tensor cores cannot take.
+struct ScalarProduct {
+  const Product& product;
+};
+
 // One matrix, to the weight's result as FP8 with a float32 scale for each row.
 struct Requantization {
   Weight weight;

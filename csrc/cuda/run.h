@@ -21,6 +21,7 @@ bool run(const RowLookup& lookup, int device);
 bool run(const Requantization& problem, int device);
 bool run(const Product& product, int device);
 bool run(const ProductGroup& group, int device);
+bool run(const ScalarProduct& problem, int device);
 bool run(const Encoding& encoding, int device);
 bool run(const Attention& problem, int device);
 bool run(const ExpertChoice& problem, int device);
@@ -30,6 +31,7 @@ bool run(const Truncation& problem, int device);
 bool takes(const RowLookup& lookup, int device);
 bool takes(const Requantization& problem, int device);
 bool takes(const Product& product, int device);
+bool takes(const ScalarProduct& problem, int device);
 bool takes(const Attention& problem, int device);
 bool takes(const ExpertChoice& problem, int device);
 

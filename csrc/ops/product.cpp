@@ -69,7 +69,7 @@ Rows rows_to_read(Tensor& tensor, bool is_list) {
   return result;
 }
 
-// As `_scaled_mm` needs its result.
+// `_scaled_mm` writes only to rows without gaps, at an aligned address.
 bool is_whole_and_aligned(const Tensor& tensor) {
   const std::optional<Matrix> rows = as_rows(tensor);
   const int width = width_of(tensor.dtype);
@@ -181,7 +181,8 @@ void linear_experts(Call& call, Tensor& x, FUSEDOPS_WEIGHT_ARGUMENTS, Tensor& ex
   set_tokens(product, rows, &ids);
   write_rows(call, [&](const Rows& out) {
     product.out = out.matrix;
-    call.has_kernel_for(product) ? call.dispatch(product) : call.use_reference();
+    if (call.has_kernel_for(product)) return call.dispatch(product);
+    call.dispatch_to_triton(ScalarProduct{product});
   });
 }
 

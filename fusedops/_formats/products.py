@@ -61,11 +61,17 @@ def _rows_of(tensor: Tensor, ids: Tensor) -> Tensor:
 
 
 def by_expert(
-    x: Tensor, matrices: Tensor | Chosen, ids: Tensor, bias: Tensor | None = None
+    x: Tensor,
+    matrices: Tensor | Chosen,
+    ids: Tensor,
+    bias: Tensor | None = None,
+    *,
+    may_read_ids: bool = False,
 ) -> Tensor:
     """`x[i] @ matrices[ids[i]] + bias[ids[i]]`, or zeros for an id outside the stack.
 
-    Rows are sorted into bundles of one size and one matrix each, so no shape depends on the ids.
+    With `may_read_ids` it waits for them, and does about half the work. Otherwise no shape depends
+    on the ids, as a compiler or a CUDA graph needs.
     """
     (experts, inner, outer), count = matrices.shape, ids.numel()
     if experts == 0 or count == 0:
@@ -73,12 +79,19 @@ def by_expert(
     x = x if x.dim() > ids.dim() else x.unsqueeze(-2).expand(*ids.shape, inner)
     is_known = (ids >= 0) & (ids < experts)
     chosen, order = torch.where(is_known, ids, 0).flatten().long().sort(stable=True)
+    multiply = _in_fitted_bundles if may_read_ids else _in_equal_bundles
+    sums = multiply(x.reshape(count, inner)[order], matrices, chosen)
+    sums = (sums if bias is None else sums + bias[chosen])[order.argsort()].view(*ids.shape, outer)
+    return torch.where(is_known[..., None], sums, 0)
+
+
+def _in_equal_bundles(x: Tensor, matrices: Tensor | Chosen, chosen: Tensor) -> Tensor:
+    """`chosen` is sorted. An expert with many rows has several bundles, and each decodes it."""
+    (experts, inner, outer), count = matrices.shape, chosen.shape[0]
     size = (count + experts - 1) // experts
-    place = (torch.arange(count, device=ids.device) - torch.searchsorted(chosen, chosen)) % size
+    place = (torch.arange(count, device=x.device) - torch.searchsorted(chosen, chosen)) % size
     bundle, bundles = (place == 0).cumsum(0) - 1, torch.sym_min(count, 2 * experts)
-    rows = x.new_zeros(bundles, size, inner).index_put(
-        (bundle, place), x.reshape(count, inner)[order]
-    )
+    rows = x.new_zeros(bundles, size, inner).index_put((bundle, place), x)
     owners = chosen.new_zeros(bundles).scatter(0, bundle, chosen)
     most = min(bundles, 2 * experts) if isinstance(bundles, int) else 2 * experts
     chunks = max(min(most, most * inner * outer // _AT_ONCE + 1), 1)
@@ -86,9 +99,25 @@ def by_expert(
         part @ matrices[owner].to(x.dtype)
         for part, owner in zip(rows.tensor_split(chunks), owners.tensor_split(chunks), strict=True)
     ]
-    sums = torch.cat(parts)[bundle, place]
-    sums = (sums if bias is None else sums + bias[chosen])[order.argsort()].view(*ids.shape, outer)
-    return torch.where(is_known[..., None], sums, 0)
+    return torch.cat(parts)[bundle, place]
+
+
+def _in_fitted_bundles(x: Tensor, matrices: Tensor | Chosen, chosen: Tensor) -> Tensor:
+    """`chosen` is sorted. Each expert is decoded once, with others that have about as many rows."""
+    (experts, inner, outer), spare = matrices.shape, len(x)
+    bounds = torch.searchsorted(chosen, torch.arange(experts + 1, device=x.device))
+    counts, owners = bounds.diff().sort(descending=True, stable=True)
+    sizes = [size for size in counts.tolist() if size]
+    at_once = max(_AT_ONCE // max(inner * outer, 1), 1)
+    sums, done = x.new_empty(spare + 1, outer), 0  # the padding's sums go to the spare row
+    while done < len(sizes):
+        count = sum(2 * size > sizes[done] for size in sizes[done : done + at_once])
+        owner = owners[done : done + count]
+        rows = bounds[owner, None] + torch.arange(sizes[done], device=x.device)
+        rows = rows.where(rows < bounds[owner + 1, None], spare)
+        sums[rows] = x[rows.clamp(max=spare - 1)] @ matrices[owner].to(x.dtype)
+        done += count
+    return sums[:spare]
 
 
 def embedding(ids: Tensor, stored: Stored, dtype: torch.dtype) -> Tensor:

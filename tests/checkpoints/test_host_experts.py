@@ -70,16 +70,20 @@ def test_an_explicit_map(packed):
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "mxfp4", "nf4", "gptq4"])
-@pytest.mark.parametrize("tokens", [1, *[40, 700] * HAS_GPU])
-def test_a_product_fetches_its_experts(name, tokens):
+@pytest.mark.parametrize(
+    "tokens, dtype",
+    [(1, torch.float32), *((tokens, torch.bfloat16) for tokens in [1, *[40, 700] * HAS_GPU])],
+    ids=str,
+)
+def test_a_product_fetches_its_experts(name, tokens, dtype):
     """For the interpreter, every stack lies on the host."""
     stack = weights.make(name, 256 if HAS_GPU else 32, 512, stack=[9])
     ids = torch.randint(-1, 10, (tokens, 3), generator=torch.Generator().manual_seed(1))
-    x = torch.randn(tokens, 512).bfloat16()
+    x = torch.randn(tokens, 512).to(dtype)
     if not HAS_GPU:
-        check_experts(TRITON, stack, ids, torch.bfloat16, fused=True)
+        check_experts(TRITON, stack, ids, dtype, fused=True)
         return
-    packing = hosting.Packing.of([stack], torch.bfloat16)
+    packing = hosting.Packing.of([stack], dtype)
     (hosted,) = hosting.on_host([packing], torch.device("cuda", 0), lambda: None)
     x, ids = x.cuda(), ids.cuda()
     ran = fusedops.explain(fusedops.linear_experts, x, hosted.weights[0], ids)

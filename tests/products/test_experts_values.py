@@ -21,9 +21,9 @@ def test_experts_of_every_format(backend, name):
     weight = weights.make(name, 32, 256 if backend.path == "interpreter" else 768, stack=[3])
     for dtype in products.some_dtypes(backend, name):
         fused = fuses(backend, name, dtype)
-        check_experts(backend, weight, torch.tensor([[2, 1]]), dtype, fused)
+        check_experts(backend, weight, torch.tensor([[2, 1]]), dtype, fused=True)
         if backend.path != "interpreter":
-            check_experts(backend, weight, random_ids((5, 2), 3), dtype, fused)
+            check_experts(backend, weight, random_ids((7, 2), 3), dtype, fused)
             check_experts(backend, weight, random_ids((20, 2), 3), dtype, fused, shares_rows=False)
             check_experts(backend, weight, random_ids((45, 2), 3), dtype, fused, shares_rows=False)
 

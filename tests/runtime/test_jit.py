@@ -54,6 +54,15 @@ def test_compiles_with_nowhere_to_cache():
     )
 
 
+@pytest.mark.parametrize(
+    "fields", ["decoder=Q4_K-x=float32", "decoder=awq-x=float16-threads=4-aligned=0"]
+)
+def test_the_product_for_a_t4s_experts_compiles(tmp_path, fields):
+    """The wheel has no variant of it, so no build would show a fault."""
+    answer = run_python(REQUEST, f"linearscalar-{fields}", 75, FUSEDOPS_CACHE_DIR=tmp_path)
+    assert answer.startswith("fusedops ")
+
+
 def test_a_missing_triton_is_reported_not_raised(tmp_path):
     code = """
         import sys, torch, fusedops

@@ -41,7 +41,7 @@ def is_fused(ran):
 
 
 def assert_no_reference(ran, device):
-    """For float32, in which a GPU multiplies by experts in the reference."""
+    """For float32, in which a GPU multiplies many tokens by experts in the reference."""
     references = {name for path, name in ran.kernels if path == "reference"}
     assert len(ran.kernels) > len(references)
     assert references <= ({"linear_experts"} if device == "cuda" else set())

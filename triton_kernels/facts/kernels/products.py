@@ -10,6 +10,7 @@ from ..codes import LINEAR_MEMBERS, LINEAR_WARPS
 from ..formats import ROWS, row_with
 from .layout import MOST_SHARED_BYTES, ProductVariant, layout_of
 from .row import HALVES, Kernel, Tile, device_code, register
+from .weights import Decode
 
 _SM_90_ALONE = range(90, 91)
 _RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each program
@@ -215,6 +216,49 @@ register(
         constants=_constants,
         types=_types,
         architectures=_SM_90_ALONE,
+    )
+)
+
+
+class LinearScalar(NamedTuple):
+    """Multiplies by experts without tensor cores. The fields after `threads` are Decode's."""
+
+    decoder: str
+    x: str
+    threads: int = 32  # that share a row. GGUF's decoders need a whole warp
+    aligned: bool = True
+    bits: int = 0
+    indexed: bool = False
+    nested: bool = False
+
+
+class LinearScalarArguments(NamedTuple):
+    out: Any = Dense()
+    bias: Any = Dense()  # a row for each matrix
+    tokens: Any = Tokens()
+    weight: Any = PackedWeight()
+    programs_per_token: Any = Divisor()
+
+
+def _scalar_constants(variant: LinearScalar, tile: Tile) -> dict[str, Any]:
+    fields = {name: value for name, value in variant._asdict().items() if name in Decode._fields}
+    return device_code("decode.forms.constants_of")(Decode(**fields, looks_up=True)) | {
+        "FLAT": row_with(variant.decoder).flat,
+        "X": variant.x,
+        "THREADS": variant.threads,
+        "ROWS": 32 * tile.warps // variant.threads,
+    }
+
+
+register(
+    Kernel(
+        LinearScalar,
+        LinearScalarArguments,
+        "linear.scalar.linear_scalar",
+        shipped=[],
+        tile=Tile(8),
+        constants=_scalar_constants,
+        types=lambda variant: {"index": "u32", "offset": "u32" if variant.aligned else "i64"},
     )
 )
 

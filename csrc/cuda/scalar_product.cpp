@@ -1,0 +1,86 @@
+// Launches triton_kernels/linear/scalar.py.
+#include <algorithm>
+
+#include "core/layout.h"
+#include "cuda/decoder.h"
+#include "cuda/host_experts.h"
+#include "cuda/product_form.h"
+#include "cuda/run.h"
+#include "cuda/weight.h"
+
+namespace fusedops::cuda {
+namespace {
+
+// The aligned decoders count in 32 bits, and here one launch reaches the whole stack.
+Decode decoder_for(const Weight& weight) {
+  const bool is_small = std::ranges::all_of(
+      weight.parts, [](const Matrix& part) { return part.extent <= kMostOffset; });
+  return is_small && weight.format->decodes_one && has_aligned_inputs(weight)
+             ? aligned_by_row(weight)
+             : unaligned_variant(weight);
+}
+
+// Neighbouring threads should read neighbouring words. Those of GPTQ and AWQ run down the columns.
+int64_t threads_per_row(const Matrix& codes) {
+  return codes.dtype == DType::Int32 && codes.row_stride < codes.column_stride ? 4 : 32;
+}
+
+Dense as_dense(const Matrix& matrix) {
+  return {.address = matrix.data,
+          .stack_stride = 0,
+          .row_stride = matrix.row_stride,
+          .column_stride = matrix.column_stride,
+          .dtype = 0};
+}
+
+}  // namespace
+
+// Each token decodes its expert anew, where the reference decodes it once but writes and reads it
+// in float32. The unaligned decoders take several times the instructions.
+bool takes(const ScalarProduct& problem, int) {
+  const Product& product = problem.product;
+  const Weight& weight = product.weight;
+  const bool is_aligned = decoder_for(weight).aligned;
+  if (weight.format->flat && !is_aligned) return false;
+  return product.tokens <= (is_aligned ? 4 : 1) * weight.matrices() &&
+         weight.N <= kMostCount / std::max(product.tokens, weight.matrices()) &&
+         weight.K <= kMostCount / 4;
+}
+
+bool run(const ScalarProduct& problem, int device) {
+  const Product& product = problem.product;
+  const Weight& weight = product.weight;
+  Launches launches(device);
+  std::vector<Tensor> workspace;
+  Parts parts = weight.parts;
+  if (!add_fetches(product, parts, launches, workspace, device)) return false;
+
+  const Decode decoder = decoder_for(weight);
+  const int64_t threads = threads_per_row(weight.parts[kCodes]);
+  const auto launch = launches.add(LinearScalar{.decoder = decoder.decoder,
+                                                .x = name_of(product.x.dtype),
+                                                .threads = threads,
+                                                .aligned = decoder.aligned,
+                                                .bits = decoder.bits,
+                                                .indexed = decoder.indexed,
+                                                .nested = decoder.nested});
+  if (!launch) return false;
+  const int64_t per_token = ceil_div(weight.N, launch.kernel().threads / threads);
+  launch.fill(product.tokens * per_token,
+              {.out = as_dense(product.out),
+               .bias = as_dense(product.bias),
+               .tokens = {.x = product.x.data,
+                          .x_stride = product.x.row_stride,
+                          .per_row = divisor(product.per_row),
+                          .count = product.tokens,
+                          .per_bundle = 1,
+                          .order = nullptr,
+                          .experts = product.ids.data,
+                          .experts_dtype = code_of(product.ids.dtype),
+                          .matrices = weight.matrices()},
+               .weight = argument_of(weight, parts, weight.stack[0], 8, device),
+               .programs_per_token = divisor(per_token)});
+  return launches.start();
+}
+
+}  // namespace fusedops::cuda

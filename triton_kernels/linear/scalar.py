@@ -1,0 +1,75 @@
+"""Each token times its expert without tensor cores: for float32, for sm_75, and for odd layouts.
+
+It takes its values from the decoders of `dequantize`, so it reads every format.
+"""
+
+import triton
+import triton.language as tl
+
+from ..conversions import decode, encode, width_of
+from ..decode.kernel import decode_cell
+from ..decode.operands import (
+    Cell,
+    address_of,
+    columns_of,
+    is_given,
+    lanes,
+    load_bits,
+    load_if,
+    store_bits,
+)
+from ..facts.arguments import Dense, Divisor, PackedWeight, Tokens
+from ..indexing import quotient
+from .bundles import matrix_of
+
+
+@triton.jit
+def linear_scalar(
+    out: Dense,
+    bias: Dense,
+    tokens: Tokens,
+    weight: PackedWeight,
+    programs_per_token: Divisor,
+    DECODE: tl.constexpr,
+    FIELDS: tl.constexpr,
+    FORM: tl.constexpr,
+    FLAT: tl.constexpr,
+    X: tl.constexpr,
+    THREADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """A program has one token and ROWS rows. The THREADS of a row take its octets in turn."""
+    WIDTH: tl.constexpr = width_of(X)
+    program = tl.program_id(0).to(tl.uint32)
+    token = quotient(program, programs_per_token)
+    top = (program - token * programs_per_token.value) * ROWS
+    matrix, is_known, _ = matrix_of(tokens, token)
+    matrix = matrix.to(tl.uint32)
+    x = tokens.x + quotient(token, tokens.per_row) * tokens.x_stride
+
+    # Past the last row or octet, a thread decodes that one again, and its products are dropped.
+    thread = tl.arange(0, ROWS * THREADS).to(tl.uint32)
+    row = tl.minimum(top + thread // THREADS, weight.rows - 1)
+    if FLAT:  # its blocks run on from matrix to matrix
+        row += matrix * weight.rows
+    octets = ((weight.columns + 7) // 8).to(tl.uint32)
+    sums = tl.zeros([8, ROWS * THREADS], tl.float32)
+    for first in range(0, octets.to(tl.int32), THREADS):
+        wanted = first + thread % THREADS
+        octet = tl.minimum(wanted, octets - 1)
+        if FORM.aligned:
+            bits, inside = load_bits(x + octet * 8 * WIDTH, WIDTH, "row"), wanted < octets
+        else:
+            bits = load_bits(x + columns_of(octet, weight) * WIDTH, WIDTH)
+            inside = wanted * 8 + lanes() < weight.columns
+        values = decode_cell(weight, Cell(matrix, row, row, octet), DECODE, FIELDS, FORM, ARCH)
+        factors = decode(bits, X, ARCH).to(tl.float32)
+        sums = tl.where(inside, tl.fma(values.to(tl.float32), factors, sums), sums)
+
+    totals = tl.sum(tl.reshape(tl.sum(sums, 0), (ROWS, THREADS)), 1)
+    rows = top + tl.arange(0, ROWS).to(tl.uint32)
+    is_row = rows < weight.rows
+    biases = load_if(is_given(bias) & is_row, address_of(bias, 0, matrix, rows), WIDTH)
+    totals = tl.where(is_known, totals + decode(biases, X, ARCH).to(tl.float32), 0)
+    store_bits(address_of(out, 0, token, rows), encode(totals, X, ARCH), is_row)
