@@ -49,7 +49,7 @@ struct Plan {
   // Drops, orders and merges dimensions. At least one remains. The shape must not be empty.
   void simplify();
 
-  // Simplified. It starts between two blocks.
+  // The result is simplified. `start` must lie on the border of two blocks.
   Plan slice(size_t axis, int64_t start, int64_t length) const;
 
   int64_t count() const;

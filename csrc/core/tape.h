@@ -21,7 +21,7 @@ class Tape {
   // The one to which this thread is adding a call, or null.
   static Tape* current() { return current_; }
 
-  // For an op that does anything but run kernels on its arguments and results.
+  // Keeps the current call off the tape. An op calls it if it does more than run kernels.
   static void spoil_call() {
     if (current_) current_->is_spoiled_ = true;
   }

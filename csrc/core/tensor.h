@@ -46,7 +46,7 @@ class Tensor {
   // As `detached`, with another shape.
   Tensor viewed(Ints sizes, Ints strides) const;
 
-  // Unknown to autograd too.
+  // Autograd does not see this copy.
   void copy_from(const Tensor& source);
 
   AtenTensorOpaque* handle() const { return handle_.get(); }

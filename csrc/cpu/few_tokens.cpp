@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kFloat32 = code_of(DType::Float32);
 constexpr int64_t kStrip = Panel::kSumsPerToken;  // the rows whose sums are kept at a time
-constexpr int64_t kRowUnit = 16;                  // rows that no threads divide
+constexpr int64_t kRowUnit = 16;                  // a thread's rows are a multiple of this
 constexpr int64_t kRowPanelLength = 1024;
 constexpr int64_t kColumnPanelLines = 16;
 constexpr int64_t kPadding = 16;  // keeps lines from falling into the same sets of the cache
@@ -78,7 +78,7 @@ class Activations {
   bool is_single(int64_t place) const { return is_single_[place]; }
   const float* const* xs(int64_t place) const { return &xs_[place]; }
 
-  // A single token has one of these.
+  // A token that is multiplied alone is also kept as split floats, or else as integers.
   const float* split(int64_t place) const { return xs_[place] + stride_; }
   const std::byte* counted(int64_t place) const {
     return is_counted_[place] ? reinterpret_cast<const std::byte*>(split(place)) : nullptr;
@@ -137,7 +137,7 @@ class Multiplier {
         const std::span xs(activations_.xs(place + at), together);
         std::fill_n(sums_, (together - 1) * kStrip + std::max(rows, kStrip), 0);
         if (batch.matrix < 0) {
-          // The sums stay zero.
+          // The id names no matrix, so the sums stay zero.
         } else if (by_words) {
           add_words(xs[0], top, rows);
         } else if (by_columns) {
@@ -164,7 +164,7 @@ class Multiplier {
     }
   }
 
-  // Only if the error is at most half of what rounding these results will add.
+  // Multiplies in integers. False if their error may exceed half of the results' own rounding.
   bool is_done_in_integers(int64_t place, int64_t top, int64_t rows, float* sums) const {
     const std::byte* const counted = activations_.counted(place);
     if (!counted) return false;

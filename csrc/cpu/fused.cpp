@@ -109,7 +109,8 @@ class Interpreter {
   void run(int64_t begin, int64_t end) {
     for (int64_t tile = begin; tile < end; ++tile) {
       int64_t rest = tile, count = 1, repeats = 1;
-      bool only_repeats = has_run_;  // the last tile, further along the repeated axis
+      // Whether this tile differs from the one before only along the repeated axis.
+      bool only_repeats = has_run_;
       for (size_t axis = 0; axis < position_.size(); ++axis) {
         const int64_t size = loop_.sizes[axis], extent = loop_.extents[axis];
         const int64_t tiles = extent == size ? 1 : ceil_div(size, extent);
@@ -312,7 +313,7 @@ class Interpreter {
   const Scratch<const std::byte*> values_;  // each in its register, or in place in a tensor
   const Scratch<int64_t> positions_;
   const std::span<int64_t> position_;
-  bool has_run_ = false;  // a tile, in a loop that has a repeated axis
+  bool has_run_ = false;  // whether a tile has run, if the loop has a repeated axis
 };
 
 std::vector<Loop> loops_of(const FusedProblem& problem) {

@@ -59,7 +59,8 @@ void LineDecoder::select(int64_t matrix) {
 
 void LineDecoder::prefetch(int64_t line, int64_t first, int64_t count) const {
   const Matrix& codes = parts_[kCodes];
-  if (by_columns_ && line * weight_.bits % 32 >= weight_.bits) return;  // it shares its words
+  // Several columns share a word, and only the first of them fetches it.
+  if (by_columns_ && line * weight_.bits % 32 >= weight_.bits) return;
   const double per_element = by_columns_ ? codes.row_stride : double(codes.row_stride) / weight_.K;
   const int64_t offset =
       by_columns_ ? line * weight_.bits / 32 * codes.column_stride : line * codes.row_stride;

@@ -12,7 +12,7 @@ inline constexpr int64_t kMostLineElements = 2048;
 // Whether lines run down the columns.
 bool reads_columns(const Weight& weight);
 
-// Whether a line holds neighbours along N, for either reason.
+// Whether a line holds neighbours along N: the weight came transposed, or lines are its columns.
 inline bool has_lines_along_n(const Weight& weight) {
   return weight.format->packs_rows || reads_columns(weight);
 }
@@ -37,10 +37,10 @@ class LineDecoder {
   // `first` is a multiple of 256; of 32 will do for a column.
   void decode(int64_t line, int64_t first, int64_t count, const Sink& target);
 
-  // A processor does not foresee the jump from one line's stretch to the next. Any line will do.
+  // A processor does not foresee the jump to the next line's stretch. `line` may be past the end.
   void prefetch(int64_t line, int64_t first, int64_t count) const;
 
-  // After a column was decoded: those of each of its elements.
+  // The scale and the zero of each element of the column that was decoded last.
   const float* scales() const { return scales_; }
   const float* zeros() const { return zeros_; }
 
@@ -65,7 +65,8 @@ class LineDecoder {
   void scale_nibbles(const std::byte* nibbles, bool high_first, int64_t first, int64_t count,
                      const Sink& target);
 
-  // Takes them to the sink, if they are in whole vectors and it wants float32.
+  // Decodes straight into the sink. False unless the nibbles are whole vectors and it wants
+  // float32.
   bool in_one_pass(const NibbleLine& line, int64_t first, const Sink& target);
 
   void decode_stream_row(int64_t row, int64_t first, int64_t count, const Sink& target);

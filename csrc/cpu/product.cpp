@@ -18,7 +18,7 @@ constexpr int kFloat32 = code_of(DType::Float32);
 // Above this, torch's product on a dense copy is quicker than vectors of pairs.
 constexpr int64_t kMostPairedTokens = 64;
 
-// Lanes that no token fills are wasted.
+// The fewest tokens for many_tokens.cpp, which wastes each lane that no token fills.
 int64_t least_many(const Multiplication& job) {
   if (job.unit == TileUnit::Matrices) return 4;
   return std::max(8, job.has_pairs() ? 0 : job.kernels.lanes * 3 / 4);
@@ -33,7 +33,7 @@ Multiplication job_of(const Product& product, Weight& by_lines) {
   return {product, by_lines, kernels_of(path), tile_unit(path, product.x.dtype)};
 }
 
-// They have the same x, ids and number of matrices.
+// The products must have the same x, ids and number of matrices.
 void run_together(std::span<const Product> products) {
   thread_local Weight by_lines[kLinearMembers];  // so that their stacks keep their memory
   const Scratch<Multiplication> memory(products.size());

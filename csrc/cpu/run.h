@@ -34,7 +34,8 @@ std::function<void()> for_tape(const auto& problem) {
   return [problem] { run(problem); };
 }
 
-// Runs the problem, and puts it on the current tape. Other kinds have values of tensors in them.
+// Runs the problem, and puts it on the current tape. A kind that is not listed cannot go there: it
+// holds values that were read from tensors, and those would be stale in a later run.
 template <class Problem>
 void submit(const Problem& problem) {
   run(problem);

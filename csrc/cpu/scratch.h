@@ -10,7 +10,7 @@
 
 namespace fusedops::cpu {
 
-// Aligned to a cache line. It must end on its thread, before any that began earlier.
+// Aligned to a cache line. Destroy these on their thread, the newest first, as local variables are.
 class ScratchBytes {
  public:
   explicit ScratchBytes(size_t size) : stack_(thread_stack()), start_(stack_.used) {
@@ -34,7 +34,7 @@ class ScratchBytes {
     std::byte bytes[64];
   };
 #ifdef __SANITIZE_ADDRESS__
-  static constexpr size_t kLines = 0;  // it sees only the ends of allocations
+  static constexpr size_t kLines = 0;  // AddressSanitizer sees no overrun inside a stack
 #else
   static constexpr size_t kLines = (4 << 20) / sizeof(Line);  // pages count once they are written
 #endif

@@ -13,7 +13,7 @@ namespace fusedops::cpu {
 namespace {
 
 constexpr int64_t kElementsPerThread = 32768;   // fewer do not repay waking a thread
-constexpr int64_t kElementsPerPiece = 1 << 16;  // nor these asking for the next piece
+constexpr int64_t kElementsPerPiece = 1 << 16;  // fewer do not repay asking for the next piece
 constexpr int kSpinsPerYield = 256;
 
 using RangeWork = Work<int64_t, int64_t>;

@@ -56,7 +56,7 @@ class AffineLauncher {
     return limits_ ? bits_name(dtype(role)) : name_of(dtype(role));
   }
 
-  // A constant goes with any variant.
+  // An operand that is a constant has no dtype, so every variant takes it.
   bool is_among(Role role, DTypeSet dtypes) const {
     return dtype(role) == Unsupported || dtypes.contains(dtype(role));
   }
@@ -99,7 +99,7 @@ class AffineLauncher {
     return dtypes::kBytes.contains(dtype(kInput)) && dtypes::kFloats.contains(dtype(kOut));
   }
 
-  // Returns how many elements it takes.
+  // Returns how many of the plan's elements the added launch covers.
   int64_t add_unaligned() {
     const int64_t count = gathered_count(plan_, lanes_);
     if (count == 0) return 0;

@@ -51,7 +51,7 @@ bool run(const Attention& problem, int device) {
       launches.add(Attend{.dtype = name_of(problem.dtype), .width = width});
   if (!launch) return false;
 
-  // Programs split the keys until each core has one. Two are slower.
+  // The keys are split until each core has one program. Two programs on a core are slower.
   const int64_t tiles = tiles_of(problem);
   const int64_t parts =
       std::clamp<int64_t>(multiprocessors_of(device) / tiles, 1, kAttendMostParts);

@@ -38,7 +38,7 @@ struct Program {
           !is_float(source) && !is_float(target) && width_of(target) < width_of(source);
       if (!narrows) instructions.push_back(encode(instruction));
     }
-    // Bytes run the program 256 times only, so the general variant costs them nothing.
+    // A byte has 256 values, whose results go into a table. So the general variant is as quick.
     floats |= width_of(input) == 1 && !wide;
   }
 

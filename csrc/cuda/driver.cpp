@@ -202,7 +202,7 @@ bool is_on_host(const void* address, int device) {
 bool allows_early_start(int device) {
   int version = 0;
   check(driver().get_version(&version));
-  // Later GPUs have the feature too, but it has run on this one alone.
+  // Later GPUs have the feature too, but we have tested it on sm_90 alone.
   return version >= kFirstToCaptureEarlyStarts && architecture_of(device) == 90;
 }
 
@@ -216,7 +216,7 @@ void* load_function(int device, const void* cubin, const std::string& entry, int
     call_python("release_cached_memory", int64_t{device});
     status = try_loading(device, cubin, entry, shared_bytes, kernel);
   }
-  // This may pass, so it must not be remembered as a refusal.
+  // Memory may be freed later, so this throws. A refusal would be remembered for good.
   if (status == kOutOfMemory) fail("CUDA out of memory. Could not load a kernel on cuda:", device);
   if (status == 0) return kernel;
   reason = "the driver refused its binary (" + describe(status) + ")";

@@ -191,7 +191,7 @@ bool run(const DynamicProblem& problem, int device) {
     blocks += piece.blocks();
     finishes &= can_finish(piece);
   });
-  finishes &= blocks == plan.blocks();  // or two pieces share a block
+  finishes &= blocks == plan.blocks();  // false if two pieces share a block
 
   Launches launches(device);
   if (!finishes) add_settling(plan, 0, launches);

@@ -11,7 +11,7 @@ bool add_fetches(const Product& product, Parts& parts, Launches& launches,
   const Weight& weight = product.weight;
   if (weight.stack.empty() || !is_on_host(parts[kCodes].data, device)) return true;
   for (int slot = 0; slot < kSlotCount; ++slot) {
-    // Any other part is read where it is.
+    // Only a part whose matrices are whole, aligned vectors is copied. Others are read in place.
     const int64_t bytes = weight.stack[0].strides[slot];
     const bool is_in_vectors = (reinterpret_cast<intptr_t>(parts[slot].data) | bytes) % 16 == 0;
     if (!parts[slot].data || !is_in_vectors || bytes != matrix_extent(weight, slot) ||

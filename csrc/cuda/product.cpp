@@ -84,7 +84,8 @@ Bundling bundling_of(const Product& product, int device) {
 // The products that one launch serves.
 using Members = std::span<const Product* const>;
 
-// Without experts it depends on the weights alone, and so do a token's bits.
+// How often K is halved among a program's warps. Without experts that depends on the weights alone,
+// so a token's bits do not depend on the other tokens.
 int halvings_of(Members members, const Bundling& bundling) {
   const Product& product = *members[0];
   int64_t rows = 0;

@@ -18,8 +18,8 @@ int64_t times(int64_t size, int64_t factor) {
 
 }  // namespace
 
-// What the code that is generated from a row calls: `admit` for each part, `find_stack`, and after
-// the row's own steps `bind` for each part.
+// Each format's row is turned into code that drives this class. That calls `admit` for each part,
+// then `find_stack`, then checks the row's rules, and last calls `bind` for each part.
 class Binder {
  public:
   struct Part {
@@ -35,7 +35,7 @@ class Binder {
   bool has(Slot slot) const { return tensors_[slot]; }
   int64_t rank(Slot slot) const { return shapes_[slot].size(); }
 
-  // Counted from the end. 1 if there are too few dimensions.
+  // `dim` counts from the end. A tensor with too few dimensions gives 1.
   int64_t size(Slot slot, int64_t dim) const {
     if (slot == kCodes && dim == -1 && in_blocks_)
       return times(shapes_[slot].back(), weight.format->block_axis);

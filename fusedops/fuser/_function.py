@@ -190,7 +190,7 @@ def fuse(function: Callable[..., Any] | None = None, *, autotune: bool = False) 
         except FuseError as error:
             raise _located(error, function, args, kwargs) from None
 
-    # Dynamo counts recompilations per code object.
+    # Dynamo limits the recompilations of a code object, so each fused function gets a copy.
     fused.__code__ = fused.__code__.replace(co_name=getattr(function, "__name__", "fused"))
     functools.update_wrapper(fused, function, updated=())
     fused._unfused = function  # type: ignore[attr-defined]

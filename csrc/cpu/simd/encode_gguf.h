@@ -26,7 +26,7 @@ inline void put_planes(uint8_t* __restrict out, const uint8_t (&codes)[kCount]) 
   }
 }
 
-// Of two that are as large, the first.
+// The value of the largest magnitude, with its sign. In a tie, the one that comes first.
 inline float peak_of(const float* values, Range range) {
   if (range.highest != -range.lowest)
     return range.highest > -range.lowest ? range.highest : range.lowest;

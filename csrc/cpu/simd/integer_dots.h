@@ -41,7 +41,7 @@ struct BlockTraits {
   // Codes without a sign are quicker to widen. Q6_K's get back what its decoder takes off.
   static constexpr uint8_t kCentre = std::is_same_v<Block, Q6_K> ? 32 : 0;
   static constexpr bool kIsSigned = !Decoded::kHasOffsets && kCentre == 0;
-  // Of codes that are spread evenly. IQ4's nibbles stand for levels of eight bits.
+  // The variance assumes evenly spread codes. IQ4's nibbles stand for levels of eight bits.
   static constexpr bool kHasLevels = std::is_same_v<Block, IQ4_NL> || std::is_same_v<Block, IQ4_XS>;
   static constexpr int kBits = kHasLevels ? 8 : 8 * sizeof(Block) / Block::kElements;
   static constexpr float kCodeVariance = (1 << 2 * kBits) / 12.f;

@@ -62,7 +62,7 @@ inline float half_from(uint16_t bits) {
 
 inline float half_at(const void* address) { return half_from(read<uint16_t>(address)); }
 
-// The same in fewer steps, where six more bytes may be read.
+// `half_at` in fewer steps. The six bytes after the float16 must be readable.
 inline float early_half(const void* address) {
 #ifdef __AVX2__
   return _mm_cvtph_ps(_mm_loadl_epi64(static_cast<const __m128i*>(address)))[0];

@@ -175,7 +175,7 @@ constexpr Operation kOperations[] = {
     integral(
         "floor_divide",
         []<class T>(T a, T b) -> T {
-          if (b == 0 || b == -1) return negated(a) & b;  // both trap
+          if (b == 0 || b == -1) return negated(a) & b;  // dividing by either can trap
           return a / b - (a % b != 0 && (a < 0) != (b < 0));
         },
         divide_tensors<float, false>, divide_tensors<double, false>),

@@ -47,7 +47,7 @@ def where(condition: Value, chosen: Any, otherwise: Any) -> Any:
 
 class Formula(NamedTuple):
     function: Callable[..., Any]  # on Values, with the parameters of torch's function
-    # As in Operation. "floats" refuses integers, and "test" gives bool.
+    # "any" and "real" are as in Operation. "floats" refuses integers, and "test" gives bool.
     takes: Literal["any", "real", "floats", "test"] = "floats"
     operands: int = 1  # the leading arguments that decide the dtype
 

@@ -28,7 +28,7 @@ def clamp(
 def _checked(
     op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, list[Any], list[Any]]:
-    """Runs the op's own checks on tensors without data. Returns their result, and both forms."""
+    """Runs the op's checks. Gives their result, then the arguments as meta tensors and as nodes."""
 
     def stand_in(value: Any) -> Any:
         if isinstance(value, list | tuple):

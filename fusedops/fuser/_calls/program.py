@@ -54,7 +54,7 @@ def parse(text: str) -> Program:
 
 
 def to_fx(program: Program, tensors: int, sizes: int, integers: int, reals: int) -> fx.Graph:
-    """Its placeholders are that many of each, in this order."""
+    """The graph's placeholders are the tensors, then the sizes, integers and reals."""
     graph = fx.Graph()
     counts = {"tensor": tensors, "size": sizes, "integer": integers, "real": reals}
     given = {
@@ -80,7 +80,7 @@ def to_fx(program: Program, tensors: int, sizes: int, integers: int, reals: int)
             return MEMORY_FORMATS[fields[0]]
         if tag == "ellipsis":
             return ...
-        return float(fields[0]) if tag == "float" else fields[0]  # or "plain"
+        return float(fields[0]) if tag == "float" else fields[0]  # the tag "plain"
 
     for number, (name, args, kwargs) in enumerate(program[1]):
         keywords = {key: parsed(value) for key, value in kwargs if (key, value) != NO_GRAD}

@@ -45,7 +45,7 @@ def _reduced(x: Value, operation: str) -> Any:
 
 
 def _mean(x: Value, correction: Any = 0) -> Any:
-    # A symbolic length only ever gives shapes.
+    # A graph with a symbolic length never runs: it is built only for its results' shapes.
     length = x.node.sizes[-1] if type(x.node.sizes[-1]) is int else 1
     count: Any = Value(x.graph, x.graph.cast(length, x.node.dtype))
     correction = int(correction) if isinstance(correction, torch.SymInt) else correction

@@ -42,7 +42,7 @@ OTHER_DUNDERS = {
 OPERATORS_BY_NAME = {
     f"__{side}{dunder}__": f".__{side}{dunder}__" for dunder in OPERATORS for side in ("", "r")
 }
-# These bear the names of the functions that they wrap.
+# Some of Tensor's operators wrap another function, and carry that one's `__name__`.
 OPERATORS_BY_NAME |= {"__rdiv__": ".__rtruediv__", "pow": "pow", "pow_": "pow="}
 
 _quantize_dynamic = torch.ops.fusedops.quantize_dynamic

@@ -49,7 +49,7 @@ class GpuProgram:
     source: str = ""
     parameters: dict[str, Parameter] = field(default_factory=dict)
     alignments: dict[str, int] = field(default_factory=dict)  # bytes, where vectors are possible
-    needs_aligned: list[str] = field(default_factory=list)  # at these sizes
+    needs_aligned: list[str] = field(default_factory=list)  # those of them that these sizes use
     programs: int = 0
     unaligned_programs: int = 0
 

@@ -87,7 +87,7 @@ def _extreme(beats: Callable[..., Tensor], sign: str) -> Operation:
 
 
 def _rounding(reference: Callable[..., Tensor], function: str) -> Operation:
-    """Its missing integer form leaves an integer as it is."""
+    """It has no Triton form for integers, which stay as they are."""
     return Operation(1, "numbers", reference, ("", f"libdevice.{function}({{0}})"), exact=True)
 
 
@@ -138,7 +138,7 @@ OPERATIONS = {
     "ne": _comparison(torch.ne, "!="),
     "gt": Operation(2, "compare", expand=lambda emit, a, b: emit("lt", b, a), exact=True),
     "ge": Operation(2, "compare", expand=lambda emit, a, b: emit("le", b, a), exact=True),
-    # As a step, it takes its condition last.
+    # In a loop's step the condition is the last operand, where torch has it first.
     "where": Operation(
         3,
         "any",

@@ -26,7 +26,10 @@ def _numbers(constants: tuple[Any, ...]) -> Iterator[int | float]:
 
 
 def literals_of(function: Any) -> dict[int, Any]:
-    """By id, in a program's encoding. A literal may be simplified away; it still is no source."""
+    """The function's literal numbers by id, encoded as in a program.
+
+    Unlike other numbers, these may be simplified away. They never become a kernel's source text.
+    """
     if not isinstance(function, FunctionType):
         return {}
     # From Python 3.14 on, small integers are operands of an instruction.

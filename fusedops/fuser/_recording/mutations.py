@@ -1,4 +1,7 @@
-"""Which tensors a PyTorch call writes to. A fused function reads its own only at its end."""
+"""Which tensors a PyTorch call writes to.
+
+A fused function's kernel runs at its end, so it would miss what its inputs held before a write.
+"""
 
 from __future__ import annotations
 

@@ -113,11 +113,11 @@ class Tape:
         if value is None:
             return None
         if isinstance(value, bool):
-            return ("plain", value, "bool")  # or, as a key, it would equal the integer's
+            return ("plain", value, "bool")  # without "bool", True and 1 would be one key
         if isinstance(value, str):
             return ("plain", value)
         if name == "pow" and isinstance(value, float) and not varies(value) and value in POWERS:
-            return ("float", _POWER_TEXTS[value])  # it decides the steps
+            return ("float", _POWER_TEXTS[value])  # a constant: each power has its formula
         if self.literals and id(value) in self.literals:
             return self.literals[id(value)]
         if isinstance(value, _INTEGERS):

@@ -76,7 +76,7 @@ def _run(
     autotune: bool,
 ) -> list[Tensor]:
     layouts = (
-        text,  # parsed, a stored True would equal a 1
+        text,  # not the parsed program, in which True would equal 1
         torch.get_default_dtype(),
         *((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors),
     )

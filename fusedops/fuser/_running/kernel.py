@@ -155,7 +155,7 @@ class Kernel:
 
 
 class ReplayedKernel(Kernel):
-    """Its results are no weights, so a GPU may start the next kernel early."""
+    """It writes no weight, so the next product may start to load its weight before this ends."""
 
     @functools.cached_property
     def _gpu_program(self) -> GpuProgram:

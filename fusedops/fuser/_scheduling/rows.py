@@ -75,7 +75,7 @@ def _by_rows(loop: Loop, rows: int, per_row: dict[int, int]) -> Loop | None:
 
 
 def _most_rows(loops: list[Loop], reductions: dict[int, Node]) -> Rows:
-    """Where a row's result serves other rows, the outer axes that are left; at worst one row."""
+    """The most rows into which all loops can be cut, so that none reads another's reduction."""
     counts = {tensor: math.prod(node.sizes) for tensor, node in reductions.items()}
     sizes = reductions[min(reductions)].sizes
     for rows in reversed([*itertools.accumulate(sizes, operator.mul, initial=1)]):
