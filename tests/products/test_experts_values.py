@@ -8,6 +8,7 @@ import weights
 from products import call, check_experts, fuses
 
 import fusedops
+from fusedops._formats.weight import constructor_of
 
 every_format = pytest.mark.parametrize("name", weights.MAKERS)
 
@@ -23,6 +24,9 @@ def test_experts_of_every_format(backend, name):
         fused = fuses(backend, name, dtype)
         check_experts(backend, weight, torch.tensor([[2, 1]]), dtype, fused=True)
         if backend.path != "interpreter":
+            # Without tensor cores, these two have a kernel for only one choice of each expert.
+            is_unaligned = constructor_of(weight) in ("awq", "affine")
+            check_experts(backend, weight, random_ids((5, 2), 3), dtype, fused or not is_unaligned)
             check_experts(backend, weight, random_ids((7, 2), 3), dtype, fused)
             check_experts(backend, weight, random_ids((20, 2), 3), dtype, fused, shares_rows=False)
             check_experts(backend, weight, random_ids((45, 2), 3), dtype, fused, shares_rows=False)
