@@ -7,6 +7,7 @@
 #include "core/path.h"
 #include "cuda/driver.h"
 #include "cuda/host_experts.h"
+#include "cuda/product_arguments.h"
 #include "cuda/product_form.h"
 #include "cuda/run.h"
 #include "cuda/weight.h"
@@ -263,33 +264,7 @@ class ProductLaunches {
   // Of all of a program's warps together.
   static int64_t rows_of(const Kernel& kernel) { return kernel.threads / 32 * kernel.repeats * 16; }
 
-  static Dense dense(const void* address, int64_t stack, int64_t row, int64_t column) {
-    return {.address = address,
-            .stack_stride = stack,
-            .row_stride = row,
-            .column_stride = column,
-            .dtype = 0};
-  }
-
-  static Dense out_of(const Product& product) {
-    return dense(product.out.data, 0, product.out.row_stride, product.out.column_stride);
-  }
-
-  static Dense bias_of(const Product& product) {
-    return dense(product.bias.data, product.bias.row_stride, product.bias.column_stride, 0);
-  }
-
-  Tokens tokens() const {
-    return {.x = product_.x.data,
-            .x_stride = product_.x.row_stride,
-            .per_row = divisor(product_.per_row),
-            .count = product_.tokens,
-            .per_bundle = bundling_.size,
-            .order = order_,
-            .experts = experts_.data,
-            .experts_dtype = code_of(experts_.dtype),
-            .matrices = weight_.matrices()};
-  }
+  Tokens tokens() const { return tokens_of(product_, bundling_.size, order_, experts_); }
 
   PackedWeight weight_of(size_t member) const {
     const Weight& weight = members_[member]->weight;

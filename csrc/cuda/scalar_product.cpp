@@ -4,6 +4,7 @@
 #include "core/layout.h"
 #include "cuda/decoder.h"
 #include "cuda/host_experts.h"
+#include "cuda/product_arguments.h"
 #include "cuda/product_form.h"
 #include "cuda/run.h"
 #include "cuda/weight.h"
@@ -23,14 +24,6 @@ Decode decoder_for(const Weight& weight) {
 // Neighbouring threads should read neighbouring words. Those of GPTQ and AWQ run down the columns.
 int64_t threads_per_row(const Matrix& codes) {
   return codes.dtype == DType::Int32 && codes.row_stride < codes.column_stride ? 4 : 32;
-}
-
-Dense as_dense(const Matrix& matrix) {
-  return {.address = matrix.data,
-          .stack_stride = 0,
-          .row_stride = matrix.row_stride,
-          .column_stride = matrix.column_stride,
-          .dtype = 0};
 }
 
 }  // namespace
@@ -67,17 +60,9 @@ bool run(const ScalarProduct& problem, int device) {
   if (!launch) return false;
   const int64_t per_token = ceil_div(weight.N, launch.kernel().threads / threads);
   launch.fill(product.tokens * per_token,
-              {.out = as_dense(product.out),
-               .bias = as_dense(product.bias),
-               .tokens = {.x = product.x.data,
-                          .x_stride = product.x.row_stride,
-                          .per_row = divisor(product.per_row),
-                          .count = product.tokens,
-                          .per_bundle = 1,
-                          .order = nullptr,
-                          .experts = product.ids.data,
-                          .experts_dtype = code_of(product.ids.dtype),
-                          .matrices = weight.matrices()},
+              {.out = out_of(product),
+               .bias = bias_of(product),
+               .tokens = tokens_of(product, 1, nullptr, product.ids),
                .weight = argument_of(weight, parts, weight.stack[0], 8, device),
                .programs_per_token = divisor(per_token)});
   return launches.start();

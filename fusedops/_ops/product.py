@@ -129,11 +129,9 @@ def _linear(*args: Any) -> Tensor:
 
 def _may_read(tensor: Tensor) -> bool:
     """Whether it has values, and no tracer or CUDA graph would take them for constants."""
-    if type(tensor) is not Tensor or not (tensor.is_cpu or tensor.is_cuda):
+    if type(tensor) is not Tensor or private.is_watched():
         return False
-    if not private.is_plain_eager() or private.count_dispatch_modes():
-        return False
-    return tensor.is_cpu or not torch.cuda.is_current_stream_capturing()
+    return tensor.is_cpu or (tensor.is_cuda and not torch.cuda.is_current_stream_capturing())
 
 
 def _experts(*args: Any) -> Tensor:

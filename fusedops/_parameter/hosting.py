@@ -109,8 +109,7 @@ def for_prompt(packing: Packing, choices: int) -> Packing | None:
     """The stack on its GPU, if it lies on the host and that many choices need all of it."""
     if not _stacks or choices < _CHOICES_PER_EXPERT * packing.layout.shape[0]:
         return None
-    is_watched = not private.is_plain_eager() or private.count_dispatch_modes()
-    if is_watched or torch.cuda.is_current_stream_capturing():
+    if private.is_watched() or torch.cuda.is_current_stream_capturing():
         return None
     stack, device = _stacks.get(packing.arguments[0].codes.untyped_storage()), packing.device
     if not stack or stack.parts != packing.layout.parts:

@@ -57,6 +57,11 @@ def is_plain_eager() -> bool:
     )
 
 
+def is_watched() -> bool:
+    """Whether a transform, a tracer or a dispatch mode sees each op."""
+    return not is_plain_eager() or count_dispatch_modes() > 0
+
+
 def is_plain_no_grad() -> bool:
     """Unlike `no_grad`, inference mode and the inside of an autograd.Function stop tangents too."""
     return MOVED is None and _is_forward_grad_enabled()

@@ -16,6 +16,7 @@ from ..decode.operands import (
     lanes,
     load_bits,
     load_if,
+    row_of,
     store_bits,
 )
 from ..facts.arguments import Dense, Divisor, PackedWeight, Tokens
@@ -70,6 +71,6 @@ def linear_scalar(
     totals = tl.sum(tl.reshape(tl.sum(sums, 0), (ROWS, THREADS)), 1)
     rows = top + tl.arange(0, ROWS).to(tl.uint32)
     is_row = rows < weight.rows
-    biases = load_if(is_given(bias) & is_row, address_of(bias, 0, matrix, rows), WIDTH)
+    biases = load_if(is_given(bias) & is_row, row_of(bias, matrix, rows), WIDTH)
     totals = tl.where(is_known, totals + decode(biases, X, ARCH).to(tl.float32), 0)
     store_bits(address_of(out, 0, token, rows), encode(totals, X, ARCH), is_row)

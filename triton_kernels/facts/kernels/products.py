@@ -10,7 +10,7 @@ from ..codes import LINEAR_MEMBERS, LINEAR_WARPS
 from ..formats import ROWS, row_with
 from .layout import MOST_SHARED_BYTES, ProductVariant, layout_of
 from .row import HALVES, Kernel, Tile, device_code, register
-from .weights import Decode
+from .weights import row_decoder_of
 
 _SM_90_ALONE = range(90, 91)
 _RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each program
@@ -234,15 +234,14 @@ class LinearScalar(NamedTuple):
 
 class LinearScalarArguments(NamedTuple):
     out: Any = Dense()
-    bias: Any = Dense()  # a row for each matrix
+    bias: Any = Dense()
     tokens: Any = Tokens()
     weight: Any = PackedWeight()
     programs_per_token: Any = Divisor()
 
 
 def _scalar_constants(variant: LinearScalar, tile: Tile) -> dict[str, Any]:
-    fields = {name: value for name, value in variant._asdict().items() if name in Decode._fields}
-    return device_code("decode.forms.constants_of")(Decode(**fields, looks_up=True)) | {
+    return row_decoder_of(variant) | {
         "FLAT": row_with(variant.decoder).flat,
         "X": variant.x,
         "THREADS": variant.threads,

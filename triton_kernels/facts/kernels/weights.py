@@ -11,7 +11,7 @@ from ..dtypes import FLOATS
 from ..encoders import ENCODERS
 from ..formats import ROWS, SCALE_TABLE, TABLE
 from ..rows import Row
-from .row import Kernel, Tile, device_code, register
+from .row import Kernel, Tile, Variant, device_code, register
 
 
 class Decode(NamedTuple):
@@ -87,6 +87,12 @@ register(
 )
 
 
+def row_decoder_of(variant: Variant) -> dict[str, Any]:
+    """The constants that decode any one row, from those fields of a variant that Decode has too."""
+    fields = {name: value for name, value in variant._asdict().items() if name in Decode._fields}
+    return device_code("decode.forms.constants_of")(Decode(**fields, looks_up=True))
+
+
 class Requantize(NamedTuple):
     """Turns a packed weight into FP8 rows. It is only compiled when it is needed."""
 
@@ -103,12 +109,6 @@ class RequantizeArguments(NamedTuple):
     weight: Any = PackedWeight()
 
 
-def _requantize_constants(variant: Requantize, tile: Tile) -> dict[str, Any]:
-    fields = {name: value for name, value in variant._asdict().items() if name != "parts"}
-    constants = device_code("decode.forms.constants_of")(Decode(**fields, looks_up=True))
-    return constants | {"PARTS": variant.parts}
-
-
 register(
     Kernel(
         Requantize,
@@ -116,7 +116,7 @@ register(
         "decode.requantizing.requantize",
         shipped=[],
         tile=Tile(REQUANTIZED_AT_ONCE // 8 // 32),
-        constants=_requantize_constants,
+        constants=lambda variant, tile: row_decoder_of(variant) | {"PARTS": variant.parts},
         types=lambda variant: {"index": "u32", "offset": "u32"},
     )
 )
