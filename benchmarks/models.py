@@ -203,7 +203,7 @@ def main() -> None:
         folder, file = (path.parent, {"gguf_file": path.name}) if path.is_file() else (path, {})
         placing = held_to(int(options.budget * 1e9)) if options.budget else {"device_map": device}
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=options.dtype, **file, **placing
+            folder, dtype=options.dtype, use_kernels=False, **file, **placing
         )
     figures = {"s to load": time.perf_counter() - start}
     figures["GB to load"] = (megabytes("VmHWM") - before) / 1e3

@@ -5,6 +5,7 @@ from backends import BACKENDS, DEVICES, HAS_GPU
 from hypothesis import HealthCheck, settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # or importing bitsandbytes would look for kernels to download
+os.environ["USE_HUB_KERNELS"] = "NO"  # offline, transformers could load no model onto a GPU
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 if not HAS_GPU:

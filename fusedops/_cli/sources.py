@@ -66,7 +66,8 @@ def load(model: str, format: str | None = None, dtype: Any = None) -> tuple[Any,
     """A packed model, and its tokenizer."""
     name, file = split_name(model)
     source = {"gguf_file": file} if file else {}
-    options: dict[str, Any] = {"dtype": dtype} if dtype else {}
+    # A replay needs no kernels from the Hub, and looking for them fails without a network.
+    options: dict[str, Any] = {"use_kernels": False} | ({"dtype": dtype} if dtype else {})
     if format and file:
         raise ValueError(f"--format is for a dense model, but {model} is a GGUF file")
     if format:

@@ -7,10 +7,11 @@ import gguf_files
 import pytest
 import torch
 import written
-from backends import HAS_GPU
+from backends import HAS_GPU, needs_tested_transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fusedops
+from fusedops._cli import sources
 from fusedops._cli.main import main
 from fusedops._runtime import native
 
@@ -50,6 +51,15 @@ def test_a_prompt_is_continued(folder, monkeypatch, capsys, name):
     tokenizer = AutoTokenizer.from_pretrained("packed", gguf_file="model.gguf")
     assert printed.out == continuation(model, tokenizer, "abc", 5) + "\n"
     assert re.fullmatch(r"\[5 tokens, [\d.]+ a second\]", printed.err.splitlines()[-1])
+
+
+@needs_tested_transformers
+def test_no_kernels_are_sought_on_the_hub(folder, monkeypatch):
+    """On a GPU without a network, that would raise."""
+    monkeypatch.delenv("USE_HUB_KERNELS")
+    if not HAS_GPU:
+        assert load(folder / "dense").use_kernels
+    assert not sources.load(str(folder / "packed"))[0].use_kernels
 
 
 def test_a_chat_remembers_its_turns(folder, monkeypatch, capsys):
