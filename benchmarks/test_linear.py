@@ -119,11 +119,31 @@ def test_experts_in_float32(report, device, name, tokens, contender):
     else:
         x = torch.randn(used, round(8 * tokens / used), 2048, device=device)
         calls = [lambda: x @ stack.dequantize().mT]
-    if tokens <= 64:  # in a CUDA graph, or the host's time would hide the GPU's
+    if tokens <= 32:  # in a CUDA graph, or the host's time would hide the GPU's
         measure = cold_time([lambda _, call=call: call() for call in calls], x)
     else:
         measure = timing.wall_time(calls[0], device, 10)
     report(f"float32 experts {name}, {tokens} tokens", contender, measure, matrix.nbytes * used)
+
+
+@pytest.mark.parametrize("contender", ["fusedops", "dequantize"])
+@pytest.mark.parametrize("tokens", [256, 2048])
+def test_backward_of_experts(report, device, tokens, contender):
+    """Beside dequantizing the stack and multiplying, with the tokens spread evenly."""
+    if device != "cuda":
+        pytest.skip("a GPU benchmark")
+    with torch.inference_mode(False), torch.enable_grad():
+        weight, x, (ids, *_) = linear_cases.experts("Q4_K", tokens, device)
+        y = fusedops.linear_experts(x.requires_grad_(), weight, ids)
+        grad = torch.randn_like(y)
+        calls = {
+            "fusedops": partial(torch.autograd.grad, y, x, grad, retain_graph=True),
+            "dequantize": lambda: grad.view(128, -1, 1536) @ weight.dequantize(x.dtype),
+        }
+        expected = torch.einsum("sn,snk->k", grad[0].float(), weight.dequantize()[ids[0]])
+        assert (calls["fusedops"]()[0][0] - expected).norm() < 0.01 * expected.norm()
+        measure = timing.wall_time(calls[contender], device, 10)
+        report(f"backward experts Q4_K, {tokens} tokens", contender, measure, weight.nbytes)
 
 
 @pytest.mark.parametrize("contender", ["fusedops", "dense"])

@@ -18,6 +18,14 @@ bool has_aligned_inputs(const Weight& weight) {
   return codes.column_stride == width_of(codes.dtype) && weight.block_stride % 4 == 0;
 }
 
+bool has_vectors(const Weight& weight, int slot, bool columns) {
+  const Matrix& matrix = weight.parts[slot];
+  const int width = width_of(matrix.dtype);
+  return (columns ? matrix.row_stride : matrix.column_stride) == width &&
+         (columns ? weight.N : weight.K) % 8 == 0 &&
+         is_aligned(weight, slot, std::min(16, 8 * width), columns);
+}
+
 Decode unaligned_variant(const Weight& weight) {
   const DType result = weight.parts[kResult].dtype;
   return {.decoder = weight.format->decoder,

@@ -12,6 +12,9 @@ inline constexpr int64_t kMostOffset = UINT32_MAX;
 // Whether an aligned variant can read each matrix of the stack.
 bool has_aligned_inputs(const Weight& weight);
 
+// Whether eight neighbours, in a row or in a column, are one aligned vector.
+bool has_vectors(const Weight& weight, int slot, bool columns);
+
 // For any strides. It reads an element at a time.
 Decode unaligned_variant(const Weight& weight);
 

@@ -13,15 +13,6 @@ constexpr int64_t kWarp = 32;
 constexpr int64_t kNarrowestPatch = 4;
 constexpr int64_t kMostCells = (int64_t{1} << 31) - (1 << 20);
 
-// Whether eight neighbours, in a row or in a column, are one aligned vector.
-bool has_vectors(const Weight& weight, int slot, bool columns) {
-  const Matrix& matrix = weight.parts[slot];
-  const int width = width_of(matrix.dtype);
-  return (columns ? matrix.row_stride : matrix.column_stride) == width &&
-         (columns ? weight.N : weight.K) % 8 == 0 &&
-         is_aligned(weight, slot, std::min(16, 8 * width), columns);
-}
-
 bool has_aligned_rows(const RowLookup& lookup) {
   const Weight& weight = lookup.weight;
   return weight.format->decodes_one && has_aligned_inputs(weight) &&

@@ -14,7 +14,6 @@ from fusedops._core.symbolic import agree
 from fusedops._formats import products, samples
 from fusedops._formats.checking import Checked, Stored
 from fusedops._formats.weight import PackedWeight
-from fusedops._runtime import private
 from fusedops._runtime.native import callbacks
 from fusedops._triton_kernels.facts.codes import LINEAR_MEMBERS
 
@@ -127,19 +126,11 @@ def _linear(*args: Any) -> Tensor:
         return products.linear(x, stored, bias, batch_invariant)
 
 
-def _may_read(tensor: Tensor) -> bool:
-    """Whether it has values, and no tracer or CUDA graph would take them for constants."""
-    if type(tensor) is not Tensor or private.is_watched():
-        return False
-    return tensor.is_cpu or (tensor.is_cuda and not torch.cuda.is_current_stream_capturing())
-
-
 def _experts(*args: Any) -> Tensor:
     x, stored, (ids, bias) = split(args)
     with torch.autocast(x.device.type, enabled=False):
         matrices = products.Chosen(stored, x.dtype, is_transposed=True)
-        sums = products.by_expert(x.float(), matrices, ids, bias, may_read_ids=_may_read(ids))
-        return sums.to(x.dtype)
+        return products.by_expert(x, matrices, ids, bias, torch.float32).to(x.dtype)
 
 
 def _group(x: Tensor, ids: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:

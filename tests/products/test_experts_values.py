@@ -24,10 +24,10 @@ def test_experts_of_every_format(backend, name):
         fused = fuses(backend, name, dtype)
         check_experts(backend, weight, torch.tensor([[2, 1]]), dtype, fused=True)
         if backend.path != "interpreter":
-            # Without tensor cores, these two have a kernel for only one choice of each expert.
-            is_unaligned = constructor_of(weight) in ("awq", "affine")
-            check_experts(backend, weight, random_ids((5, 2), 3), dtype, fused or not is_unaligned)
-            check_experts(backend, weight, random_ids((7, 2), 3), dtype, fused)
+            # Without tensor cores, affine codes have a kernel for only two choices of each expert.
+            is_fused_for_few = fused or constructor_of(weight) != "affine"
+            check_experts(backend, weight, random_ids((5, 2), 3), dtype, is_fused_for_few)
+            check_experts(backend, weight, random_ids((7, 2), 3), dtype, is_fused_for_few)
             check_experts(backend, weight, random_ids((20, 2), 3), dtype, fused, shares_rows=False)
             check_experts(backend, weight, random_ids((45, 2), 3), dtype, fused, shares_rows=False)
 

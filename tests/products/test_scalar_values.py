@@ -41,6 +41,7 @@ def test_one_hot_rows_give_the_weights_of_every_format(name):
         ("int8", 9, 263),
         ("gptq4", 72, 128),
         ("awq", 72, 128),
+        ("awq", 8, 256),
     ],
 )
 @pytest.mark.parametrize("shares_rows", [True, False])
@@ -60,6 +61,23 @@ def test_every_dtype_with_codes_that_have_gaps(dtype):
         check_experts(TRITON, weight, IDS.int(), dtype, fused=True)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("has_zeros", [True, False])
+def test_awq_is_read_by_whole_words(dtype, has_zeros):
+    """In groups of 8 and with 40 columns, which no tensor core takes."""
+    torch.manual_seed(0)
+    words = torch.randint(-(2**31), 2**31, (4, 45, 9), dtype=torch.int32)
+    zeros = words[:, 40:].contiguous() if has_zeros else None
+    scales = torch.rand(4, 5, 72).half()
+    weight = fusedops.PackedWeight.awq(words[:, :40].contiguous(), scales, zeros, 8)
+    check_experts(TRITON, weight, torch.randint(-1, 5, (16, 2)), dtype, fused=True)
+
+    with_gaps = torch.stack([scales, scales], -1)[..., 0]  # so that elements are read one by one
+    weight = fusedops.PackedWeight.awq(weight.qweight, with_gaps, zeros, 8)
+    check_experts(TRITON, weight, IDS, dtype, fused=True)
+    check_experts(TRITON, weight, torch.randint(4, (16, 2)), dtype, fused=False)
+
+
 def test_an_infinity_stays_out_of_other_results():
     """Threads past a row's end read its last values again, and an unknown id reads matrix 0."""
     scales = torch.tensor([torch.nan, 1.0]).view(2, 1, 1)
@@ -77,7 +95,7 @@ def test_into_any_layout():
     assert_same_bits(call(TRITON, fusedops.linear_experts, x, weight, IDS, out=out), expected)
 
 
-@pytest.mark.parametrize("name, most", [("Q8_0", 8), ("int8", 2)])
+@pytest.mark.parametrize("name, most", [("Q8_0", 16), ("awq", 16), ("int8", 4)])
 def test_the_reference_takes_over_where_tokens_share_experts(name, most):
     weight, ids = weights.make(name, 8, 128, stack=[2]), torch.arange(most + 1)[:, None] % 2
     assert kernels_of(weight, ids[:most]) == ["linearscalar"]
@@ -96,11 +114,11 @@ def test_the_reference_decodes_each_chosen_expert_once(monkeypatch, backend, nam
 
     decoded, dequantize = [], fusedops.PackedWeight.dequantize
     monkeypatch.setattr(fusedops.PackedWeight, "dequantize", counted)
-    monkeypatch.setattr("fusedops._formats.products._AT_ONCE", at_once * 8 * 256)
-    counts = torch.tensor([2, 40, 0, 9, 8, 7, 6, 0, 1, 5])
+    monkeypatch.setattr("fusedops._formats.products._AT_ONCE", at_once * 8 * 256 * 4)
+    counts = torch.tensor([2, 90, 0, 30, 28, 9, 8, 0, 1, 6])
     ids = torch.arange(10).repeat_interleave(counts).view(2, -1).T
     check_experts(backend, weights.make(name, 8, 256, stack=[10]), ids, torch.float32, False)
-    assert decoded == {1: [1] * 8, 3: [1, 3, 2, 1, 1], 100: [1, 5, 1, 1]}[at_once]
+    assert decoded == {1: [1] * 8, 3: [1, 3, 3, 1], 100: [1, 4, 3]}[at_once]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -113,8 +131,9 @@ def test_both_ways_to_bundle_give_the_same_sums(device, seed):
     ids = (torch.rand(1 + 5 * seed, 3, device=device) ** seed * 8).long() - 1
     x = torch.randint(-8, 8, (len(ids), 32), device=device).float()
     expected = torch.einsum("tk,tsnk->tsn", x, codes[ids % 6].float()) * (ids % 6 == ids)[..., None]
-    for may_read_ids in (True, False):
-        assert torch.equal(by_expert(x, matrices, ids, may_read_ids=may_read_ids), expected)
+    for stack in (matrices, codes.float().mT):  # only a packed one waits for the ids
+        assert torch.equal(by_expert(x, stack, ids), expected)
+        assert torch.equal(by_expert(x[:, None].expand(-1, 3, -1), stack, ids), expected)
 
 
 @needs_gpu

@@ -34,6 +34,24 @@ def test_backward_decodes_only_the_chosen_experts(device, name):
     assert (x.grad[0].cpu() - expected).norm() <= 1e-5 * expected.norm()
 
 
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_backward_decodes_an_expert_of_many_tokens_once(monkeypatch, device, autocasts):
+    def counted(weight, *args):
+        decoded.append(weight.shape[0])
+        return dequantize(weight, *args)
+
+    packed, ids = weights.make("Q4_K", 32, 256, (5,)), torch.tensor([[3, 1]] * 40)
+    x = torch.randn(40, 256, device=device, requires_grad=True)
+    y = fusedops.linear_experts(x, packed.to(device), ids.to(device))
+    decoded, dequantize = [], fusedops.PackedWeight.dequantize
+    monkeypatch.setattr(fusedops.PackedWeight, "dequantize", counted)
+    with torch.autocast(device, enabled=autocasts):
+        y.sum().backward()
+    assert decoded == [2]
+    expected = weights.dense(packed)[ids[0]].double().sum((0, 1)).expand(40, -1)
+    assert (x.grad.cpu() - expected).norm() <= (1e-2 if autocasts else 1e-5) * expected.norm()
+
+
 @pytest.mark.parametrize("shape", [(2,), (1, 2), (2, 1, 1)])
 def test_each_chosen_expert_has_its_global_scale(shape):
     stack, scales = weights.make("nvfp4", 16, 64, (2,)), torch.tensor([1.0, 3.0])

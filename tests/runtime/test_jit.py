@@ -55,7 +55,12 @@ def test_compiles_with_nowhere_to_cache():
 
 
 @pytest.mark.parametrize(
-    "fields", ["decoder=Q4_K-x=float32", "decoder=awq-x=float16-threads=4-aligned=0"]
+    "fields",
+    [
+        "decoder=Q4_K-x=float32",
+        "decoder=awq-x=float16",
+        "decoder=awq-x=float16-threads=4-aligned=0",
+    ],
 )
 def test_the_product_for_a_t4s_experts_compiles(tmp_path, fields):
     """The wheel has no variant of it, so no build would show a fault."""

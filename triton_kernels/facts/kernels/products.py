@@ -241,11 +241,13 @@ class LinearScalarArguments(NamedTuple):
 
 
 def _scalar_constants(variant: LinearScalar, tile: Tile) -> dict[str, Any]:
+    row = row_with(variant.decoder)
+    rows_per_thread = 8 if row.packs_rows and variant.aligned else 1
     return row_decoder_of(variant) | {
-        "FLAT": row_with(variant.decoder).flat,
+        "FLAT": row.flat,
         "X": variant.x,
         "THREADS": variant.threads,
-        "ROWS": 32 * tile.warps // variant.threads,
+        "ROWS": 32 * tile.warps // variant.threads * rows_per_thread,
     }
 
 
