@@ -62,11 +62,11 @@ class _PromptProxy(_Proxy):
         return self._stepper.prompt(inputs)
 
 
-def _call_no_user_code(callbacks: Iterable[Any]) -> bool:
-    """A user's processor or criterion may not expect a step after the last."""
-    return all(
-        type(callback).__module__.startswith("transformers.")
-        and not isinstance(callback, PrefixConstrainedLogitsProcessor)
+def _call_user_code(callbacks: Iterable[Any]) -> bool:
+    """A user's processor or criterion may change the model, or not expect a step after the last."""
+    return any(
+        not type(callback).__module__.startswith("transformers.")
+        or isinstance(callback, PrefixConstrainedLogitsProcessor)
         for callback in callbacks
     )
 
@@ -77,13 +77,13 @@ def _replaying(checks_drafts: bool, loop: Any, model: Any, /, *args: Any, **opti
     if reason := obstacle_to(model, options):
         note_step(reason)
         return loop(model, *args, **options)
-    callbacks = [*options["logits_processor"], *options["stopping_criteria"]]
-    may_run_ahead = not checks_drafts and _call_no_user_code(callbacks)
+    has_user_code = _call_user_code([*options["logits_processor"], *options["stopping_criteria"]])
+    may_run_ahead = not (checks_drafts or has_user_code)
     if not checks_drafts:  # a drafter looks for the host's processors, and for the tokenizer
         options["logits_processor"] = without_sorting(options["logits_processor"])
         options.pop("tokenizer", None)  # this loop would only pass it on to the model
     returns_cache = options["generation_config"].return_dict_in_generate
-    with Stepper(model, returns_cache, checks_drafts) as stepper:
+    with Stepper(model, returns_cache, checks_drafts, may_change=has_user_code) as stepper:
         stepper.callback(_may_run_ahead.reset, _may_run_ahead.set(may_run_ahead))
         return loop(_Proxy(model, stepper, checks_drafts), *args, **options)
 

@@ -34,18 +34,18 @@ class Memory:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # so that threads do not record the same step
         self._outcomes: dict[Any, Outcome] = {}  # the last used comes last
-        self._snapshot: Snapshot | None = None  # of the model, when the last outcome was kept
+        self.snapshot: Snapshot | None = None  # of the model, when the last outcome was kept
         self._watchers: list[Any] = []
 
     def refresh(self, model: Any) -> bool:
         """Forgets everything if the model has changed. True if it is known, and has not."""
         with self.lock:
-            if self._snapshot and not self._snapshot.matches(model):
+            if self.snapshot and not self.snapshot.matches(model):
                 self._clear()
-            return self._snapshot is not None
+            return self.snapshot is not None
 
     def _clear(self) -> None:
-        self._outcomes, self._snapshot, self._watchers = {}, None, []
+        self._outcomes, self.snapshot, self._watchers = {}, None, []
 
     def recall(self, key: Any) -> Outcome | None:
         """For the model as it was at the last `refresh`."""
@@ -67,7 +67,7 @@ class Memory:
         def is_read(tensor: Tensor) -> bool:
             return any(recording.reads(tensor) for recording in recordings)
 
-        self._snapshot = Snapshot(model, is_read, _IGNORED)
+        self.snapshot = Snapshot(model, is_read, _IGNORED)
         # A recording holds on to the weights. Moving the model or replacing a layer ends these.
         packings = (weight.packing for weight in model.parameters() if type(weight) is PackedTensor)
         reference = weakref.ref(model)

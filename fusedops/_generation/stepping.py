@@ -15,6 +15,7 @@ from transformers.utils import ModelOutput
 from fusedops._replay.calls import NotReplayable
 from fusedops._replay.recorder import restoring
 from fusedops._replay.replay import autocast_dtype, modes
+from fusedops._replay.snapshot import Snapshot
 from fusedops._runtime.paths import note_prompt, note_step
 
 from .cache import (
@@ -76,8 +77,13 @@ class Stepper(contextlib.ExitStack):
 
     _held: HeldCache  # from the first step on
 
-    def __init__(self, model: Any, returns_cache: bool, checks_drafts: bool = False) -> None:
+    def __init__(
+        self, model: Any, returns_cache: bool, checks_drafts: bool, may_change: bool
+    ) -> None:
+        """If the model `may_change` between steps, it is compared before each, which takes time."""
         super().__init__()
+        self._may_change = may_change
+        self._snapshot: Snapshot | None = None  # of the model that the steps were recorded from
         self._model, self._returns_cache, self._checks_drafts = model, returns_cache, checks_drafts
         self._steps: dict[Any, ReadyStep] = {}  # by the layout of their arguments
         self._refusal: str | None = None
@@ -132,6 +138,8 @@ class Stepper(contextlib.ExitStack):
             raise NotReplayable("its arguments change from step to step")
         if arguments.tokens > most:
             raise NotReplayable(f"a step has more tokens than {most}")
+        if self._may_change and self._snapshot and not self._snapshot.matches(self._model):
+            raise NotReplayable("the model was changed during the call")
         if layout not in self._steps:
             if not self._has_replayed_prompt:  # the model's Python has run, and may have changed it
                 memory_of(self._model).refresh(self._model)
@@ -159,6 +167,7 @@ class Stepper(contextlib.ExitStack):
                 else:
                     tensors = self._load(arguments, StepTensors.like(arguments, model.device))
                     ready = ReadyStep(tensors, outcome.replay.bound_to(tensors.flat))
+            self._snapshot = memory.snapshot
         self.callback(self._finish, outcome, ready)
         return ready
 

@@ -1,4 +1,4 @@
-"""A model that changes between calls, and code in it that a recording cannot follow."""
+"""A model that changes, and code in it that a recording cannot follow."""
 
 import ctypes
 import sys
@@ -61,6 +61,26 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_takes_effect(model, inputs, name):
     assert_takes_effect(model, inputs, lambda: CHANGES[name](model))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["logits_processor", "stopping_criteria"])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_change_during_a_call_takes_effect(device, inputs, architecture, kind, steps):
+    def steer(ids, scores):
+        if ids.shape[1] == 4 + steps + (kind == "stopping_criteria"):
+            model.model.layers[1].mlp.act_fn = torch.nn.Tanh()
+        return scores if kind == "logits_processor" else torch.zeros_like(ids[:, 0]).bool()
+
+    model = model_of(architecture, device)
+    usual, before = model.model.layers[1].mlp.act_fn, check(model, inputs).logits
+    ran = generate(model, inputs, **{kind: [steer]})
+    model.model.layers[1].mlp.act_fn = usual
+    plain = generate(model, inputs, disable_compile=True, **{kind: [steer]}).result.logits
+    assert small.error_between(ran.result.logits, plain) < 1e-4
+    assert small.error_between(plain, before) > 1e-3
+    if steps:
+        assert (ran.replayed, ran.not_replayed) == (steps, "the model was changed during the call")
 
 
 def test_a_patched_class_takes_effect(model, inputs, monkeypatch):
