@@ -109,6 +109,24 @@ TABLES = {
             "dense `torch._grouped_mm`": Column("cuda", "experts Q4_K, {} tokens", "grouped_mm"),
         },
     ),
+    "H100 float32 experts": Table(
+        "Tokens",
+        "1 16 64 256 2048",
+        {
+            label: Column("cuda", f"float32 experts {name}, {{}} tokens")
+            for label, name in _COMMON.items()
+            if name in ("gptq4", "awq", "mxfp4", "fp8", "Q4_K")
+        }
+        | {"Q4_K, dequantized": Column("cuda", "float32 experts Q4_K, {} tokens", "dequantize")},
+    ),
+    "H100 backward": Table(
+        "Tokens",
+        "256 2048",
+        {
+            "Q4_K": Column("cuda", "backward experts Q4_K, {} tokens"),
+            "Q4_K, dequantized": Column("cuda", "backward experts Q4_K, {} tokens", "dequantize"),
+        },
+    ),
     "CPU products": Table(
         "Format",
         {"dense bfloat16": "dense", "int4": "int4", "AWQ": "awq", "NF4": "nf4"}
