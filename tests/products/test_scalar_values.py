@@ -108,12 +108,7 @@ def test_the_reference_decodes_each_chosen_expert_once(monkeypatch, backend, nam
     if backend.path != "reference":
         pytest.skip("it runs the reference")
 
-    def counted(weight, *args):
-        decoded.append(weight.shape[0])
-        return dequantize(weight, *args)
-
-    decoded, dequantize = [], fusedops.PackedWeight.dequantize
-    monkeypatch.setattr(fusedops.PackedWeight, "dequantize", counted)
+    decoded = products.count_decoded(monkeypatch)
     monkeypatch.setattr("fusedops._formats.products._AT_ONCE", at_once * 8 * 256 * 4)
     counts = torch.tensor([2, 90, 0, 30, 28, 9, 8, 0, 1, 6])
     ids = torch.arange(10).repeat_interleave(counts).view(2, -1).T

@@ -1,5 +1,6 @@
 """Backward through experts, and what a weight's own tensors get."""
 
+import products
 import pytest
 import torch
 import weights
@@ -36,15 +37,10 @@ def test_backward_decodes_only_the_chosen_experts(device, name):
 
 @pytest.mark.parametrize("autocasts", [False, True])
 def test_backward_decodes_an_expert_of_many_tokens_once(monkeypatch, device, autocasts):
-    def counted(weight, *args):
-        decoded.append(weight.shape[0])
-        return dequantize(weight, *args)
-
     packed, ids = weights.make("Q4_K", 32, 256, (5,)), torch.tensor([[3, 1]] * 40)
     x = torch.randn(40, 256, device=device, requires_grad=True)
     y = fusedops.linear_experts(x, packed.to(device), ids.to(device))
-    decoded, dequantize = [], fusedops.PackedWeight.dequantize
-    monkeypatch.setattr(fusedops.PackedWeight, "dequantize", counted)
+    decoded = products.count_decoded(monkeypatch)
     with torch.autocast(device, enabled=autocasts):
         y.sum().backward()
     assert decoded == [2]

@@ -47,6 +47,18 @@ def assert_no_reference(ran, device):
     assert references <= ({"linear_experts"} if device == "cuda" else set())
 
 
+def count_decoded(monkeypatch):
+    """A list that gets the size of each stack decoded. A dispatch mode would change the path."""
+
+    def counted(weight, *args):
+        decoded.append(weight.shape[0])
+        return dequantize(weight, *args)
+
+    decoded, dequantize = [], fusedops.PackedWeight.dequantize
+    monkeypatch.setattr(fusedops.PackedWeight, "dequantize", counted)
+    return decoded
+
+
 def forced(backend, *call, **options):
     """The back end that served it, and an Explanation. What the wheel lacks is compiled."""
     try:

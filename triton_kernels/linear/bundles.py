@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..conversions import code_of, decode, encode
+from ..conversions import code_of, decode, encode, width_of
 from ..decode.operands import address_of, is_given, load_bits, load_if, row_of, store_bits
 from ..facts.arguments import Dense, Member, Tokens
 
@@ -42,7 +42,7 @@ def token_at(tokens: Tokens, bundle: tl.tensor, place: tl.tensor) -> tl.tensor:
 def bias_of(
     bias: Dense, wanted: tl.tensor, matrix: tl.tensor, row: tl.tensor, X: tl.constexpr
 ) -> tl.tensor:
-    bits = load_if(is_given(bias) & wanted, row_of(bias, matrix, row), 2)
+    bits = load_if(is_given(bias) & wanted, row_of(bias, matrix, row), width_of(X))
     return decode(bits, X, 80).to(tl.float32)
 
 

@@ -8,20 +8,10 @@ import triton.language as tl
 
 from ..conversions import decode, encode, width_of
 from ..decode.kernel import decode_cell
-from ..decode.operands import (
-    Cell,
-    address_of,
-    columns_of,
-    is_given,
-    lanes,
-    load_bits,
-    load_if,
-    row_of,
-    store_bits,
-)
+from ..decode.operands import Cell, address_of, columns_of, lanes, load_bits, store_bits
 from ..facts.arguments import Dense, Divisor, PackedWeight, Tokens
 from ..indexing import quotient
-from .bundles import matrix_of
+from .bundles import bias_of, matrix_of
 
 
 @triton.jit
@@ -125,6 +115,5 @@ def linear_scalar(
             x, weight, matrix, top, DECODE, FIELDS, FORM, FLAT, X, THREADS, ROWS, ARCH
         )
         is_row = rows < weight.rows
-    biases = load_if(is_given(bias) & is_row, row_of(bias, matrix, rows), width_of(X))
-    totals = tl.where(is_known, totals + decode(biases, X, ARCH).to(tl.float32), 0)
+    totals = tl.where(is_known, totals + bias_of(bias, is_row, matrix, rows, X), 0)
     store_bits(address_of(out, 0, token, rows), encode(totals, X, ARCH), is_row)
